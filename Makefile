@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := cli client common protos scheduler storage worker
+
+.PHONY: install demo test lint typecheck protos simulate bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Matchyard needs Python 3.11 or later: make PYTHON=python3.11 …")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+	@touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy cannot follow the package-dir mapping, so it gets a folder of links that looks installed.
+typecheck: install
+	@mkdir -p .typecheck/matchyard
+	@for package in $(PACKAGES); do ln -sfn ../../$$package .typecheck/matchyard/$$package; done
+	$(BIN)/mypy -p matchyard
+
+protos: install
+	$(BIN)/python -P protos/generate.py
+
+SEEDS ?= 5000
+simulate: install
+	MATCHYARD_SEEDS=$(SEEDS) $(BIN)/pytest -n auto -q tests/core/test_simulation.py
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)

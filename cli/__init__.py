@@ -1,0 +1,1 @@
+"""The `matchyard` command: one file per group, with formatting and no logic."""

@@ -1,0 +1,58 @@
+"""The entry point. A command's module is imported only when it runs, so that `--help` is quick."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from ..common.errors import MatchyardError
+from ..common.text import printable
+from .options import connection_options, verbose_option
+
+# Name: module, attribute, and the line that `--help` shows.
+COMMANDS = {
+    "up": ("server", "up", "Start a server and one local bot."),
+    "server": ("server", "server", "Start a server."),
+    "bot": ("bot", "bot", "Start a bot that runs jobs on this machine."),
+    "execute": ("execute", "execute", "Run a command remotely and wait for it."),
+    "explain": ("explain", "explain", "Show which bots fit some needs, and why the others do not."),
+    "job": ("job", "job", "Submit, follow and manage jobs."),
+    "fleet": ("fleet", "fleet", "See and steer bots and their devices."),
+    "cas": ("cas", "cas", "Upload, download and check blobs."),
+}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, attribute, _ = COMMANDS[cmd_name]
+        command: click.Command = getattr(importlib.import_module(f".{module}", __package__), attribute)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, _, summary) in COMMANDS.items()])
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="matchyard")
+@connection_options
+@verbose_option
+def cli() -> None:
+    """Remote execution for builds and device labs."""
+
+
+def main() -> None:
+    # gRPC's own log repeats, less clearly, what we report; and we never use gRPC in a forked child.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        cli(prog_name="matchyard")
+    except MatchyardError as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(1)

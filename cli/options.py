@@ -1,0 +1,105 @@
+"""Options and value types that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ..common.errors import BadRequest
+from ..common.units import parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from ..client.connection import Remote
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CONNECTION = {
+    "remote": ("URL", "The server, or its replicas with commas between. [default: 127.0.0.1:50051]"),
+    "instance-name": ("NAME", "The instance to use."),
+    "auth-token": ("FILE", "A file that holds a token or a JWT."),
+    "client-key": ("FILE", "The private key for mutual TLS."),
+    "client-cert": ("FILE", "The certificate for mutual TLS."),
+    "server-cert": ("FILE", "The certificate or authority to trust."),
+}
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A flag's value, read by one of our parsers."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except BadRequest as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION = Parsed("duration", parse_duration)
+SIZE = Parsed("size", parse_size)
+
+
+def _variable(flag: str) -> str:
+    return "MATCHYARD_" + flag.upper().replace("-", "_")
+
+
+def _remember(ctx: click.Context, param: click.Parameter, value: object) -> None:
+    # `meta` is shared by a group and its subcommands, so the flag may stand at any level.
+    if value is not None:
+        ctx.meta[param.opts[0]] = value
+
+
+def connection_options(command: F) -> F:
+    """Adds `--remote` and its companions. The command reads them with `remote()`."""
+    for flag, (metavar, text) in reversed(_CONNECTION.items()):
+        help_text = f"{text} [env: {_variable(flag)}]"
+        command = click.option(f"--{flag}", metavar=metavar, help=help_text, expose_value=False, callback=_remember)(
+            command
+        )
+    return command
+
+
+def connection_value(flag: str) -> str:
+    """One connection setting: the last flag given, else its variable, else empty."""
+    given: str | None = click.get_current_context().meta.get(f"--{flag}")
+    return os.environ.get(_variable(flag), "") if given is None else given
+
+
+def remote() -> "Remote":
+    from ..client.connection import DEFAULT_ADDRESS, Remote
+
+    def path(flag: str) -> Path | None:
+        return Path(value) if (value := connection_value(flag)) else None
+
+    return Remote(
+        address=connection_value("remote") or DEFAULT_ADDRESS,
+        instance_name=connection_value("instance-name"),
+        auth_token=path("auth-token"),
+        client_key=path("client-key"),
+        client_cert=path("client-cert"),
+        server_cert=path("server-cert"),
+    )
+
+
+def _raise_verbosity(ctx: click.Context, param: click.Parameter, value: int) -> None:
+    ctx.meta["verbosity"] = ctx.meta.get("verbosity", 0) + value
+
+
+verbose_option = click.option(
+    "-v", "--verbose", count=True, expose_value=False, callback=_raise_verbosity, help="Log more."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+log_format_option = click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True, help="How to log."
+)
+
+
+def start_logging(log_format: str = "text", *, service: bool = False) -> None:
+    """A service logs its events unasked; other commands log only warnings until `-v`."""
+    from ..common.logs import configure
+
+    configure(click.get_current_context().meta.get("verbosity", 0) + service, as_json=log_format == "json")

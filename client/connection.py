@@ -1,0 +1,190 @@
+"""A channel to the server: addresses, credentials, retries and errors."""
+
+import getpass
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+
+from ..common.errors import Code, MatchyardError, SetupError, Unavailable, error_for
+from ..common.limits import MESSAGE_BYTES_MAX
+from ..common.text import clip
+from ..protos import dialect
+from ..protos.methods import methods_of
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+CALL_TIMEOUT_SECONDS = 120.0
+T = TypeVar("T")
+
+_SCHEMES = {"grpc": (False, 50051), "http": (False, 80), "grpcs": (True, 443), "https": (True, 443)}
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
+    ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Where a server is and how to be let in. `address` may list replicas, with commas between."""
+
+    address: str = DEFAULT_ADDRESS
+    instance_name: str = ""
+    auth_token: Path | None = None
+    client_key: Path | None = None
+    client_cert: Path | None = None
+    server_cert: Path | None = None
+
+
+def parse_address(address: str) -> tuple[str, bool | None]:
+    """A gRPC target, and whether the address asks for TLS (None if it does not say)."""
+    if address.startswith("unix:"):
+        return address, False
+    scheme, separator, rest = address.rpartition("://")
+    rest = rest.rstrip("/")
+    if (separator and scheme not in _SCHEMES) or not rest or "/" in rest or "@" in rest:
+        raise SetupError(
+            f"'{clip(address.rpartition('@')[2])}' is not a server address: "
+            "write HOST:PORT, grpc://HOST:PORT, grpcs://HOST:PORT or unix:PATH"
+        )
+    tls, default_port = _SCHEMES.get(scheme, (None, 50051))
+    host, colon, port = rest.rpartition(":")
+    if not colon or rest.endswith("]"):
+        return f"{rest}:{default_port}", tls
+    if not (host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
+        raise SetupError(f"'{clip(address)}' needs a host and a port from 1 to 65535")
+    return rest, tls
+
+
+def _read(path: Path | None, what: str) -> bytes | None:
+    try:
+        return path.read_bytes() if path else None
+    except OSError as error:
+        raise SetupError(f"cannot read the {what} {path}: {error.strerror}") from None
+
+
+def _open_channel(address: str, remote: Remote) -> grpc.Channel:
+    target, tls = parse_address(address)
+    if tls is None:
+        tls = bool(remote.server_cert or remote.client_cert)
+    if not tls:
+        return grpc.insecure_channel(target, _OPTIONS)
+    credentials = grpc.ssl_channel_credentials(
+        _read(remote.server_cert, "server certificate"),
+        _read(remote.client_key, "client key"),
+        _read(remote.client_cert, "client certificate"),
+    )
+    return grpc.secure_channel(target, credentials, _OPTIONS)
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):
+        return ""
+
+
+class Connection:
+    """Thread-safe. Raises only `MatchyardError`s from `call`, `retrying` and `translating`.
+
+    Once the server has answered, an outage of up to `patience_seconds` is ridden out.
+    Before that a failure is reported at once: most likely there is no server.
+    """
+
+    def __init__(self, remote: Remote, *, patience_seconds: float = 60.0) -> None:
+        self.remote = remote
+        self.instance_name = remote.instance_name
+        self.patience_seconds = patience_seconds
+        self.has_answered = False
+        self.metadata: tuple[tuple[str, str | bytes], ...] = (
+            (dialect.USER_HEADER, _user_name().encode(errors="replace")),
+        )
+        if token := _read(remote.auth_token, "token file"):
+            self.metadata += (("authorization", "Bearer " + token.decode(errors="replace").strip()),)
+        self._channels = [_open_channel(part.strip(), remote) for part in remote.address.split(",")]
+        self._current = 0
+        self._callables: dict[tuple[int, str, str], Any] = {}
+
+    def method(self, service: ServiceDescriptor, name: str) -> Any:
+        """grpc's callable for one RPC on the current replica. Pass it `metadata=self.metadata`."""
+        key = (self._current, service.full_name, name)
+        if key not in self._callables:
+            method = next(method for method in methods_of(service) if method.name == name)
+            kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
+            self._callables[key] = getattr(self._channels[key[0]], kind)(
+                method.path,
+                request_serializer=method.request.SerializeToString,
+                response_deserializer=method.response.FromString,
+            )
+        return self._callables[key]
+
+    def call(self, service: ServiceDescriptor, name: str, request: Any, timeout: float = CALL_TIMEOUT_SECONDS) -> Any:
+        """One unary RPC, which has to be safe to repeat."""
+        return self.retrying(lambda: self.method(service, name)(request, metadata=self.metadata, timeout=timeout))
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """Turns grpc's errors into ours, and moves on to the next replica if this one is away."""
+        replica = self._current
+        try:
+            yield
+        except grpc.RpcError as error:
+            translated = self._translate(error)
+            if isinstance(translated, Unavailable):
+                self._current = (replica + 1) % len(self._channels)
+            else:
+                self.has_answered = True
+            raise translated from None
+        self.has_answered = True
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt` until the server is there for it, or patience runs out."""
+        pauses = self.pauses()
+        while True:
+            try:
+                with self.translating():
+                    return attempt()
+            except Unavailable:
+                if not next(pauses, False):
+                    raise
+
+    def pauses(self) -> Iterator[bool]:
+        """Each step waits before another try; it ends when it is time to give up on one outage."""
+        give_up_at = time.monotonic() + self.patience_seconds
+        for _ in self._channels[1:]:
+            yield True
+        delay = 0.05
+        while self.has_answered and time.monotonic() < give_up_at:
+            time.sleep(delay * random.uniform(0.5, 1))
+            delay = min(delay * 2, 2.0)
+            yield True
+
+    def _translate(self, error: grpc.RpcError) -> MatchyardError:
+        code, details = error.code().value[0], error.details() or error.code().name
+        if code == Code.UNAVAILABLE and ("failed to connect" in details or "resol" in details):
+            return Unavailable(
+                f"cannot reach a server at {clip(self.remote.address)}: start one with `matchyard up`, "
+                "or name yours with --remote"
+            )
+        return error_for(code, details)
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""What every other package may use: errors, limits and units. Imports none of them."""

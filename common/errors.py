@@ -1,0 +1,103 @@
+"""Every failure that is not a bug. Each kind stands for one gRPC status code, in both directions."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    """gRPC's status codes, for code that must not import grpc."""
+
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class MatchyardError(Exception):
+    """The message is one line for a person: the cause and, where there is one, the cure."""
+
+    code = Code.INTERNAL
+
+
+class BadRequest(MatchyardError):
+    """The caller has to change what it sent."""
+
+    code = Code.INVALID_ARGUMENT
+
+
+class NotFound(MatchyardError):
+    code = Code.NOT_FOUND
+
+
+class Denied(MatchyardError):
+    code = Code.PERMISSION_DENIED
+
+
+class Unauthenticated(MatchyardError):
+    code = Code.UNAUTHENTICATED
+
+
+class Exhausted(MatchyardError):
+    """A limit or the disk is full for now."""
+
+    code = Code.RESOURCE_EXHAUSTED
+
+
+class NotReady(MatchyardError):
+    """The request is well formed, but something else has to change first."""
+
+    code = Code.FAILED_PRECONDITION
+
+
+class Aborted(MatchyardError):
+    code = Code.ABORTED
+
+
+class OutOfRange(MatchyardError):
+    code = Code.OUT_OF_RANGE
+
+
+class Unimplemented(MatchyardError):
+    code = Code.UNIMPLEMENTED
+
+
+class Unavailable(MatchyardError):
+    """Trying again later may work."""
+
+    code = Code.UNAVAILABLE
+
+
+class TimedOut(MatchyardError):
+    code = Code.DEADLINE_EXCEEDED
+
+
+class Damaged(MatchyardError):
+    """Bytes do not match their digest."""
+
+    code = Code.DATA_LOSS
+
+
+class SetupError(MatchyardError):
+    """A local mistake: a path, a port, a flag or a file. Never sent by a server."""
+
+
+_BY_CODE = {kind.code: kind for kind in MatchyardError.__subclasses__() if kind is not SetupError}
+
+
+def error_for(code: int, message: str) -> MatchyardError:
+    """The exception for a status that came over the wire."""
+    error = _BY_CODE.get(Code(code), MatchyardError)(message)
+    error.code = Code(code)
+    return error

@@ -1,0 +1,29 @@
+"""Limits that more than one package has to agree on. `docs/limits.md` lists every limit."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+MESSAGE_BYTES_MAX = 64 * MIB
+# Counts blob bytes. Far enough under 4 MiB that a full batch's reply fits a default client.
+BATCH_BYTES_MAX = 3 * MIB
+BLOB_BYTES_MAX = 64 * GIB
+TREE_DEPTH_MAX = 256
+# Files, directories and links of an input root or an output directory, once expanded.
+TREE_ENTRIES_MAX = 2_000_000
+
+ACTION_TIMEOUT_DEFAULT_SECONDS = 24 * 3600
+ACTION_TIMEOUT_MAX_SECONDS = 7 * 24 * 3600
+PRIORITY_MIN, PRIORITY_MAX = -(2**31), 2**31 - 1
+
+SLOTS_MAX = 1024
+DEVICES_PER_BOT_MAX = 256
+# Key and value pairs of a bot, its devices included.
+PROPERTIES_PER_BOT_MAX = 8192
+NEEDS_PER_JOB_MAX = 256
+KEY_CHARS_MAX = 256
+VALUE_CHARS_MAX = 4096
+# Bot ids, device handles, instances, users, and a job's group, account and reservation.
+NAME_CHARS_MAX = 256
+JOBS_PER_REQUEST_MAX = 20_000
+LOG_CHUNK_BYTES_MAX = MIB

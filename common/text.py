@@ -1,0 +1,26 @@
+"""Showing users' text without letting it act."""
+
+import re
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_DIGITS = re.compile(r"([0-9]{1,30})")
+
+
+def printable(text: str) -> str:
+    """One line that cannot move a terminal's cursor or turn its neighbours round."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clip(text: str, chars_max: int = 80) -> str:
+    """`text`, printable and short enough to stand in a message."""
+    return printable(text if len(text) <= chars_max else text[: chars_max - 1] + "…")
+
+
+def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:
+    """Sorts bot-2 before bot-10."""
+    return tuple(int(part) if i % 2 else part for i, part in enumerate(_DIGITS.split(text))), text
+
+
+def count(number: int, noun: str) -> str:
+    """'1 job', '2,000 jobs'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

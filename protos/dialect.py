@@ -1,0 +1,37 @@
+"""The names that our server and our bot agree on within the Bots API.
+
+Each is optional: a bot that uses none of them gets one lease at a time, for SHA-256 actions.
+"""
+
+# Worker.configs, from the bot.
+CAPACITY = "capacity"  # How many leases it runs at once.
+DIGEST_FUNCTION = "digest-function"  # Repeated; lower case, as in "blake3". Also in each lease.
+HOLD_WHILE_BUSY = "hold-while-busy"  # "true": its updates may be held open while it has leases.
+UNHEALTHY_REASON = "unhealthy-reason"  # Why its status is UNHEALTHY.
+
+# Device properties, from the bot.
+OUT_OF_SERVICE = "out-of-service"  # On an attached device: why it must not be leased.
+NETWORK = "network"  # On the host: NETWORK_FORBIDDEN if actions may not have the network.
+NETWORK_FORBIDDEN = "off"
+
+# Lease.requirements.configs, from the server.
+INSTANCE = "instance"
+JOB_ID = "job-id"
+ACTION_DIGEST = "action-digest"  # HASH/SIZE
+SUBMITTED = "submitted"  # "true" for a job from SubmitJobs, which sees its job and bot ids.
+
+# Lease.requirements.devices, from the server: `handle` is the job's label, and this property
+# is the handle that the bot reported.
+DEVICE_ID = "id"
+
+# gRPC metadata.
+REQUEST_METADATA_HEADER = "build.bazel.remote.execution.v2.requestmetadata-bin"
+USER_HEADER = "matchyard-user-bin"  # UTF-8. Believed only while authentication is off.
+DETACHED_HEADER = "matchyard-detached"  # On Execute: do not cancel it for want of a watcher.
+
+
+def wants_network(key: str, value: str) -> bool:
+    """Whether this platform property asks for the network, in any client's spelling."""
+    if key == NETWORK:
+        return value.lower() not in ("", "off", "false", "no", "none", "0")
+    return key == "dockerNetwork" and value.lower() not in ("", "off", "none")

@@ -1,0 +1,34 @@
+"""Describes RPCs from their descriptors, in place of generated service stubs."""
+
+from typing import NamedTuple
+
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+
+class Method(NamedTuple):
+    service: str
+    name: str
+    request: type[Message]
+    response: type[Message]
+    streams_requests: bool
+    streams_responses: bool
+
+    @property
+    def path(self) -> str:
+        return f"/{self.service}/{self.name}"
+
+
+def methods_of(service: ServiceDescriptor) -> list[Method]:
+    return [
+        Method(
+            service.full_name,
+            method.name,
+            GetMessageClass(method.input_type),
+            GetMessageClass(method.output_type),
+            method.client_streaming,
+            method.server_streaming,
+        )
+        for method in service.methods
+    ]

@@ -1,0 +1,1 @@
+"""The server: matching, leases, storage and the services in front of them."""

@@ -1,0 +1,1 @@
+"""Blobs as the server sees them: served without blocking, pinned while jobs need them."""

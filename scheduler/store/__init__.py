@@ -1,0 +1,1 @@
+"""Jobs, bots and the action cache at rest."""

@@ -1,0 +1,1 @@
+"""Digests, trees, compression and blobs at rest. Used by both the server and the bot."""

@@ -1,0 +1,28 @@
+import os
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.harness import Farm
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def farm(tmp_path):
+    """A farm with nothing started yet."""
+    with Farm(tmp_path) as farm:
+        yield farm
+
+
+@pytest.fixture(scope="module")
+def shared_farm(tmp_path_factory):
+    """The same, kept for a whole test module."""
+    with Farm(tmp_path_factory.mktemp("farm")) as farm:
+        yield farm

@@ -1,0 +1,1 @@
+"""The bot: session, device discovery, staging, sandbox and outputs."""
