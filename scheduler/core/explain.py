@@ -1,0 +1,182 @@
+"""Why a job waits: the refusals that placement acts on, counted and put into words."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from enum import IntEnum
+from itertools import islice
+
+from ...common.text import clip, count
+from .fleet import Fleet
+from .matching import Refusal, bot_refusal, class_refusal, service_refusal
+from .model import Bot, Demand, Job, Shape
+from .needs import ANY_OF, NOT, Clause
+from .placement import Placement, try_start
+from .vocabulary import DEVICE_PREFIX, ID
+
+ROWS_MAX = 12
+EXAMPLES_MAX = 5
+# These keep an explanation quick however large the queue and the fleet are.
+AHEAD_COUNTED_MAX = 10_000
+SPELLINGS_COMPARED_MAX = 2000
+HINTS_MAX = 3
+
+_SINGULARS = {
+    "fit and are ": "fits and is ",
+    "fit but are ": "fits but is ",
+    "fit but have ": "fits but has ",
+    "fit ": "fits ",
+    "lack ": "lacks ",
+    "have ": "has ",
+    "are ": "is ",
+    "serve ": "serves ",
+    "forbid ": "forbids ",
+}
+
+
+class Verdict(IntEnum):
+    FITS = 0
+    BUSY = 1
+    UNFIT = 2
+
+
+@dataclass(slots=True)
+class Row:
+    verdict: Verdict
+    text: str
+    key: str = ""
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    instead: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    summary: str
+    rows: tuple[Row, ...] = ()
+    hints: tuple[str, ...] = ()
+    jobs_ahead: int = 0
+
+
+def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
+    """Every known bot's answer, with how many bots give it. None means that they can start it now."""
+    demand = shape.demand
+    for bot_class in fleet.classes.values():
+        if refusal := class_refusal(demand, bot_class):
+            yield refusal, bot_class.bots, len(bot_class.bots)
+            continue
+        for bot in bot_class.bots:
+            verdict = bot_refusal(demand, bot) or service_refusal(bot) or try_start(demand, priority, bot)
+            yield verdict if isinstance(verdict, Refusal) else None, (bot,), 1
+
+
+def explain(placement: Placement, demand: Demand, now: float, job: Job | None = None) -> Explanation:
+    """For a queued `job`, or else for one with this demand that would arrive now."""
+    fleet = placement.fleet
+    shape = fleet.shape(demand, now)
+    rows = _rows(verdicts(fleet, shape, job.priority if job else 0))
+    total = sum(row.count for row in rows)
+    if not total:
+        return Explanation(f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`")
+    ahead = _jobs_ahead(shape, job)
+    ready = sum(row.count for row in rows if row.verdict == Verdict.FITS)
+    parts = [f"{row.count:,} {row.text}" for row in reversed(rows) if row.verdict != Verdict.FITS]
+    if ahead and any(row.verdict == Verdict.BUSY for row in rows):
+        parts[-1] += f" ({'at least ' if ahead >= AHEAD_COUNTED_MAX else ''}{count(ahead, 'job')} ahead)"
+    summary = f"{ready:,} of {count(total, 'bot')} can start it" + (": " + "; ".join(parts) if parts else "")
+    if job and (share := placement.queue.users[job.user]).is_capped:
+        summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
+    hints = () if shape.witness else tuple(islice(_hints(fleet, demand), HINTS_MAX))
+    return Explanation(". ".join([summary, *hints]), tuple(rows), hints, ahead)
+
+
+def _rows(answers: Iterable[tuple[Refusal | None, Iterable[Bot], int]]) -> list[Row]:
+    """Those that fit, then the busy, then the unfit; within each, the commonest last."""
+    by_text: dict[str, Row] = {}
+    for refusal, bots, number in answers:
+        text = refusal.text if refusal else "can start it now"
+        row = by_text.get(text)
+        if row is None:
+            verdict = Verdict.FITS if not refusal else Verdict.UNFIT if refusal.lasting else Verdict.BUSY
+            row = by_text[text] = Row(verdict, text, refusal.key if refusal else "")
+        row.count += number
+        if len(row.examples) < EXAMPLES_MAX:
+            row.examples += [bot.id for bot in islice(bots, EXAMPLES_MAX - len(row.examples))]
+        if refusal:
+            row.instead |= refusal.instead
+    rows = []
+    for verdict in Verdict:
+        alike = sorted((row for row in by_text.values() if row.verdict == verdict), key=lambda row: -row.count)
+        if rest := alike[ROWS_MAX:]:
+            text = "are unfit for other reasons" if verdict == Verdict.UNFIT else "fit but are held for other reasons"
+            alike[ROWS_MAX:] = [Row(verdict, text, count=sum(row.count for row in rest))]
+        rows += reversed(alike)
+    for row in rows:
+        row.text = _phrase(row)
+    return rows
+
+
+def _phrase(row: Row) -> str:
+    text = row.text
+    if row.count == 1:
+        plural = next((plural for plural in _SINGULARS if text.startswith(plural)), "")
+        text = _SINGULARS.get(plural, "") + text.removeprefix(plural)
+    if row.instead:
+        values = sorted(row.instead)
+        listed = ", ".join(map(clip, values[:EXAMPLES_MAX])) + (", …" if len(values) > EXAMPLES_MAX else "")
+        text += f" ({'it has' if row.count == 1 else 'they have'} {clip(row.key)}={listed})"
+    return text
+
+
+def _what_it_needs(demand: Demand) -> str:
+    needs = demand.needs
+    clauses = [*needs.host, *needs.identity, *(clause for _, clauses in needs.devices for clause in clauses)]
+    listed = ", ".join([*map(str, clauses), *(key for key, _ in needs.resources)])
+    return f" to offer {clip(listed, 400)}" if listed else ""
+
+
+def _jobs_ahead(shape: Shape, job: Job | None) -> int:
+    """Of the same shape; fair share may still let this job pass them."""
+    if job is None or job.ticket is None:
+        return len(shape.jobs)
+    place = (job.priority, job.ticket)
+    return sum((other.priority, other.ticket) < place for other in islice(shape.jobs.values(), AHEAD_COUNTED_MAX))
+
+
+def _hints(fleet: Fleet, demand: Demand) -> Iterator[str]:
+    """Near spellings of the keys and values that no bot has."""
+    known: dict[str, list[str]] = {}
+    for key, value in fleet.trait_counts:
+        known.setdefault(key, []).append(value)
+    known[ID] = list(fleet.bots)
+    needs = demand.needs
+    if needs.devices:
+        known[DEVICE_PREFIX + ID] = [handle for bot in fleet.bots.values() for handle in bot.offer.devices]
+    host_keys = [key for key in known if not key.startswith(DEVICE_PREFIX)] + ["OSFamily", "ISA"]
+    device_keys = [key.removeprefix(DEVICE_PREFIX) for key in known if key.startswith(DEVICE_PREFIX)]
+    for clause in (*needs.host, *needs.identity):
+        yield from _clause_hints(clause, "", host_keys, known.get(clause.key))
+    for key, _ in needs.resources:
+        if key not in known and (near := _nearest(key, host_keys)):
+            yield f"No bot has the key '{clip(key)}': did you mean '{clip(near)}'?"
+    for label, clauses in needs.devices:
+        for clause in clauses:
+            values = known.get(DEVICE_PREFIX + clause.key)
+            yield from _clause_hints(clause, f"{DEVICE_PREFIX}{label}:", device_keys, values)
+
+
+def _clause_hints(clause: Clause, prefix: str, keys: list[str], values: list[str] | None) -> Iterator[str]:
+    key = clip(clause.spelled_key)
+    if values is None:
+        if clause.sign != NOT and (near := _nearest(clause.key, keys)) and prefix + near != clause.spelled_key:
+            yield f"No bot has the key '{key}': did you mean '{clip(prefix + near)}'?"
+    elif clause.sign == ANY_OF and not clause.accepts(frozenset(values)):
+        for operand in clause.operands[:HINTS_MAX]:
+            if near := _nearest(operand, values):
+                yield f"No bot has {key}={clip(operand)}: did you mean {key}={clip(near)}?"
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lowered = {choice.lower()[:80]: choice for choice in islice(choices, SPELLINGS_COMPARED_MAX)}
+    near = get_close_matches(word.lower()[:80], by_lowered, n=1, cutoff=0.65)
+    return by_lowered[near[0]] if near else None

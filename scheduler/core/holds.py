@@ -1,0 +1,105 @@
+"""Drains, quarantines and reservations. They belong to a bot's id, and outlast its sessions."""
+
+from collections.abc import Sequence
+
+from ...common.errors import BadRequest, NotFound, NotReady
+from ...common.text import clip
+from ...common.units import format_duration
+from .effects import Agenda, BotEvent
+from .model import Availability, Hold, Holds, Reservation
+from .placement import Placement
+
+_EVENTS = {Availability.DRAINING: "drained", Availability.QUARANTINED: "quarantined"}
+
+
+class HoldBook:
+    def __init__(self, agenda: Agenda, placement: Placement) -> None:
+        self.by_bot: dict[str, Holds] = {}  # Only ids that have something held.
+        self._agenda = agenda
+        self._placement = placement
+        self._bots = placement.fleet.bots
+
+    def of(self, bot_id: str) -> Holds:
+        bot = self._bots.get(bot_id)
+        return bot.holds if bot else self.by_bot.get(bot_id) or Holds()
+
+    def adopt(self, bot_id: str, holds: Holds) -> None:
+        """Takes in stored holds after a restart, before any bot."""
+        self.by_bot[bot_id] = holds
+        if holds.reservation:
+            self._agenda.at(holds.reservation.until, self._expire, bot_id)
+
+    def set(self, bot_id: str, device: str, hold: Hold | None, user: str, now: float) -> None:
+        """Holds back a bot or one of its devices; with no `hold`, resumes it."""
+        self._check_known(bot_id)
+        holds, bot = self.of(bot_id), self._bots.get(bot_id)
+        if not device:
+            holds.bot = hold
+            if bot:
+                bot.strikes = 0
+        elif device not in holds.devices and not (bot and device in bot.offer.devices):
+            raise NotFound(f"the bot '{clip(bot_id)}' has no device '{clip(device)}': see `matchyard fleet devices`")
+        elif hold:
+            holds.devices[device] = hold
+        else:
+            holds.devices.pop(device, None)
+        detail = (
+            (f"device {device}, " if device else "")
+            + f"by {user}"
+            + (f": {hold.reason}" if hold and hold.reason else "")
+        )
+        self._changed(bot_id, holds, _EVENTS[hold.kind] if hold else "resumed", detail, now)
+
+    def reserve(self, reservation: Reservation, bot_ids: Sequence[str], user: str, now: float) -> None:
+        """All of the bots or none."""
+        if reservation.until <= now:
+            raise BadRequest("the reservation's end has already passed: give a time in the future")
+        for bot_id in bot_ids:
+            self._check_known(bot_id)
+            current = self.of(bot_id).reservation
+            if current and current.name != reservation.name:
+                raise NotReady(f"the bot '{clip(bot_id)}' is already reserved for '{clip(current.name)}'")
+        for bot_id in bot_ids:
+            holds = self.of(bot_id)
+            holds.reservation = reservation
+            self._agenda.at(reservation.until, self._expire, bot_id)
+            detail = f"for {reservation.name}, by {user}, for {format_duration(reservation.until - now)}"
+            self._changed(bot_id, holds, "reserved", detail, now)
+
+    def reserved(self, name: str) -> list[str]:
+        return [bot_id for bot_id, holds in self.by_bot.items() if holds.reservation and holds.reservation.name == name]
+
+    def release(self, name: str, bot_ids: Sequence[str], user: str, now: float) -> None:
+        """With no `bot_ids`, the whole reservation."""
+        held = set(self.reserved(name))
+        if not held:
+            raise NotFound(f"there is no reservation '{clip(name)}'")
+        for bot_id in bot_ids:
+            if bot_id not in held:
+                raise NotFound(f"the bot '{clip(bot_id)}' is not in the reservation '{clip(name)}'")
+        for bot_id in sorted(set(bot_ids) or held):
+            self._release(bot_id, f"from {name}, by {user}", now)
+
+    def _expire(self, bot_id: str, now: float) -> None:
+        reservation = self.of(bot_id).reservation
+        if reservation and reservation.until <= now:
+            self._release(bot_id, f"from {reservation.name}, at its end", now)
+
+    def _release(self, bot_id: str, detail: str, now: float) -> None:
+        holds = self.of(bot_id)
+        holds.reservation = None
+        self._changed(bot_id, holds, "released", detail, now)
+
+    def _check_known(self, bot_id: str) -> None:
+        if bot_id not in self._bots and bot_id not in self.by_bot:
+            raise NotFound(f"there is no bot '{clip(bot_id)}': see `matchyard fleet list`")
+
+    def _changed(self, bot_id: str, holds: Holds, kind: str, detail: str, now: float) -> None:
+        if holds:
+            self.by_bot[bot_id] = holds
+        else:
+            self.by_bot.pop(bot_id, None)
+        self._agenda.effects.holds[bot_id] = holds or None
+        self._agenda.effects.events.append(BotEvent(bot_id, now, kind, clip(detail, 1000)))
+        if bot := self._bots.get(bot_id):
+            self._placement.stop_saving(bot)

@@ -1,0 +1,349 @@
+"""A job's life: submission, dependencies, callers, retries and its one ending."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+
+from ...common.errors import Code, Exhausted
+from ...common.text import clip, count
+from ...common.units import format_duration
+from .effects import Agenda
+from .explain import Explanation, explain
+from .matching import assign_devices, usable_devices
+from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
+from .placement import Placement
+
+CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
+HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
+AVOID_RECHECK_SECONDS = 5.0
+# What a bot reports when the fault is its own, so that another bot may do better.
+RETRIED_CODES = frozenset(
+    {
+        Code.UNKNOWN,
+        Code.INTERNAL,
+        Code.UNAVAILABLE,
+        Code.ABORTED,
+        Code.RESOURCE_EXHAUSTED,
+        Code.DATA_LOSS,
+        Code.CANCELLED,
+    }
+)
+_RAN_CODES = (Code.OK, Code.DEADLINE_EXCEEDED)
+
+
+class Jobs:
+    def __init__(self, policy: Policy, agenda: Agenda, placement: Placement) -> None:
+        self.live: dict[int, Job] = {}  # An ended job is the store's alone.
+        self.batches: dict[int, Batch] = {}
+        self.timers_since = 0.0  # No timeout counts time before this.
+        self._policy = policy
+        self._agenda = agenda
+        self._placement = placement
+        self._mergeable: dict[str, Job] = {}
+        self._dependents: dict[int, dict[int, Job]] = {}
+        self._live_by_user: Counter[str] = Counter()
+        self._ended: deque[tuple[Job, Lease | None]] = deque()
+        self._unmatched_texts: dict[Shape, str] = {}
+
+    # Arriving
+
+    def submit(self, jobs: Sequence[Job], now: float, ended: Mapping[int, State] | None = None) -> None:
+        """All or none. `ended` has the state of each dependency that is neither live nor among `jobs`.
+
+        A job that comes with an outcome (a cache hit, or missing inputs) is only recorded.
+        """
+        self._check_room([job for job in jobs if job.outcome is None])
+        for job in jobs:
+            job.submitted_at = now
+            self._agenda.effects.jobs[job.id] = job
+            self.adopt(job, now)
+        for job in jobs:
+            failed = [other for other in job.after if ended and ended.get(other, State.COMPLETED) != State.COMPLETED]
+            if job.outcome:
+                self._end_with(job, job.outcome, now)
+            elif failed and ended:
+                self._never_satisfied(job, f"job {failed[0]} ended {ended[failed[0]].name}", now)
+
+    def adopt(self, job: Job, now: float) -> None:
+        """Takes in a new job, or a stored one after a restart. Its dependencies come first."""
+        self.live[job.id] = job
+        self._live_by_user[job.user] += 1
+        if job.merge_key and not job.outcome:
+            self._mergeable[job.merge_key] = job
+        if job.stop_after_failures:
+            self.batches.setdefault(job.batch_id, Batch(job.batch_id)).members[job.id] = job
+        for caller in job.callers:
+            self._mind_caller(job, caller, now)
+        if job.state != State.PENDING or job.outcome:
+            return
+        for other in {*job.after, *job.after_any, job.follows}:
+            if other in self.live:
+                self._dependents.setdefault(other, {})[job.id] = job
+                job.blockers += 1
+        if job.deadline:
+            self._agenda.at(job.deadline, self._check_deadline, job.id)
+        if not job.blockers:
+            self._enqueue(job, now)
+
+    def join(self, merge_key: str, caller: Caller, priority: int, now: float) -> Job | None:
+        """Adds a caller to the unfinished job for the same action, if there is one."""
+        job = self._mergeable.get(merge_key)
+        if job is None or len(job.callers) >= CALLERS_PER_JOB_MAX:
+            return None
+        job.callers += (caller,)
+        self._mind_caller(job, caller, now)
+        if priority < job.priority:
+            queued = job.shape is not None
+            if queued:
+                self._placement.dequeue(job, now)
+            job.priority = priority
+            if queued:
+                self._enqueue(job, now)
+        self._agenda.effects.jobs[job.id] = job
+        return job
+
+    def _check_room(self, jobs: Sequence[Job]) -> None:
+        if len(self.live) + len(jobs) > self._policy.jobs_max:
+            raise Exhausted(f"the queue is at its limit of {self._policy.jobs_max:,} unfinished jobs: try again later")
+        for user in {job.user for job in jobs}:
+            limit = self._policy.limits(user).queued
+            if limit is not None:
+                share = self._placement.queue.users.get(user)
+                waiting = self._live_by_user[user] - (share.running if share else 0)
+                if waiting + sum(job.user == user for job in jobs) > limit:
+                    raise Exhausted(f"{clip(user)} may have at most {count(limit, 'queued job')}: try again later")
+        self._placement.fleet.check_room(job.demand for job in jobs)
+
+    # Waiting
+
+    def _enqueue(self, job: Job, now: float) -> None:
+        demand = job.demand
+        if failed_on := frozenset(attempt.bot_id for attempt in job.attempts if attempt.launch_failed):
+            elsewhere = demand._replace(avoid=failed_on)
+            if self._has_other_bot(self._placement.fleet.shape(elsewhere, now)):
+                demand = elsewhere
+                self._agenda.at(now + AVOID_RECHECK_SECONDS, self._check_avoidance, job.id)
+        if not self._placement.enqueue(job, demand, now).witness:
+            self.time_unmatched(job, now)
+
+    def _has_other_bot(self, shape: Shape) -> bool:
+        demand = shape.demand
+        return any(
+            bot.in_service
+            and bot.id not in demand.avoid
+            and demand.reservation == (bot.holds.reservation.name if bot.holds.reservation else "")
+            and assign_devices(demand.needs, usable_devices(bot)) is not None
+            for bot in self._placement.fleet.able_bots(shape)
+        )
+
+    def _check_avoidance(self, job_id: int, now: float) -> None:
+        """A bot that failed the job is better than none, once the others have gone."""
+        job = self.live.get(job_id)
+        if job and job.shape and job.shape.demand.avoid:
+            self._placement.dequeue(job, now)
+            self._enqueue(job, now)
+
+    def time_unmatched(self, job: Job, now: float) -> None:
+        if not job.submitted:
+            self._agenda.at(now + self._policy.unmatched_timeout, self._check_unmatched, job.id)
+
+    def _check_unmatched(self, job_id: int, now: float) -> None:
+        job = self.live.get(job_id)
+        if job is None or job.shape is None or job.shape.witness:
+            return
+        due = max(job.queued_at, job.shape.unmatched_since, self.timers_since) + self._policy.unmatched_timeout
+        if due > now:
+            self._agenda.at(due, self._check_unmatched, job_id)
+            return
+        if job.shape not in self._unmatched_texts:
+            self._unmatched_texts[job.shape] = self.explain(job, now).summary
+        outcome = Outcome(Code.FAILED_PRECONDITION, self._unmatched_texts[job.shape])
+        self._end(job, State.FAILED, Reason.NoMatchingBot, outcome, now)
+
+    def _check_deadline(self, job_id: int, now: float) -> None:
+        job = self.live.get(job_id)
+        if job and job.state == State.PENDING and not job.attempts_counted and not job.follows:
+            waited = format_duration(job.deadline - job.submitted_at)
+            message = f"it did not start within {waited}: {self.explain(job, now).summary}"
+            self._end(job, State.FAILED, Reason.Deadline, Outcome(Code.FAILED_PRECONDITION, message), now)
+
+    def explain(self, job: Job, now: float) -> Explanation:
+        """For a PENDING job."""
+        if job.shape:
+            return explain(self._placement, job.shape.demand, now, job)
+        waits = [f"job {other} to succeed" for other in job.after if other in self.live]
+        waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self.live]
+        more = f" and {len(waits) - 5:,} more" if len(waits) > 5 else ""
+        return Explanation(f"it waits for {', '.join(waits[:5])}{more}")
+
+    # Callers
+
+    def watch(self, job: Job, caller: Caller, change: int, now: float) -> None:
+        """A watcher came (1), went (-1) or only looked (0)."""
+        caller.watchers += change
+        if job.id in self.live:
+            self._mind_caller(job, caller, now)
+
+    def _mind_caller(self, job: Job, caller: Caller, now: float) -> None:
+        if not (caller.watchers or caller.detached or caller.cancelled):
+            if not caller.unwatched_since:
+                self._agenda.at(now + self._policy.unwatched_timeout, self._check_unwatched, (job.id, caller))
+            caller.unwatched_since = now
+
+    def _check_unwatched(self, subject: tuple[int, Caller], now: float) -> None:
+        job, caller = self.live.get(subject[0]), subject[1]
+        due = max(caller.unwatched_since, self.timers_since) + self._policy.unwatched_timeout
+        if job is None or caller.watchers or caller.cancelled:
+            caller.unwatched_since = 0.0
+        elif due > now:
+            self._agenda.at(due, self._check_unwatched, subject)
+        else:
+            why = f"nobody watched it for {format_duration(self._policy.unwatched_timeout)}"
+            self.cancel_caller(job, caller, why, now)
+
+    def cancel_caller(self, job: Job, caller: Caller, why: str, now: float) -> None:
+        """The job goes on while any other caller wants it."""
+        if job.id in self.live and not caller.cancelled:
+            caller.cancelled = why
+            self._agenda.effects.jobs[job.id] = job
+            if all(other.cancelled for other in job.callers):
+                self.cancel(job, why, now)
+
+    def delete_caller(self, job: Job, caller: Caller) -> None:
+        """Forgets the operation without cancelling the job."""
+        caller.deleted = caller.detached = True
+        self._agenda.effects.jobs[job.id] = job
+
+    # Ending
+
+    def cancel(self, job: Job, why: str, now: float) -> None:
+        if job.id not in self.live:
+            return
+        if lease := job.lease:
+            self._close_attempt(job, why, now)
+            if lease.told is None:
+                self._placement.release(lease)
+            else:
+                lease.state = LeaseState.CANCELLED
+                self._agenda.effects.woken[lease.bot.id] = None
+        self._end(job, State.CANCELLED, Reason.NoReason, Outcome(Code.CANCELLED, why), now)
+
+    def finish(self, lease: Lease, outcome: Outcome, handed_back: bool, now: float) -> None:
+        """The bot has reported on a live lease."""
+        job, code = lease.job, outcome.code
+        self._placement.release(lease)
+        if handed_back and len(job.attempts) - job.attempts_counted < HAND_BACKS_MAX:
+            self._close_attempt(job, f"handed back: {outcome.message}", now).handed_back = True
+            self._retry(job, Reason.JobLaunchFailure, outcome, now)
+        elif code in RETRIED_CODES:
+            self._close_attempt(job, outcome.message or Code(code).name, now).launch_failed = not handed_back
+            self._retry(job, Reason.JobLaunchFailure, outcome, now)
+        else:
+            attempt = self._close_attempt(job, outcome.message if code else f"exit code {outcome.exit_code}", now)
+            if code in _RAN_CODES:
+                self._placement.learn(job, attempt)
+            self._end_with(job, outcome, now, lease)
+
+    def lose(self, lease: Lease, why: str, now: float) -> None:
+        """The lease's process is gone, or has to be taken as gone, with no result."""
+        self._placement.release(lease)
+        if lease.job.lease is lease:
+            self._close_attempt(lease.job, why, now)
+            self._retry(lease.job, Reason.BotLost, Outcome(Code.ABORTED, why), now)
+
+    def _close_attempt(self, job: Job, cause: str, now: float) -> Attempt:
+        attempt = job.attempts[-1]
+        attempt.ended_at, attempt.cause = now, clip(cause, 1000)
+        job.lease = None
+        return attempt
+
+    def _retry(self, job: Job, reason: Reason, outcome: Outcome, now: float) -> None:
+        attempts = job.attempts_counted
+        # Run anywhere else, the second of a pair would not be comparable with the first.
+        if job.follows or attempts >= (job.attempts_max or self._policy.attempts):
+            last = job.attempts[-1]
+            message = f"gave up after {count(len(job.attempts), 'attempt')}; on {clip(last.bot_id)}: {last.cause}"
+            code = Code.ABORTED if outcome.code == Code.CANCELLED else outcome.code
+            self._end(job, State.FAILED, reason, Outcome(code, message), now)
+            return
+        job.move(State.PENDING)
+        self._agenda.effects.jobs[job.id] = job
+        self._enqueue(job, now)
+        if job.deadline and not attempts:
+            self._agenda.at(job.deadline, self._check_deadline, job.id)
+        if job.stop_after_failures:
+            self._stop_if_failing([job], self.batches[job.batch_id], now)
+
+    def _end_with(self, job: Job, outcome: Outcome, now: float, lease: Lease | None = None) -> None:
+        if outcome.code == Code.OK:
+            reason = Reason.NonZeroExitCode if outcome.exit_code else Reason.NoReason
+        else:
+            reason = Reason.Timeout if outcome.code == Code.DEADLINE_EXCEEDED else Reason.JobLaunchFailure
+        self._end(job, State.FAILED if reason else State.COMPLETED, reason, outcome, now, lease)
+
+    def _never_satisfied(self, job: Job, why: str, now: float) -> None:
+        outcome = Outcome(Code.FAILED_PRECONDITION, f"its dependency can never be met: {why}")
+        self._end(job, State.FAILED, Reason.DependencyNeverSatisfied, outcome, now)
+
+    def _end(
+        self, job: Job, state: State, reason: Reason, outcome: Outcome, now: float, lease: Lease | None = None
+    ) -> None:
+        job.move(state)
+        job.end_reason, job.outcome, job.ended_at = reason, outcome, now
+        if job.shape:
+            self._placement.dequeue(job, now)
+        del self.live[job.id]
+        self._live_by_user[job.user] -= 1
+        if not self._live_by_user[job.user]:
+            del self._live_by_user[job.user]
+        if self._mergeable.get(job.merge_key) is job:
+            del self._mergeable[job.merge_key]
+        self._agenda.effects.jobs[job.id] = job
+        if job.id in self._dependents or job.stop_after_failures:
+            self._ended.append((job, lease))
+
+    # What an ending means for other jobs
+
+    def settle(self, now: float) -> None:
+        """A loop, not recursion: a chain of dependencies may be thousands long."""
+        self._unmatched_texts.clear()
+        while self._ended:
+            job, lease = self._ended.popleft()
+            if job.stop_after_failures:
+                self._leave_batch(job, now)
+            for dependent in self._dependents.pop(job.id, {}).values():
+                if dependent.id in self.live:
+                    self._unblock(dependent, job, lease, now)
+        for shape in self._placement.fleet.newly_unmatched:
+            for job in shape.jobs.values():
+                self.time_unmatched(job, now)
+        self._placement.fleet.newly_unmatched.clear()
+
+    def _leave_batch(self, job: Job, now: float) -> None:
+        batch = self.batches[job.batch_id]
+        del batch.members[job.id]
+        if job.state == State.FAILED:
+            batch.failures += 1
+            self._agenda.effects.batches[batch.id] = batch
+            self._stop_if_failing(list(batch.members.values()), batch, now)
+        if not batch.members:
+            del self.batches[batch.id]
+            self._agenda.effects.batches[batch.id] = None
+
+    def _stop_if_failing(self, jobs: Sequence[Job], batch: Batch, now: float) -> None:
+        for job in jobs:
+            if job.state == State.PENDING and batch.failures >= job.stop_after_failures:
+                self.cancel(job, f"stopped after {count(batch.failures, 'failure')} in its group", now)
+
+    def _unblock(self, job: Job, ended: Job, lease: Lease | None, now: float) -> None:
+        job.blockers -= 1
+        if ended.state != State.COMPLETED and ended.id in job.after:
+            self._never_satisfied(job, f"job {ended.id} ended {ended.state.name}", now)
+        elif ended.id == job.follows:
+            ran = ended.outcome is not None and ended.outcome.code in _RAN_CODES
+            if lease and ran and self._placement.can_follow(job, lease, now):
+                self._placement.start(job, lease.bot, lease.devices, now)
+            else:
+                self._never_satisfied(job, f"it cannot run straight after job {ended.id} on the same bot", now)
+        elif not job.blockers and not job.follows:
+            self._agenda.effects.jobs[job.id] = job
+            self._enqueue(job, now)

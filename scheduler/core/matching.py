@@ -1,0 +1,183 @@
+"""Whether a bot can take a job. Every "no" is a `Refusal` that says why, for placement and users alike."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ...common.text import clip
+from ...common.text import count as counted
+from .comparisons import format_amount
+from .model import Bot, BotClass, BotStatus, Demand
+from .needs import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, Needs, first_unmet
+from .offers import Device
+from .vocabulary import DEVICE_PREFIX, ID
+
+
+class Refusal(NamedTuple):
+    text: str  # Completes "3 bots …".
+    key: str = ""
+    lasting: bool = False  # Waiting will not help.
+    instead: frozenset[str] = NO_VALUES  # What the bot has under that key.
+    for_room: bool = False  # It would fit once running jobs end.
+
+
+BUSY = Refusal("fit and are busy", for_room=True)
+NOT_IDLE = Refusal("fit and are busy, and the job needs a whole bot", for_room=True)
+NO_FREE_DEVICE = Refusal("fit and are busy: the devices are in use", for_room=True)
+SAVED = Refusal("fit but are being kept for a larger job")
+AVOIDED = Refusal("fit but have already failed to launch it")
+_NO_DEVICES: Mapping[str, str] = {}
+
+
+def class_refusal(demand: Demand, bot_class: BotClass) -> Refusal | None:
+    """What can be decided once for all the bots of a class."""
+    if bot_class.instance and bot_class.instance != demand.instance:
+        return Refusal(f"serve only the instance '{clip(bot_class.instance)}'", lasting=True)
+    if clause := first_unmet(demand.needs.host, bot_class.properties):
+        return _unmet(clause, bot_class.properties.get(clause.key, NO_VALUES))
+    if demand.needs.network and bot_class.forbids_network:
+        return Refusal("forbid the network", "network", lasting=True)
+    if demand.function not in bot_class.functions:
+        return Refusal(f"lack support for {demand.function.upper()} digests", lasting=True)
+    return None
+
+
+def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
+    """Why this bot of a fitting class could not run the job even if it were idle."""
+    needs, offer = demand.needs, bot.offer
+    if refusal := _identity_refusal(needs, bot):
+        return refusal
+    for key, wanted in needs.resources:
+        if key not in offer.resources:
+            return Refusal(f"lack {clip(key)}", key, lasting=True)
+        if offer.resources[key] < wanted:
+            text = f"have {clip(key)}={format_amount(offer.resources[key])}, need {format_amount(wanted)}"
+            return Refusal(text, key, lasting=True)
+    if needs.devices and assign_devices(needs, offer.devices.values()) is None:
+        return _device_refusal(needs, list(offer.devices.values()))
+    return None
+
+
+def service_refusal(bot: Bot) -> Refusal | None:
+    """Why the bot takes no jobs at all just now."""
+    if bot.in_service:
+        return None
+    if bot.on_demand:
+        return Refusal("fit and are started on demand")
+    if bot.session and bot.status == BotStatus.INITIALIZING and not bot.holds.bot:
+        return Refusal("fit but are still starting")
+    state, reason = bot.availability
+    return Refusal(f"fit but are {state.name.lower()}" + (f" ({clip(reason)})" if reason else ""))
+
+
+def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
+    """Whether a bot in service, of a fitting class, can start the job now; if so, with which devices."""
+    needs = demand.needs
+    if needs.identity and (refusal := _identity_refusal(needs, bot)):
+        return refusal
+    reservation = bot.holds.reservation
+    if demand.reservation != (reservation.name if reservation else ""):
+        if reservation:
+            return Refusal(f"fit but are reserved for '{clip(reservation.name)}'")
+        return Refusal(f"fit but are not in the reservation '{clip(demand.reservation)}'")
+    if bot.id in demand.avoid:
+        return AVOIDED
+    devices = _NO_DEVICES
+    if needs.devices:
+        usable = usable_devices(bot)
+        found = assign_devices(needs, (device for device in usable if device.handle not in bot.busy_devices))
+        if found is None:
+            if assign_devices(needs, usable) is None:
+                return Refusal("fit but the devices are drained, quarantined or out of service")
+            return NO_FREE_DEVICE
+        devices = found
+    if not bot.has_slot:
+        return BUSY
+    if demand.exclusive and bot.leases:
+        return NOT_IDLE
+    for key, wanted in needs.resources:
+        if bot.used.get(key, 0) + wanted > bot.offer.resources.get(key, 0):
+            return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
+    return devices
+
+
+def is_saved_from(demand: Demand, priority: int, bot: Bot) -> bool:
+    """Whether starting this job would delay the larger one that the bot is draining for."""
+    if bot.saving_for is None or priority < bot.saving_priority or demand == bot.saving_for.demand:
+        return False
+    saved = bot.saving_for.demand
+    if saved.exclusive or demand.exclusive:
+        return True
+    if not dict(saved.needs.resources).keys().isdisjoint(key for key, _ in demand.needs.resources):
+        return True
+    return bool(demand.needs.devices) and any(
+        _suits(saved.needs, device) and _suits(demand.needs, device) for device in bot.offer.devices.values()
+    )
+
+
+def usable_devices(bot: Bot) -> list[Device]:
+    return [
+        device for device in bot.offer.devices.values() if not device.fault and device.handle not in bot.holds.devices
+    ]
+
+
+def assign_devices(needs: Needs, devices: Iterable[Device]) -> dict[str, str] | None:
+    """A handle for each label, all different, or None if there is no such assignment.
+
+    Bipartite matching by augmenting paths: a label may push an earlier one to its next choice.
+    """
+    devices = list(devices)
+    if len(devices) < len(needs.devices):
+        return None
+    choices = {
+        label: [device.handle for device in devices if not first_unmet(clauses, device.properties)]
+        for label, clauses in needs.devices
+    }
+    holders: dict[str, str] = {}
+
+    def seat(label: str, tried: set[str]) -> bool:
+        for handle in sorted(choices[label], key=holders.__contains__):
+            if handle not in tried:
+                tried.add(handle)
+                if handle not in holders or seat(holders[handle], tried):
+                    holders[handle] = label
+                    return True
+        return False
+
+    if not all(seat(label, set()) for label in choices):
+        return None
+    return dict(sorted((label, handle) for handle, label in holders.items()))
+
+
+def _suits(needs: Needs, device: Device) -> bool:
+    return any(not first_unmet(clauses, device.properties) for _, clauses in needs.devices)
+
+
+def _identity_refusal(needs: Needs, bot: Bot) -> Refusal | None:
+    if clause := first_unmet(needs.identity, {ID: frozenset({bot.id})}):
+        return Refusal(f"are excluded by {clause}" if clause.sign == NOT else f"lack {clause}", ID, lasting=True)
+    return None
+
+
+def _unmet(clause: Clause, values: frozenset[str]) -> Refusal:
+    key = clause.spelled_key
+    if clause.sign == NOT:
+        text = f"have {clip(key)}={clip(clause.operands[0])}, need {clip(clause.spelled_value)}"
+        return Refusal(text, key, lasting=True)
+    if clause.sign in (ANY_OF, PRESENT) or not values:
+        return Refusal(f"lack {clause}", key, lasting=True, instead=values)
+    text = f"have {clip(key)}={clip(','.join(sorted(values)))}, need {clip(clause.spelled_value)}"
+    return Refusal(text, key, lasting=True)
+
+
+def _device_refusal(needs: Needs, devices: Sequence[Device]) -> Refusal:
+    for _, clauses in needs.devices:
+        # Narrowing clause by clause blames the need that the closest devices fail.
+        closest = devices
+        for clause in clauses:
+            values = [device.properties.get(clause.key, NO_VALUES) for device in closest]
+            closest = [device for device, has in zip(closest, values, strict=True) if clause.accepts(has)]
+            if not closest:
+                return _unmet(clause, NO_VALUES.union(*values))
+    labels = ", ".join(DEVICE_PREFIX + label for label, _ in needs.devices)
+    text = f"lack {counted(len(needs.devices), 'separate device')} for {clip(labels, 160)}"
+    return Refusal(text, DEVICE_PREFIX + needs.devices[0][0], lasting=True)

@@ -1,0 +1,326 @@
+"""The things that the core keeps track of, and the words for them.
+
+An *action* is what a client uploads. A *job* is the scheduler's promise to run one. An *operation*
+(`Caller`) is one client's handle on a job. A *lease* is one *attempt* at a job on one bot.
+A *shape* is a distinct demand, and a *class* a distinct kind of host.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from ...common.errors import Code
+from .needs import Needs, Properties
+from .offers import DEFAULT_FUNCTION, Offer
+
+# The numbers of these enums are those of the wire and of the store.
+
+
+class State(IntEnum):
+    PENDING = 1
+    RUNNING = 2
+    COMPLETED = 3
+    FAILED = 4
+    CANCELLED = 5
+
+
+NEXT_STATES = {
+    State.PENDING: {State.RUNNING, State.COMPLETED, State.FAILED, State.CANCELLED},  # COMPLETED: from the cache.
+    State.RUNNING: {State.PENDING, State.COMPLETED, State.FAILED, State.CANCELLED},
+}
+
+
+class Reason(IntEnum):
+    NoReason = 0
+    WaitingForScheduling = 1
+    NoMatchingBot = 2
+    Dependency = 3
+    DependencyNeverSatisfied = 4
+    NonZeroExitCode = 5
+    JobLaunchFailure = 6
+    Timeout = 7
+    Deadline = 8
+    BotLost = 9
+
+
+class BotStatus(IntEnum):
+    OK = 1
+    UNHEALTHY = 2
+    HOST_REBOOTING = 3
+    BOT_TERMINATING = 4
+    INITIALIZING = 5
+
+
+class LeaseState(IntEnum):
+    PENDING = 1
+    ACTIVE = 2
+    COMPLETED = 4
+    CANCELLED = 5
+
+
+class Availability(IntEnum):
+    IDLE = 1
+    BUSY = 2
+    DRAINING = 3
+    QUARANTINED = 4
+    DEAD = 5
+
+
+class Demand(NamedTuple):
+    """All that decides where a job may run."""
+
+    needs: Needs = Needs()
+    instance: str = ""
+    function: str = DEFAULT_FUNCTION
+    exclusive: bool = False
+    reservation: str = ""
+    avoid: frozenset[str] = frozenset()  # Bots that have failed to launch this job.
+
+
+class Outcome(NamedTuple):
+    """How an attempt or a job ended. The core reads neither `result` nor `status`."""
+
+    code: int = Code.OK
+    message: str = ""
+    exit_code: int | None = None
+    result: Any = None
+    status: Any = None
+    cached: bool = False
+
+
+class Report(NamedTuple):
+    """What a bot says about one lease."""
+
+    lease_id: str
+    state: int
+    outcome: Outcome = Outcome()
+    handed_back: bool = False
+
+
+class Hold(NamedTuple):
+    kind: Availability  # DRAINING or QUARANTINED.
+    reason: str = ""
+
+
+class Reservation(NamedTuple):
+    name: str
+    until: float
+
+
+@dataclass(slots=True)
+class Holds:
+    """What operators have decided about one bot id. It outlives the bot's sessions."""
+
+    bot: Hold | None = None
+    devices: dict[str, Hold] = field(default_factory=dict)
+    reservation: Reservation | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.bot or self.devices or self.reservation)
+
+
+@dataclass(slots=True)
+class Attempt:
+    bot_id: str
+    lease_id: str
+    started_at: float
+    devices: Mapping[str, str]  # Handles by label.
+    ended_at: float = 0.0
+    cause: str = ""
+    handed_back: bool = False
+    launch_failed: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Caller:
+    token: str
+    user: str = ""
+    detached: bool = False  # Needs no watcher.
+    watchers: int = 0
+    unwatched_since: float = 0.0
+    cancelled: str = ""  # Why, once it is.
+    deleted: bool = False
+    inline: bytes = b""  # Which outputs it wants inlined; only the shell reads this.
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Jobs submitted together that stop after some number of failures."""
+
+    id: int
+    failures: int = 0
+    members: dict[int, "Job"] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: int
+    demand: Demand
+    submitted_at: float = 0.0
+    user: str = ""
+    group: str = ""
+    priority: int = 0
+    submitted: bool = False  # By SubmitJobs: it needs no watcher, and waits even if no bot fits.
+    target: str = ""  # With `mnemonic`, what run times and affinity are learned from.
+    mnemonic: str = ""
+    merge_key: str = ""  # Equal for Executes that may share one run.
+    attempts_max: int = 0  # 0 is the policy's.
+    deadline: float = 0.0
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    follows: int = 0
+    batch_id: int = 0
+    stop_after_failures: int = 0
+    payload: Any = None  # The shell's: the action, its pin and its stored record.
+
+    state: State = State.PENDING
+    attempts: tuple[Attempt, ...] = ()
+    callers: tuple[Caller, ...] = ()
+    end_reason: Reason = Reason.NoReason
+    outcome: Outcome | None = None
+    ended_at: float = 0.0
+
+    # Derived; never stored.
+    blockers: int = 0
+    shape: "Shape | None" = None  # While it is in the queue.
+    ticket: "tuple[float, int, Job] | None" = None  # Its place in the queue.
+    queued_at: float = 0.0
+    lease: "Lease | None" = None
+
+    def move(self, state: State) -> None:
+        if state not in NEXT_STATES.get(self.state, ()):
+            raise AssertionError(f"job {self.id}: {self.state.name} -> {state.name} after {self.attempts}")
+        self.state = state
+
+    @property
+    def reason(self) -> Reason:
+        if self.state != State.PENDING:
+            return self.end_reason
+        if self.shape is None:
+            return Reason.Dependency
+        return Reason.WaitingForScheduling if self.shape.witness else Reason.NoMatchingBot
+
+    @property
+    def attempts_counted(self) -> int:
+        return sum(not attempt.handed_back for attempt in self.attempts)
+
+    def caller(self, token: str) -> Caller | None:
+        return next((caller for caller in self.callers if caller.token == token and not caller.deleted), None)
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """Holds a slot, resources and devices until the bot says that the process is gone."""
+
+    id: str
+    job: Job
+    bot: "Bot"
+    devices: Mapping[str, str]
+    state: LeaseState = LeaseState.PENDING
+    told: LeaseState | None = None  # The state in our last reply.
+    omitted: bool = False  # The bot's last update left it out.
+
+
+@dataclass(slots=True, eq=False)
+class Shape:
+    number: int
+    demand: Demand
+    pinned: tuple[str, ...] | None  # The only bots that it can run on, if it names them.
+    by_identity: bool  # Two otherwise equal bots may differ for it.
+    classes: "set[BotClass]" = field(default_factory=set)  # Those that fit; empty if pinned.
+    jobs: dict[int, Job] = field(default_factory=dict)  # Queued, in order of arrival.
+    witness: "Bot | None" = None  # Some known bot that could run it.
+    unmatched_since: float = 0.0
+    savers: "dict[Bot, None]" = field(default_factory=dict)  # Bots that are draining for it.
+    saving_since: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class BotClass:
+    number: int
+    key: tuple[object, ...]
+    instance: str
+    functions: frozenset[str]
+    forbids_network: bool
+    properties: Properties  # Only the keys that some shape names.
+    bots: "dict[Bot, None]" = field(default_factory=dict)
+    shapes: set[Shape] = field(default_factory=set)  # The unpinned ones that fit.
+
+
+@dataclass(slots=True, eq=False)
+class Bot:
+    id: str
+    instance: str
+    offer: Offer
+    session: str = ""  # Empty once it is dead.
+    status: BotStatus = BotStatus.OK
+    version: str = ""
+    owner: str = ""  # The identity that opened the session.
+    last_seen: float = 0.0
+    on_demand: bool = False  # Declared in the configuration; never connected.
+    holds: Holds = field(default_factory=Holds)
+
+    # Derived; never stored.
+    bot_class: BotClass = field(init=False)
+    silent_since: float = 0.0  # Like `last_seen`, but it starts afresh when the scheduler does.
+    listening: bool = False  # An update of its is open, so a lease would reach it now.
+    leases: dict[str, Lease] = field(default_factory=dict)
+    strays: tuple[str, ...] = ()  # Leases that it runs and we do not know: it must stop them first.
+    used: dict[str, int] = field(default_factory=dict)
+    busy_devices: dict[str, Lease] = field(default_factory=dict)
+    exclusive: bool = False
+    saving_for: Shape | None = None
+    saving_priority: int = 0
+    rarity: float = 0.0
+    witnessed: dict[Shape, None] = field(default_factory=dict)
+    strikes: int = 0
+    last_success_at: float = 0.0
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.status in (BotStatus.BOT_TERMINATING, BotStatus.HOST_REBOOTING)
+
+    @property
+    def availability(self) -> tuple[Availability, str]:
+        """Its state, and why if that is not idle or busy."""
+        if not self.session or (self.is_leaving and not self.leases):
+            return Availability.DEAD, "stopped" if self.is_leaving else "silent for too long"
+        if self.holds.bot:
+            return self.holds.bot
+        if self.status == BotStatus.UNHEALTHY:
+            return Availability.QUARANTINED, self.offer.unhealthy_reason or "it reports itself unhealthy"
+        if self.is_leaving:
+            return Availability.DRAINING, "stopping"
+        busy = self.leases or self.strays or self.status == BotStatus.INITIALIZING
+        return Availability.BUSY if busy else Availability.IDLE, ""
+
+    @property
+    def in_service(self) -> bool:
+        return bool(self.session) and self.status == BotStatus.OK and not self.holds.bot
+
+    @property
+    def has_slot(self) -> bool:
+        return len(self.leases) < self.offer.slots and not self.exclusive and not self.strays
+
+
+@dataclass(frozen=True, slots=True)
+class UserLimits:
+    running: int | None = None
+    queued: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    unmatched_timeout: float = 60.0
+    unwatched_timeout: float = 60.0
+    bot_timeout: float = 30.0
+    bot_memory: float = 15 * 60.0  # How long a dead bot still counts as able to run jobs.
+    attempts: int = 3
+    quarantine_strikes: int = 3  # 0 turns automatic quarantine off.
+    jobs_max: int = 2_000_000  # Unfinished ones.
+    default_user: UserLimits = UserLimits()
+    users: Mapping[str, UserLimits] = field(default_factory=dict)
+
+    def limits(self, user: str) -> UserLimits:
+        return self.users.get(user, self.default_user)

@@ -1,0 +1,130 @@
+"""What a bot says it has, as a checked value."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...common.errors import BadRequest
+from ...common.limits import DEVICES_PER_BOT_MAX, NAME_CHARS_MAX, PROPERTIES_PER_BOT_MAX, SLOTS_MAX
+from ...common.text import clip
+from ...protos import dialect
+from .comparisons import amount
+from .needs import NO_VALUES, Properties, check_property
+from .vocabulary import DEVICE_PREFIX, ID, RESOURCE_PREFIX, Vocabulary
+
+Pairs = Sequence[tuple[str, str]]
+DEFAULT_FUNCTION = "sha256"
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    handle: str
+    properties: Properties  # With the handle under `id`.
+    kind: str  # Equal for devices that differ in their handle alone.
+    fault: str  # Why the bot has taken it out of service, if it has.
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    host: Properties
+    resources: Mapping[str, int]
+    devices: Mapping[str, Device]  # The commonest kinds first, so that an undemanding job spares rare ones.
+    slots: int
+    functions: frozenset[str]
+    forbids_network: bool
+    holds_while_busy: bool
+    unhealthy_reason: str
+    # What makes this bot rare or common: the host's properties, its resources' names, its devices' properties.
+    traits: tuple[tuple[str, frozenset[str]], ...]
+    source: bytes  # The message that this was read from, for the shell to compare and store.
+
+
+def parse_offer(
+    host: Pairs,
+    vocabulary: Vocabulary,
+    devices: Sequence[tuple[str, Pairs]] = (),
+    configs: Pairs = (),
+    source: bytes = b"",
+) -> Offer:
+    if len(devices) > DEVICES_PER_BOT_MAX:
+        raise BadRequest(f"the bot reports {len(devices):,} devices; the limit is {DEVICES_PER_BOT_MAX}")
+    size = len(host) + len(configs) + sum(len(pairs) for _, pairs in devices)
+    if size > PROPERTIES_PER_BOT_MAX:
+        raise BadRequest(f"the bot reports {size:,} properties; the limit is {PROPERTIES_PER_BOT_MAX:,}")
+    properties = _properties(host, vocabulary)
+    properties.pop(ID, None)
+    resources = {
+        key: total
+        for key in sorted(properties)
+        if key.startswith(RESOURCE_PREFIX) and (total := _total(key, properties.pop(key))) is not None
+    }
+    attached = _devices(devices, vocabulary)
+    settings = dict(configs)
+    return Offer(
+        host=properties,
+        resources=resources,
+        devices=attached,
+        slots=_slots(settings.get(dialect.CAPACITY, "1")),
+        functions=frozenset({DEFAULT_FUNCTION, *(v.lower() for k, v in configs if k == dialect.DIGEST_FUNCTION)}),
+        forbids_network=dialect.NETWORK_FORBIDDEN in properties.get(dialect.NETWORK, NO_VALUES),
+        holds_while_busy=settings.get(dialect.HOLD_WHILE_BUSY) == "true",
+        unhealthy_reason=clip(settings.get(dialect.UNHEALTHY_REASON, ""), 500),
+        traits=_traits(properties, resources, attached.values()),
+        source=source,
+    )
+
+
+def _properties(pairs: Pairs, vocabulary: Vocabulary) -> dict[str, frozenset[str]]:
+    values: dict[str, set[str]] = {}
+    for spelling, value in pairs:
+        check_property(spelling, value)
+        key = vocabulary.key(spelling)
+        values.setdefault(key, set()).add(vocabulary.value(key, value))
+    return {key: frozenset(values[key]) for key in sorted(values)}
+
+
+def _total(key: str, values: frozenset[str]) -> int | None:
+    """None for `*`, which offers no amount of a resource."""
+    totals = []
+    for value in values - {"*"}:
+        if (total := amount(value)) is None:
+            raise BadRequest(f"the bot's {clip(key)}={clip(value)} is not an amount such as 4, 0.5 or 8GiB")
+        totals.append(total)
+    return max(totals, default=None)
+
+
+def _slots(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and int(text) <= SLOTS_MAX):
+        raise BadRequest(f"the bot's capacity '{clip(text)}' is not a whole number up to {SLOTS_MAX}")
+    return int(text)
+
+
+def _devices(reported: Sequence[tuple[str, Pairs]], vocabulary: Vocabulary) -> dict[str, Device]:
+    devices: dict[str, Device] = {}
+    for handle, pairs in reported:
+        if not handle or len(handle) > NAME_CHARS_MAX:
+            raise BadRequest(f"a device's handle has 1 to {NAME_CHARS_MAX} characters, unlike '{clip(handle)}'")
+        if handle in devices:
+            raise BadRequest(f"the bot reports two devices with the handle '{clip(handle)}'")
+        properties = _properties(pairs, vocabulary)
+        properties.pop(ID, None)
+        faults = properties.pop(dialect.OUT_OF_SERVICE, None)
+        kind = repr([(key, sorted(values)) for key, values in properties.items()])
+        fault = "" if faults is None else clip(max(faults), 500) or "out of service"
+        devices[handle] = Device(handle, properties | {ID: frozenset({handle})}, kind, fault)
+    kinds = Counter(device.kind for device in devices.values())
+    return dict(sorted(devices.items(), key=lambda item: -kinds[item[1].kind]))
+
+
+def _traits(
+    host: Properties, resources: Iterable[str], devices: Iterable[Device]
+) -> tuple[tuple[str, frozenset[str]], ...]:
+    present = frozenset({""})
+    traits = {**host, **dict.fromkeys(resources, present)}
+    traits.pop(dialect.NETWORK, None)  # A bot that forbids something is not the more precious for it.
+    for device in devices:
+        traits[DEVICE_PREFIX] = present
+        for key, values in device.properties.items():
+            if key != ID:
+                traits[DEVICE_PREFIX + key] = traits.get(DEVICE_PREFIX + key, NO_VALUES) | values
+    return tuple(traits.items())

@@ -1,0 +1,73 @@
+"""The core, assembled. Call an event method of `jobs`, `sessions` or `holds`, then `settle`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from .effects import Agenda, Effects
+from .holds import HoldBook
+from .jobs import Jobs
+from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
+from .placement import Placement
+from .sessions import Sessions
+
+TIMERS_PER_TICK_MAX = 1000
+# How long rarities may stay a little stale, for each bot in the fleet.
+RESCORE_SECONDS_PER_BOT = 0.005
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """What the store kept."""
+
+    jobs: Iterable[Job] = ()  # The unfinished ones, in order of id.
+    bots: Iterable[Bot] = ()
+    holds: Mapping[str, Holds] = field(default_factory=dict)
+    batch_failures: Mapping[int, int] = field(default_factory=dict)
+
+
+class Scheduler:
+    def __init__(self, policy: Policy, new_id: Callable[[], str], on_demand: Iterable[Bot] = ()) -> None:
+        self.policy = policy
+        self._agenda = Agenda()
+        self.placement = Placement(policy, self._agenda, new_id)
+        self.fleet = self.placement.fleet
+        self.queue = self.placement.queue
+        self.jobs = Jobs(policy, self._agenda, self.placement)
+        self.holds = HoldBook(self._agenda, self.placement)
+        self.sessions = Sessions(policy, self._agenda, self.placement, self.jobs, self.holds)
+        self._rescored_at = 0.0
+        for bot in on_demand:
+            self.fleet.add(bot)
+
+    def restore(self, snapshot: Snapshot, now: float) -> None:
+        """Picks up where an earlier scheduler left off. Every timeout starts afresh."""
+        for bot_id, holds in snapshot.holds.items():
+            self.holds.adopt(bot_id, holds)
+        for bot in snapshot.bots:
+            self.sessions.adopt(bot, now)
+        for batch_id, failures in snapshot.batch_failures.items():
+            self.jobs.batches[batch_id] = Batch(batch_id, failures)
+        for job in snapshot.jobs:
+            self.jobs.adopt(job, now)
+            if job.state == State.RUNNING:
+                attempt = job.attempts[-1]
+                # The bot may or may not have heard of it: it is PENDING until the bot says otherwise.
+                self.placement.hold(job, self.fleet.bots[attempt.bot_id], attempt).told = LeaseState.PENDING
+
+    def forgive_silence(self, now: float) -> None:
+        """The scheduler itself was away, so nobody's silence until now counts against them."""
+        self.jobs.timers_since = now
+
+    def tick(self, now: float) -> bool:
+        """Acts on what is due. Returns whether there is more, for another call after `settle`."""
+        if self.fleet.changes and now - self._rescored_at > RESCORE_SECONDS_PER_BOT * len(self.fleet.bots):
+            self._rescored_at = now
+            self.placement.rescore()
+        return self._agenda.run_due(now, TIMERS_PER_TICK_MAX)
+
+    def settle(self, now: float) -> Effects:
+        """Makes every decision that the events since the last call allow."""
+        self.jobs.settle(now)
+        self.placement.settle(now)
+        self.fleet.drop_unused_shapes(now)
+        return self._agenda.take_effects()

@@ -1,0 +1,216 @@
+"""A bot's life: registering, reporting, falling silent and being forgotten."""
+
+from collections.abc import Sequence
+
+from ...common.errors import Aborted, BadRequest, Code, Exhausted
+from ...common.text import clip, count
+from ...common.units import format_duration
+from .effects import Agenda, BotEvent
+from .holds import HoldBook
+from .jobs import Jobs
+from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
+from .offers import Offer
+from .placement import Placement
+
+BOTS_MAX = 100_000
+REPLACED_SESSIONS_REMEMBERED_MAX = 10_000
+
+_STATUS_EVENTS = {
+    BotStatus.OK: "healthy",
+    BotStatus.UNHEALTHY: "unhealthy",
+    BotStatus.HOST_REBOOTING: "rebooting",
+    BotStatus.BOT_TERMINATING: "stopped",
+    BotStatus.INITIALIZING: "initializing",
+}
+
+
+class Sessions:
+    def __init__(self, policy: Policy, agenda: Agenda, placement: Placement, jobs: Jobs, holds: HoldBook) -> None:
+        self._policy = policy
+        self._agenda = agenda
+        self._placement = placement
+        self._fleet = placement.fleet
+        self._jobs = jobs
+        self._holds = holds
+        self._by_name: dict[str, Bot] = {}
+        self._replaced: dict[str, str] = {}
+        self._check_times: dict[Bot, float] = {}
+
+    def find(self, name: str) -> Bot:
+        if bot := self._by_name.get(name):
+            return bot
+        if name in self._replaced:
+            raise Aborted(f"another bot has registered as '{clip(self._replaced[name])}': give each bot its own id")
+        raise BadRequest(f"the session '{clip(name)}' is unknown or has expired: create a new one")
+
+    def register(self, new: Bot, now: float) -> Bot:
+        """Opens `new.session`, closing any other with that bot id. Returns the bot as the fleet holds it."""
+        bot = self._fleet.bots.get(new.id)
+        if bot is None:
+            if len(self._fleet.bots) >= BOTS_MAX:
+                raise Exhausted(f"the server already knows its limit of {BOTS_MAX:,} bots")
+            bot = new
+            self.adopt(bot, now)
+        else:
+            if bot.session:
+                self._replaced[bot.session] = bot.id
+                if len(self._replaced) > REPLACED_SESSIONS_REMEMBERED_MAX:
+                    del self._replaced[next(iter(self._replaced))]
+                self._close(bot, "the bot started again", now)
+            bot.session, bot.status, bot.version, bot.owner = new.session, new.status, new.version, new.owner
+            self._fleet.change(bot, new.instance, new.offer, now)
+            self._by_name[bot.session] = bot
+            bot.silent_since = now
+            self._check_later(bot)
+        bot.last_seen = now
+        self._note(
+            bot, "registered", f"{count(bot.offer.slots, 'slot')}, {count(len(bot.offer.devices), 'device')}", now
+        )
+        return bot
+
+    def adopt(self, bot: Bot, now: float) -> None:
+        """Takes in a new bot, or a stored one after a restart."""
+        bot.holds = self._holds.of(bot.id)
+        bot.silent_since = now
+        self._fleet.add(bot)
+        if bot.session:
+            self._by_name[bot.session] = bot
+        self._check_later(bot)
+
+    def update(
+        self, bot: Bot, status: BotStatus | None, offer: Offer | None, reports: Sequence[Report], now: float
+    ) -> bool:
+        """The bot listens until `answer`. Returns whether it is owed an answer even if there is no new work."""
+        bot.last_seen = bot.silent_since = now
+        bot.listening = True
+        self._placement.stir(bot)
+        changed = False
+        if offer is not None:
+            self._change_offer(bot, offer, now)
+            changed = True
+        if status is not None and status != bot.status:
+            bot.status = status
+            self._note(bot, _STATUS_EVENTS[status], bot.offer.unhealthy_reason, now)
+            changed = True
+        if reports or bot.leases or bot.strays:
+            changed = self._take_reports(bot, reports, now) or changed
+        return changed
+
+    @staticmethod
+    def may_hold(bot: Bot) -> bool:
+        """Whether an update that changed nothing may stay open."""
+        if bot.status != BotStatus.OK or not bot.session or bot.strays:
+            return False
+        return all(bot.offer.holds_while_busy and lease.state == LeaseState.ACTIVE for lease in bot.leases.values())
+
+    def answer(self, bot: Bot, now: float) -> list[Lease]:
+        """Ends the open update. Returns the leases to put in the reply."""
+        self.hang_up(bot)
+        bot.last_seen = bot.silent_since = now
+        for lease in bot.leases.values():
+            lease.told = lease.state
+        return list(bot.leases.values())
+
+    def hang_up(self, bot: Bot) -> None:
+        bot.listening = False
+        self._placement.vacancies.discard(bot)
+
+    def _change_offer(self, bot: Bot, offer: Offer, now: float) -> None:
+        before, after = bot.offer.devices, offer.devices
+        changes = [f"{clip(handle)} went" for handle in before if handle not in after]
+        for handle, device in after.items():
+            if handle not in before:
+                changes.append(f"{clip(handle)} came")
+            if device.fault != (before[handle].fault if handle in before else ""):
+                changes.append(f"{clip(handle)} is " + (f"out of service: {device.fault}" if device.fault else "back"))
+        if changes:
+            self._note(bot, "devices", "; ".join(changes), now)
+        self._placement.stop_saving(bot)
+        self._fleet.change(bot, bot.instance, offer, now)
+        self._agenda.effects.bots[bot.id] = bot
+
+    def _take_reports(self, bot: Bot, reports: Sequence[Report], now: float) -> bool:
+        changed = False
+        unreported = dict(bot.leases)
+        strays = {}
+        for report in reports:
+            ended = report.state in (LeaseState.COMPLETED, LeaseState.CANCELLED)
+            changed = changed or ended
+            unreported.pop(report.lease_id, None)
+            lease = bot.leases.get(report.lease_id)
+            if lease is None:
+                if not ended:
+                    strays[report.lease_id] = None
+            elif not ended:
+                lease.omitted = False
+                if lease.state == LeaseState.PENDING and report.state == LeaseState.ACTIVE:
+                    lease.state = LeaseState.ACTIVE
+            elif lease.state == LeaseState.CANCELLED or report.state == LeaseState.CANCELLED:
+                self._jobs.lose(lease, "the bot dropped the lease", now)
+            else:
+                self._jobs.finish(lease, report.outcome, report.handed_back, now)
+                if report.outcome.code == Code.OK:
+                    self._judge_bots(lease.job, bot, now)
+        bot.strays = tuple(strays)
+        for lease in unreported.values():
+            # A PENDING lease is just sent again. For the others one omission proves nothing,
+            # since an older update can overtake a newer one.
+            if lease.state != LeaseState.PENDING:
+                changed = True
+                if lease.omitted:
+                    self._jobs.lose(lease, "the bot dropped the lease", now)
+                lease.omitted = True
+        return changed
+
+    def _judge_bots(self, job: Job, bot: Bot, now: float) -> None:
+        """The job has run, so it was not to blame where it failed to launch."""
+        bot.strikes, bot.last_success_at = 0, now
+        for attempt in {attempt.bot_id: attempt for attempt in job.attempts if attempt.launch_failed}.values():
+            suspect = self._fleet.bots.get(attempt.bot_id)
+            if suspect is None or suspect is bot or suspect.last_success_at > attempt.ended_at or suspect.holds.bot:
+                continue
+            suspect.strikes += 1
+            if suspect.strikes == self._policy.quarantine_strikes:
+                reason = (
+                    f"automatic: {count(suspect.strikes, 'job')} in a row failed to launch here and then ran "
+                    f"elsewhere; the last was job {job.id}: {attempt.cause}"
+                )
+                self._holds.set(suspect.id, "", Hold(Availability.QUARANTINED, reason), "the scheduler", now)
+
+    def _note(self, bot: Bot, kind: str, detail: str, now: float) -> None:
+        self._agenda.effects.bots[bot.id] = bot
+        self._agenda.effects.events.append(BotEvent(bot.id, now, kind, clip(detail, 1000)))
+
+    def _close(self, bot: Bot, why: str, now: float) -> None:
+        del self._by_name[bot.session]
+        bot.session, bot.strays = "", ()
+        self.hang_up(bot)
+        self._placement.stop_saving(bot)
+        for lease in list(bot.leases.values()):
+            self._jobs.lose(lease, why, now)
+        self._agenda.effects.bots[bot.id] = bot
+        self._agenda.effects.woken[bot.id] = None
+
+    def _due(self, bot: Bot) -> float:
+        patience = self._policy.bot_timeout if bot.session else self._policy.bot_memory
+        return max(bot.silent_since, self._jobs.timers_since) + patience
+
+    def _check_later(self, bot: Bot) -> None:
+        when = self._check_times[bot] = self._due(bot)
+        self._agenda.at(when, self._check, (bot, when))
+
+    def _check(self, subject: tuple[Bot, float], now: float) -> None:
+        bot, when = subject
+        if self._check_times.get(bot) != when:
+            return
+        if self._due(bot) <= now:
+            if not bot.session:
+                del self._check_times[bot]
+                self._fleet.remove(bot, now)
+                self._agenda.effects.bots[bot.id] = None
+                return
+            silence = f"silent for {format_duration(self._policy.bot_timeout)}"
+            if bot.leases or not bot.is_leaving:
+                self._note(bot, "lost", silence, now)
+            self._close(bot, f"the bot was {silence}", now)
+        self._check_later(bot)
