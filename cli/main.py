@@ -1,14 +1,19 @@
 """The entry point. A command's module is imported only when it runs, so that `--help` is quick."""
 
 import importlib
+import io
 import os
 import sys
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from ..common.errors import MatchyardError
 from ..common.text import printable
 from .options import connection_options, verbose_option
+
+EXIT_INTERRUPTED = 130
 
 # Name: module, attribute, and the line that `--help` shows.
 COMMANDS = {
@@ -20,6 +25,7 @@ COMMANDS = {
     "job": ("job", "job", "Submit, follow and manage jobs."),
     "fleet": ("fleet", "fleet", "See and steer bots and their devices."),
     "cas": ("cas", "cas", "Upload, download and check blobs."),
+    "completion": ("completion", "completion", "Print the script that completes commands in your shell."),
 }
 
 
@@ -38,6 +44,16 @@ class LazyGroup(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, _, summary) in COMMANDS.items()])
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(name, help=row[2]) for name, row in COMMANDS.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(EXIT_INTERRUPTED)
+
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="matchyard")
@@ -51,8 +67,15 @@ def main() -> None:
     # gRPC's own log repeats, less clearly, what we report; and we never use gRPC in a forked child.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli(prog_name="matchyard")
     except MatchyardError as error:
         click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(1)
+    except OSError as error:
+        # What is left is the machine's own trouble, such as a full disk behind stdout.
+        place = f"{error.filename}: " if error.filename else ""
+        click.echo(f"Error: {printable(place + (error.strerror or str(error)))}", err=True)
         sys.exit(1)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -11,6 +10,7 @@ from ..common.errors import BadRequest
 from ..common.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
+    from ..client.client import Client
     from ..client.connection import Remote
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,19 +70,17 @@ def connection_value(flag: str) -> str:
 
 
 def remote() -> "Remote":
-    from ..client.connection import DEFAULT_ADDRESS, Remote
+    from ..client.connection import Remote
 
-    def path(flag: str) -> Path | None:
-        return Path(value) if (value := connection_value(flag)) else None
+    return Remote.from_environment(**{flag.replace("-", "_"): connection_value(flag) for flag in _CONNECTION})
 
-    return Remote(
-        address=connection_value("remote") or DEFAULT_ADDRESS,
-        instance_name=connection_value("instance-name"),
-        auth_token=path("auth-token"),
-        client_key=path("client-key"),
-        client_cert=path("client-cert"),
-        server_cert=path("server-cert"),
-    )
+
+def open_client() -> "Client":
+    """A client that is closed when the command ends."""
+    from ..client.client import Client
+
+    start_logging()
+    return click.get_current_context().with_resource(Client(remote()))
 
 
 def _raise_verbosity(ctx: click.Context, param: click.Parameter, value: int) -> None:

@@ -1,11 +1,12 @@
 """A channel to the server: addresses, credentials, retries and errors."""
 
 import getpass
+import os
 import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,7 +15,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from ..common.errors import Code, MatchyardError, SetupError, Unavailable, error_for
 from ..common.limits import MESSAGE_BYTES_MAX
-from ..common.text import clip
+from ..common.text import checked_text, clip
 from ..protos import dialect
 from ..protos.methods import methods_of
 
@@ -46,6 +47,25 @@ class Remote:
     client_cert: Path | None = None
     server_cert: Path | None = None
 
+    @classmethod
+    def from_environment(cls, **given: str | None) -> "Remote":
+        """Reads MATCHYARD_REMOTE and its companions. `given` overrides them: `remote=…`, `auth_token=…`."""
+
+        def setting(name: str) -> str:
+            value = given.get(name)
+            return os.environ.get(f"MATCHYARD_{name.upper()}", "") if value is None else value
+
+        files = ("auth_token", "client_key", "client_cert", "server_cert")
+        paths = {name: Path(value) for name in files if (value := setting(name))}
+        return cls(setting("remote") or DEFAULT_ADDRESS, setting("instance_name"), **paths)
+
+    def for_instance(self, instance_name: str | None) -> "Remote":
+        return self if instance_name is None else replace(self, instance_name=instance_name)
+
+
+class Unreachable(Unavailable):
+    """No connection could be made, as opposed to one that broke."""
+
 
 def parse_address(address: str) -> tuple[str, bool | None]:
     """A gRPC target, and whether the address asks for TLS (None if it does not say)."""
@@ -75,7 +95,9 @@ def _read(path: Path | None, what: str) -> bytes | None:
 
 
 def _open_channel(address: str, remote: Remote) -> grpc.Channel:
-    target, tls = parse_address(address)
+    target, tls = parse_address(checked_text(address, "the server's address"))
+    if bool(remote.client_key) != bool(remote.client_cert):
+        raise SetupError("mutual TLS needs both --client-key and --client-cert")
     if tls is None:
         tls = bool(remote.server_cert or remote.client_cert)
     if not tls:
@@ -86,6 +108,14 @@ def _open_channel(address: str, remote: Remote) -> grpc.Channel:
         _read(remote.client_cert, "client certificate"),
     )
     return grpc.secure_channel(target, credentials, _OPTIONS)
+
+
+def _token(path: Path) -> str:
+    # Checked here because grpc's own complaint about a header would quote the secret.
+    token = (_read(path, "token file") or b"").decode("utf-8-sig", errors="replace").strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise SetupError(f"the token file {path} has to hold one token, on one line")
+    return token
 
 
 def _user_name() -> str:
@@ -104,14 +134,14 @@ class Connection:
 
     def __init__(self, remote: Remote, *, patience_seconds: float = 60.0) -> None:
         self.remote = remote
-        self.instance_name = remote.instance_name
+        self.instance_name = checked_text(remote.instance_name, "the instance's name")
         self.patience_seconds = patience_seconds
         self.has_answered = False
         self.metadata: tuple[tuple[str, str | bytes], ...] = (
             (dialect.USER_HEADER, _user_name().encode(errors="replace")),
         )
-        if token := _read(remote.auth_token, "token file"):
-            self.metadata += (("authorization", "Bearer " + token.decode(errors="replace").strip()),)
+        if remote.auth_token:
+            self.metadata += (("authorization", "Bearer " + _token(remote.auth_token)),)
         self._channels = [_open_channel(part.strip(), remote) for part in remote.address.split(",")]
         self._current = 0
         self._callables: dict[tuple[int, str, str], Any] = {}
@@ -173,7 +203,12 @@ class Connection:
     def _translate(self, error: grpc.RpcError) -> MatchyardError:
         code, details = error.code().value[0], error.details() or error.code().name
         if code == Code.UNAVAILABLE and ("failed to connect" in details or "resol" in details):
-            return Unavailable(
+            if "ssl" in details.lower() or "tls handshake" in details.lower():
+                return Unreachable(
+                    f"TLS with {clip(self.remote.address)} failed: check that it serves TLS, and --server-cert "
+                    f"({clip(details.rpartition('last error: ')[2], 200)})"
+                )
+            return Unreachable(
                 f"cannot reach a server at {clip(self.remote.address)}: start one with `matchyard up`, "
                 "or name yours with --remote"
             )

@@ -2,7 +2,10 @@
 
 import re
 
+from .errors import BadRequest
+
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSENDABLE = re.compile("[\x00\ud800-\udfff]")
 _DIGITS = re.compile(r"([0-9]{1,30})")
 
 
@@ -14,6 +17,14 @@ def printable(text: str) -> str:
 def clip(text: str, chars_max: int = 80) -> str:
     """`text`, printable and short enough to stand in a message."""
     return printable(text if len(text) <= chars_max else text[: chars_max - 1] + "…")
+
+
+def checked_text(text: str, what: str = "") -> str:
+    """`text`, if the protocols and a process's arguments can carry it. `what` names it, in place of quoting it."""
+    if match := _UNSENDABLE.search(text):
+        fault = "has a NUL character" if match[0] == "\0" else "is not valid UTF-8"
+        raise BadRequest(f"{what or repr(text[:80])} {fault}, so it cannot be sent")
+    return text
 
 
 def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:

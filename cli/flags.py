@@ -1,0 +1,140 @@
+"""The flags that `execute`, `explain`, `job` and `fleet` have in common."""
+
+import os
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..common.errors import BadRequest
+from ..common.limits import PRIORITY_MAX, PRIORITY_MIN
+from ..common.text import clip
+from ..common.units import parse_duration
+from .options import DURATION, F, Parsed, connection_options, json_option, verbose_option
+
+if TYPE_CHECKING:
+    from ..client import Client, Digest
+
+# A bare number is a duration below this (31 years), and from here on seconds since the epoch.
+_EPOCH_SECONDS_MIN = 10**9
+
+
+def parse_moment(text: str, direction: int) -> datetime:
+    """A date and time, local unless it says otherwise, or a duration before (-1) or after (+1) now."""
+    text = text.strip()
+    try:
+        if text == "now":
+            return datetime.now(UTC)
+        if "-" in text:
+            return datetime.fromisoformat(text).astimezone(UTC)
+        if text.replace(".", "", 1).isdecimal() and float(text) >= _EPOCH_SECONDS_MIN:
+            return datetime.fromtimestamp(float(text), UTC)
+        return datetime.fromtimestamp(time.time() + direction * parse_duration(text), UTC)
+    except (BadRequest, ValueError, OverflowError, OSError):
+        example = "2h, meaning that long " + ("ago" if direction < 0 else "from now")
+        raise BadRequest(f"'{clip(text)}' is not a time: write 2031-05-17, 2031-05-17T18:30 or {example}") from None
+
+
+def _parse_job_id(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text)):
+        raise BadRequest(f"'{clip(text)}' is not a job id: an id is the number that `job submit` printed")
+    return int(text)
+
+
+def _parse_digest(text: str) -> "Digest":
+    from ..storage.digests import Digest
+
+    return Digest.parse(text)
+
+
+def _parse_variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise BadRequest(f"'{clip(text)}' is not NAME=VALUE, nor the name of a variable that is set here")
+    return name, value if equals else os.environ[name]
+
+
+PAST = Parsed("time", lambda text: parse_moment(text, -1))
+FUTURE = Parsed("time", lambda text: parse_moment(text, +1))
+JOB_ID = Parsed("id", _parse_job_id)
+DIGEST = Parsed("digest", _parse_digest)
+POSITIVE = click.IntRange(min=1)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """One decorator from several, which `--help` then shows in this order."""
+
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _gather_need(ctx: click.Context, param: click.Parameter, value: object) -> None:
+    ctx.meta[f"needs {param.name}"] = value
+
+
+def job_ids_option(flag: str, name: str, help_text: str) -> Callable[[F], F]:
+    """Repeatable, and each value may be a list: `--after 3,4`, or `--after "$(matchyard job submit --each …)"`."""
+    ids = Parsed("id", lambda text: [_parse_job_id(part) for part in text.replace(",", " ").split() or [text]])
+
+    def flatten(ctx: click.Context, param: click.Parameter, lists: tuple[list[int], ...]) -> list[int]:
+        return [job_id for listed in lists for job_id in listed]
+
+    return click.option(flag, name, type=ids, multiple=True, callback=flatten, metavar="JOB", help=help_text)
+
+
+_NEED: dict[str, Any] = {"multiple": True, "expose_value": False, "callback": _gather_need}
+
+# The command reads these with `needs`.
+need_options = together(
+    click.option("-p", "--platform-property", nargs=2, metavar="KEY VALUE", help="A need. Repeatable.", **_NEED),
+    click.option("--preset", metavar="NAME", help="Needs named in the server's configuration.", **_NEED),
+    click.option("--pool", metavar="NAME", help="The need pool=NAME; several are alternatives.", **_NEED),
+)
+reporting_options = together(json_option, connection_options, verbose_option)
+run_options = together(
+    click.option(
+        "--env",
+        type=Parsed("variable", _parse_variable),
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="An environment variable; NAME alone passes on its value here. Repeatable.",
+    ),
+    click.option("--timeout", type=DURATION, help="Stop the command after it has run this long, such as 90s or 2h."),
+    click.option(
+        "--priority", type=click.IntRange(PRIORITY_MIN, PRIORITY_MAX), default=0, metavar="N", help="Lower runs sooner."
+    ),
+)
+output_option = click.option(
+    "--output", "outputs", multiple=True, metavar="PATH", help="A file or folder that the command makes. Repeatable."
+)
+cache_option = click.option("--cache", is_flag=True, help="Let an identical earlier run answer, and store this one.")
+# Their names are the keywords of `JobOptions`.
+job_options = together(
+    click.option("--name", default="", metavar="NAME", help="What to call it in listings."),
+    click.option("--group", default="", metavar="NAME", help="A group to list, wait for or cancel together."),
+    click.option("--tag", "tags", multiple=True, metavar="TAG", help="A label to filter by. Repeatable."),
+    click.option("--account", default="", metavar="NAME", help="Whom to put it down to."),
+    click.option("--deadline", type=DURATION, help="Fail a job that has not started within this long."),
+    click.option("--max-attempts", type=POSITIVE, metavar="N", help="Tries when a bot is lost or cannot launch it."),
+    click.option("--reservation", default="", metavar="NAME", help="Run on the bots of this reservation."),
+    click.option("--bot", "bots", multiple=True, metavar="ID", help="Use only these bots. Repeatable."),
+    click.option("--exclusive", is_flag=True, help="Take the whole bot."),
+)
+
+
+def needs(client: "Client") -> list[tuple[str, str]]:
+    """What `need_options` were given, with the presets expanded."""
+    meta = click.get_current_context().meta
+    given = list(meta["needs platform_property"])
+    if pools := meta["needs pool"]:
+        given.append(("pool", "|".join(pools)))
+    return client.fleet.expand(meta["needs preset"], given)

@@ -1,0 +1,102 @@
+"""`matchyard job submit`."""
+
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..common.errors import BadRequest
+from ..common.text import clip, count
+from . import flags
+from .options import Parsed, open_client
+from .output import note, print_ids
+from .progress import follow
+
+if TYPE_CHECKING:
+    from ..client import Digest
+
+
+def _split_words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BadRequest(f"cannot split '{clip(text)}' into words: {str(error).lower()}") from None
+
+
+# Whatever follows the program's name is the program's, even without `--`.
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("arguments", nargs=-1, required=True, metavar="-- CMD...")
+@click.option("--input", "--input-dir", "folder", type=flags.FOLDER, help="A folder to upload and run in.")
+@click.option("--input-digest", type=flags.DIGEST, help="A stored folder to run in, from `cas upload-dir`.")
+@flags.output_option
+@flags.need_options
+@flags.run_options
+@flags.job_options
+@flags.job_ids_option("--after", "after", "Start once this job has succeeded. Repeatable.")
+@flags.job_ids_option("--after-any", "after_any", "Start once this job has ended in any way. Repeatable.")
+@click.option(
+    "--each", default="", metavar="KEY", help="One job per value of this need: those given, else the fleet's."
+)
+@click.option(
+    "--then",
+    type=Parsed("command", _split_words),
+    multiple=True,
+    metavar="'CMD'",
+    help="A second job, run straight after on the same bot and devices.",
+)
+@flags.cache_option
+@click.option("--wait", is_flag=True, help="Wait for the end, and exit with the worst code.")
+@flags.reporting_options
+def submit(
+    arguments: tuple[str, ...],
+    folder: Path | None,
+    input_digest: "Digest | None",
+    outputs: tuple[str, ...],
+    env: tuple[tuple[str, str], ...],
+    timeout: float | None,
+    each: str,
+    then: tuple[list[str], ...],
+    cache: bool,
+    wait: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Queue CMD as a job, and print its id.
+
+    \b
+    Examples:
+      matchyard job submit --input . --output report.txt -- ./test.sh
+      matchyard job submit --each device:phone:model -- bench
+      matchyard job submit -p device:phone:model pixel-8 --then 'bench new' -- bench old
+    """
+    from ..client import Command
+    from ..client.values import worst_exit_status
+
+    if folder and input_digest:
+        raise click.UsageError("give --input or --input-digest, not both")
+    if arguments[1:2] == ("--",) and Path(arguments[0]).is_dir():
+        raise click.UsageError(f"to run in a copy of a folder, write --input {clip(arguments[0])}")
+    client = open_client()
+    first = Command(
+        arguments,
+        inputs=folder or input_digest,
+        outputs=outputs,
+        needs=flags.needs(client),
+        env=dict(env),
+        timeout=timeout,
+        cache=cache,
+    )
+    group = ""
+    if each or then:
+        commands = [first, *(replace(first, arguments=words) for words in then)]
+        ids = client.jobs.submit_group(commands, each=each, back_to_back=bool(then), **options)
+        print_ids(ids, as_json)
+        group = client.jobs.get(ids[0]).group
+        note(f"{count(len(ids), 'job')} in group {group}")
+    else:
+        print_ids(ids := [client.jobs.submit(first, **options)], as_json)
+    if wait:
+        sys.exit(worst_exit_status(follow(client, ids, group=group)))

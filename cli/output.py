@@ -1,0 +1,142 @@
+"""Tables, records and JSON. Every text passes through `printable`, so that none can act on a terminal."""
+
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+from ..common.text import printable
+
+# A long listing is printed as it arrives, so its columns are measured this many rows at a time.
+ROWS_MEASURED = 1000
+_GAP = "  "
+# With less room than this, a terminal's own wrapping loses less than cutting would.
+_LAST_COLUMN_CELLS_MIN = 16
+_COLOURS = (
+    dict.fromkeys(("COMPLETED", "idle", "fits"), "green")
+    | dict.fromkeys(("RUNNING", "busy"), "cyan")
+    | dict.fromkeys(("PENDING", "draining"), "yellow")
+    | dict.fromkeys(("FAILED", "quarantined", "dead", "unfit"), "red")
+)
+_COLOURED_COLUMNS = ("STATE", "VERDICT")
+
+
+def say(text: str) -> None:
+    """A result, on stdout."""
+    click.echo(printable(text))
+
+
+def note(text: str) -> None:
+    """Progress or a warning, on stderr."""
+    click.echo(printable(text), err=True)
+
+
+def relay(stream: str, data: bytes) -> None:
+    """A command's own output, byte for byte."""
+    target = sys.stderr if stream == "stderr" else sys.stdout
+    target.buffer.write(data)
+    target.buffer.flush()
+
+
+def plain(value: Any) -> Any:
+    """One of the API's values as JSON has it."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="microseconds")
+    return str(value)  # A digest or a path.
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(plain(value), indent=2))
+
+
+def print_json_list(values: Iterable[Any]) -> None:
+    """An array with an element on each line, printed as they arrive."""
+    lead = "["
+    for value in values:
+        sys.stdout.write(f"{lead}\n  {json.dumps(plain(value))}")
+        lead = ","
+    click.echo("[]" if lead == "[" else "\n]")
+
+
+def print_ids(ids: Sequence[int], as_json: bool) -> None:
+    if as_json or ids:
+        click.echo(json.dumps(ids) if as_json else "\n".join(map(str, ids)))
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None or value == "" else printable(str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _fit(text: str, cells: int) -> str:
+    if cells < _LAST_COLUMN_CELLS_MIN or _width(text) <= cells:
+        return text
+    from rich.cells import set_cell_size
+
+    return set_cell_size(text, cells - 1) + "…"
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "", may_cut: bool = False
+) -> int:
+    """Returns the number of rows. With `may_cut`, and on a terminal only, the last column is cut to fit."""
+    columns = shutil.get_terminal_size().columns if may_cut and sys.stdout.isatty() else 0
+    coloured = [index for index, title in enumerate(header) if title in _COLOURED_COLUMNS]
+    remaining = ([_cell(value) for value in row] for row in itertools.chain([header], rows))
+    widths, printed = [0] * (len(header) - 1), 0
+    while block := list(itertools.islice(remaining, ROWS_MEASURED)):
+        widths = [max(width, *(_width(row[index]) for row in block)) for index, width in enumerate(widths)]
+        room = columns - len(indent) - sum(widths) - len(_GAP) * len(widths)
+        lines = []
+        for row in block:
+            cells = [text + " " * (width - _width(text)) for text, width in zip(row, widths, strict=False)]
+            cells.append(_fit(row[-1], room))
+            for index in coloured:
+                if row[index] in _COLOURS:
+                    cells[index] = click.style(cells[index], fg=_COLOURS[row[index]])
+            lines.append(indent + _GAP.join(cells))
+        click.echo("\n".join(lines), color=_may_colour())
+        printed += len(block)
+    return printed - 1
+
+
+def _may_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def print_record(title: str, fields: Mapping[str, object]) -> None:
+    """Labelled lines under a title. A field with nothing in it is left out; a list takes a line for each item."""
+    say(title)
+    width = max(map(len, fields))
+    for label, value in fields.items():
+        for index, item in enumerate(value if isinstance(value, list) else [value]):
+            if item is not None and item != "":
+                say(f"  {'' if index else label:{width}}{_GAP}{item}")
+
+
+def local_time(moment: datetime | None) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else ""

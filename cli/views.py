@@ -1,0 +1,195 @@
+"""How jobs, bots and explanations look to a person."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from ..common.text import count
+from ..common.units import format_duration, format_size
+from .output import local_time, print_record, print_table, say
+
+if TYPE_CHECKING:
+    from ..client import Bot, Device, Explanation, History, Job, Output, Resource
+
+# A listing leads with what tells bots apart; `fleet show` has the rest.
+_LONG_PROPERTIES = ("isa", "ISA", "Arch")
+
+
+def _joined(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _span(start: datetime | None, end: datetime | None) -> str:
+    return format_duration(((end or datetime.now(UTC)) - start).total_seconds()) if start else ""
+
+
+def _pairs(properties: Mapping[str, Sequence[str]]) -> list[str]:
+    return [f"{key}={','.join(values)}" for key, values in sorted(properties.items())]
+
+
+def outcome(job: "Job") -> str:
+    """'COMPLETED', 'FAILED (NonZeroExitCode), exit code 3', 'CANCELLED: …'."""
+    text = f"{job.state} ({job.reason})" if job.reason else str(job.state)
+    if job.exit_code:
+        text += f", exit code {job.exit_code}"
+    return f"{text}: {job.message}" if job.message else text
+
+
+def print_explanation(explanation: "Explanation") -> None:
+    say(explanation.summary)
+    if explanation.rows:
+        say("")
+        rows = []
+        for row in explanation.rows:
+            examples = _joined(row.example_bots) + (", …" if 0 < len(row.example_bots) < row.count else "")
+            rows.append((row.verdict, row.count, row.key, row.text, examples))
+        print_table(("VERDICT", "BOTS", "NEED", "WHY", "WHICH"), rows)
+    for hint in explanation.hints:
+        if hint not in explanation.summary:
+            say(hint)
+
+
+def print_jobs(jobs: Iterable["Job"]) -> int:
+    header = ("ID", "STATE", "REASON", "EXIT", "USER", "BOT", "SUBMITTED", "TIME", "GROUP", "NAME")
+
+    def rows() -> Iterator[Sequence[object]]:
+        for job in jobs:
+            times = local_time(job.submitted_at), _span(job.started_at, job.ended_at)
+            name = job.name or shlex.join(job.command)
+            yield job.id, job.state, job.reason, job.exit_code, job.user, job.bot, *times, job.group, name
+
+    return print_table(header, rows(), may_cut=True)
+
+
+def _output(output: "Output") -> tuple[str, str, object]:
+    kind = "executable" if output.executable else output.kind
+    return output.path, kind, output.digest or f"-> {output.target}"
+
+
+def print_outputs(outputs: Iterable["Output"], indent: str = "") -> None:
+    print_table(("OUTPUT", "KIND", "DIGEST"), map(_output, outputs), indent=indent)
+
+
+def print_job(job: "Job") -> None:
+    fields = {
+        "State": f"{job.state} ({job.reason})" if job.reason else job.state,
+        "Message": job.message,
+        "Exit code": job.exit_code,
+        "Command": shlex.join(job.command),
+        "Needs": [f"{key}={value}" for key, values in job.needs.items() for value in values],
+        "User": job.user,
+        "Account": job.account,
+        "Group": job.group,
+        "Tags": list(job.tags),
+        "Instance": job.instance_name,
+        "Priority": job.priority or None,
+        "Reservation": job.reservation,
+        "Only on": _joined(job.allowed_bots),
+        "Exclusive": "yes" if job.exclusive else "",
+        "After": _joined(job.after),
+        "After any": _joined(job.after_any),
+        "Follows": job.follows,
+        "Submitted": local_time(job.submitted_at),
+        "Start by": local_time(job.deadline_at),
+        "Started": local_time(job.started_at),
+        "Ended": local_time(job.ended_at),
+        "Time": _span(job.started_at, job.ended_at),
+        "Cached": "yes" if job.cached else "",
+        "Action": job.action_digest,
+        "Stdout": job.stdout_digest,
+        "Stderr": job.stderr_digest,
+    }
+    print_record(f"Job {job.id}" + (f": {job.name}" if job.name else ""), fields)
+    if job.attempts:
+        say("")
+        rows = []
+        for number, attempt in enumerate(job.attempts, start=1):
+            devices = " ".join(f"{label}={handle}" for label, handle in attempt.devices.items())
+            times = local_time(attempt.started_at), _span(attempt.started_at, attempt.ended_at)
+            rows.append(
+                (number, attempt.bot, devices, *times, attempt.cause or ("" if attempt.ended_at else "running"))
+            )
+        print_table(("ATTEMPT", "BOT", "DEVICES", "STARTED", "TIME", "CAUSE"), rows, indent="  ")
+    if job.outputs:
+        say("")
+        print_outputs(job.outputs, indent="  ")
+
+
+def _reservation(bot: "Bot") -> str:
+    return f"{bot.reservation} until {local_time(bot.reserved_until)}" if bot.reservation else ""
+
+
+def standing(bot: "Bot") -> str:
+    """'idle', 'quarantined: bad disk', 'busy, reserved for ci until …'."""
+    text = f"{bot.state}: {bot.reason}" if bot.reason else str(bot.state)
+    return f"{text}, reserved for {_reservation(bot)}" if bot.reservation else text
+
+
+def print_bots(bots: Iterable["Bot"]) -> None:
+    rows = []
+    for bot in bots:
+        shown = {
+            key: values for key, values in bot.properties.items() if key != "id" and not key.startswith("resources:")
+        }
+        properties = sorted(_pairs(shown), key=lambda pair: pair.partition("=")[0] in _LONG_PROPERTIES)
+        remarks = [bot.reason, bot.reservation and f"reserved for {_reservation(bot)}"]
+        slots = f"{len(bot.job_ids)}/{bot.slots}"
+        rows.append(
+            (bot.id, bot.state, slots, len(bot.devices), "; ".join(filter(None, remarks)), " ".join(properties))
+        )
+    print_table(("ID", "STATE", "JOBS", "DEVICES", "NOTE", "PROPERTIES"), rows, may_cut=True)
+
+
+def print_devices(devices: Iterable["Device"], indent: str = "") -> None:
+    rows = (
+        (device.bot, device.handle, device.state, device.job_id, device.reason, " ".join(_pairs(device.properties)))
+        for device in devices
+    )
+    print_table(("BOT", "DEVICE", "STATE", "JOB", "NOTE", "PROPERTIES"), rows, indent=indent, may_cut=not indent)
+
+
+def _resource(key: str, resource: "Resource") -> str:
+    amount = format_size if key.endswith(("memory", "disk")) else "{:,.15g}".format
+    return f"{key}: {amount(resource.used)} of {amount(resource.total)} in use"
+
+
+def print_bot(bot: "Bot") -> None:
+    fields = {
+        "State": bot.state,
+        "Reason": bot.reason,
+        "Reserved for": _reservation(bot),
+        "Slots": f"{len(bot.job_ids)} of {bot.slots} in use",
+        "Jobs": _joined(bot.job_ids),
+        "Resources": [_resource(key, resource) for key, resource in bot.resources.items()],
+        "Properties": _pairs(bot.properties),
+        "Instance": bot.instance_name,
+        "Last seen": local_time(bot.last_seen_at),
+        "Version": bot.version,
+    }
+    print_record(f"Bot {bot.id}", fields)
+    if bot.devices:
+        say("")
+        print_devices(bot.devices, indent="  ")
+
+
+def print_history(bot_id: str, history: "History") -> None:
+    """Jobs and events as one line of time. A job stands for its attempts on this bot, wherever it ended."""
+    entries = [(event.at, event.kind, "", event.detail) for event in history.events]
+    for job in history.jobs:
+        name = job.name or shlex.join(job.command)
+        for attempt in job.attempts:
+            if attempt.bot == bot_id:
+                is_final = attempt is job.attempts[-1] and (job.has_ended or not attempt.ended_at)
+                text = outcome(job) if is_final else attempt.cause
+                took = _span(attempt.started_at, attempt.ended_at)
+                entries.append((attempt.started_at, f"job {job.id}", took, f"{name}: {text}" if name else text))
+    entries.sort(key=lambda entry: entry[0].timestamp() if entry[0] else 0)
+    print_table(("WHEN", "WHAT", "TIME", "DETAIL"), ((local_time(at), *rest) for at, *rest in entries))
+
+
+def tally(jobs: Sequence["Job"]) -> str:
+    """'5 jobs: 3 completed, 2 failed'."""
+    states = [job.state.lower() for job in jobs]
+    parts = [f"{states.count(state):,} {state}" for state in ("completed", "failed", "cancelled") if state in states]
+    return f"{count(len(jobs), 'job')}: {', '.join(parts)}"

@@ -1,0 +1,125 @@
+"""What to run, and the Action that says so to a server."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+from ..common.errors import BadRequest
+from ..common.text import checked_text, clip
+from ..common.units import DURATION_MAX_SECONDS
+from ..protos import remote_execution_pb2 as re_pb
+from ..storage.digests import EMPTY, SHA256, Digest, Function
+from .blobs import Blobs, Source
+from .connection import Connection
+from .files import scan_directory
+from .needs import Needs, pairs, platform, several
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program with its arguments, which no shell reads, and all that decides its result."""
+
+    arguments: Sequence[str]
+    _: KW_ONLY
+    # The folder that it starts in: a local one, one already stored, or an empty one.
+    inputs: Path | str | Digest | None = None
+    # Files and folders to keep, relative to that folder.
+    outputs: Sequence[str] = ()
+    needs: Needs = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    # Seconds of running; None is the server's default.
+    timeout: float | None = None
+    # Whether an earlier identical run may answer for it, and it for later ones.
+    cache: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.arguments, str):
+            raise BadRequest("a command is a list of words: for a shell's line, write ['sh', '-c', LINE]")
+        object.__setattr__(self, "arguments", tuple(several(self.arguments)))
+        object.__setattr__(self, "outputs", tuple(sorted({output_path(path) for path in several(self.outputs)})))
+        object.__setattr__(self, "needs", tuple(pairs(self.needs)))
+        if not self.arguments or not self.arguments[0]:
+            raise BadRequest("the command is empty: name a program to run")
+        for name, value in self.env.items():
+            if not checked_text(name) or "=" in name:
+                raise BadRequest(f"'{clip(name)}' is not a name for an environment variable")
+            checked_text(value, f"the value of {clip(name)}")
+        if self.timeout is not None:
+            check_seconds(self.timeout, "a timeout")
+
+
+def check_seconds(seconds: float, what: str) -> float:
+    """On the wire 0 means no limit, which nobody who writes 0 expects."""
+    if not 0.001 <= seconds <= DURATION_MAX_SECONDS:
+        raise BadRequest(f"{what} is from 1 ms to 100 years, not {seconds:g} s")
+    return seconds
+
+
+def output_path(path: str) -> str:
+    normal = posixpath.normpath(path)
+    if not path or normal.startswith("/") or normal.partition("/")[0] == "..":
+        raise BadRequest(f"output '{clip(path)}' has to be a relative path within the command's folder")
+    return normal
+
+
+class Upload:
+    """The blobs of some actions. A folder that they share is scanned once."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._roots: dict[Path, Digest] = {}
+        self._sources: dict[Function, dict[Digest, Source]] = {}
+
+    def add(self, command: Command) -> Digest:
+        """Returns the digest of the command's Action."""
+        root, needs = self._root(command.inputs), platform(command.needs)
+        message = re_pb.Command(arguments=command.arguments, output_paths=command.outputs, platform=needs)
+        for name, value in sorted(command.env.items()):
+            message.environment_variables.add(name=name, value=value)
+        if command.outputs:
+            # With the Directory blobs stored too, an output's digest can be the next job's input.
+            message.output_directory_format = re_pb.Command.TREE_AND_DIRECTORY
+        action = re_pb.Action(
+            command_digest=self._add_message(message, root.function).to_proto(),
+            input_root_digest=root.to_proto(),
+            do_not_cache=not command.cache,
+            platform=needs,
+        )
+        if command.timeout is not None:
+            action.timeout.FromTimedelta(timedelta(seconds=command.timeout))
+        return self._add_message(action, root.function)
+
+    def add_dummy(self, needs: Needs) -> Digest:
+        """An empty Command and an empty input root are both the empty blob."""
+        empty = EMPTY[SHA256].to_proto()
+        action = re_pb.Action(command_digest=empty, input_root_digest=empty, do_not_cache=True)
+        action.platform.properties.extend(platform(needs).properties)
+        return self._add_message(action, SHA256)
+
+    def send(self) -> None:
+        """Uploads what the server lacks, so it also mends an eviction."""
+        for function, sources in self._sources.items():
+            Blobs(self._connection, function=function).upload(sources)
+
+    def is_incomplete(self) -> bool:
+        """Whether the server lacks any blob that `send` would bring."""
+        return any(
+            Blobs(self._connection, function=function).find_missing(sources)
+            for function, sources in self._sources.items()
+        )
+
+    def _root(self, inputs: Path | str | Digest | None) -> Digest:
+        if inputs is None or isinstance(inputs, Digest):
+            return inputs or EMPTY[SHA256]
+        if (folder := Path(inputs)) not in self._roots:
+            self._roots[folder], sources = scan_directory(folder)
+            self._sources.setdefault(SHA256, {}).update(sources)
+        return self._roots[folder]
+
+    def _add_message(self, message: re_pb.Action | re_pb.Command, function: Function) -> Digest:
+        data = message.SerializeToString(deterministic=True)
+        digest = Digest.of(data, function)
+        self._sources.setdefault(function, {})[digest] = data
+        return digest

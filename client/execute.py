@@ -1,0 +1,220 @@
+"""Running one command while its caller waits: why it waits, its live output, and its result.
+
+The operation decides the outcome. Reasons and live output are extras that only Matchyard offers, so any
+failure to get them is passed over: the stored output then supplies whatever was not shown.
+"""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+from ..common.errors import Code, MatchyardError, Unimplemented
+from ..protos import jobs_pb2
+from ..protos import remote_execution_pb2 as re_pb
+from ..storage.digests import EMPTY, Digest, new_hasher
+from . import decode
+from .blobs import Blobs
+from .command import Command, Upload, output_path
+from .connection import Connection
+from .files import download_outputs
+from .logs import JOBS, LogReader
+from .operations import Execution, error_of
+from .values import Explanation, JobState, LogChunk, Result, Stream
+
+OnOutput: TypeAlias = Callable[[Stream, bytes], object]
+OnProgress: TypeAlias = Callable[[str], object]
+
+# A command that ends sooner needs neither a reason nor live output.
+QUIET_SECONDS = 0.25
+EXPLAIN_EVERY_SECONDS = 2.0
+EXPLAIN_TIMEOUT_SECONDS = 5.0
+# Bounds the memory that a slow reader costs.
+EVENTS_MAX = 16
+
+
+class _Shown:
+    """What the caller has been given of one stream."""
+
+    def __init__(self, stream: Stream, blobs: Blobs, on_output: OnOutput) -> None:
+        self._stream, self._blobs, self._on_output = stream, blobs, on_output
+        self._hasher, self._size = new_hasher(blobs.function), 0
+
+    def add(self, data: bytes) -> None:
+        self._hasher.update(data)
+        self._size += len(data)
+        self._on_output(self._stream, data)
+
+    def finish(self, raw: bytes, stored: re_pb.Digest, on_progress: OnProgress) -> None:
+        """Gives the rest of the final output, or all of it if what was shown is not its start."""
+        function = self._blobs.function
+        digest = Digest.from_proto(stored, function) if stored.hash else Digest.of(raw, function)
+        if digest in (EMPTY[function], Digest(self._hasher.hexdigest(), self._size, function)):
+            return
+
+        def chunks() -> Iterable[bytes]:
+            return [raw] if raw else self._blobs.stream(digest)
+
+        if not self._give_rest(chunks()):
+            on_progress(f"the last attempt wrote a different {self._stream}, which follows whole")
+            for chunk in chunks():
+                self._on_output(self._stream, chunk)
+
+    def _give_rest(self, chunks: Iterable[bytes]) -> bool:
+        start, to_skip = new_hasher(self._blobs.function), self._size
+        for chunk in chunks:
+            start.update(skipped := chunk[:to_skip])
+            to_skip -= len(skipped)
+            if rest := chunk[len(skipped) :]:
+                if start.hexdigest() != self._hasher.hexdigest():
+                    return False
+                self._on_output(self._stream, rest)
+        return start.hexdigest() == self._hasher.hexdigest()
+
+
+class _Watch:
+    """Threads listen to the server; the caller's own thread gets what they hear, through `next`."""
+
+    def __init__(self, connection: Connection, execution: Execution, *, with_output: bool) -> None:
+        self._connection, self._execution, self._with_output = connection, execution, with_output
+        self._events: queue.Queue[Explanation | LogChunk | re_pb.ExecuteResponse | Exception] = queue.Queue(EVENTS_MAX)
+        self._is_over = threading.Event()
+        self._has_changed = threading.Event()
+        self._log: LogReader | None = None
+        for work in (self._follow_operation, self._follow_job):
+            threading.Thread(target=work, daemon=True).start()
+
+    def next(self) -> Explanation | LogChunk | re_pb.ExecuteResponse:
+        if isinstance(event := self._events.get(), Exception):
+            raise event
+        return event
+
+    def close(self) -> None:
+        self._is_over.set()
+        self._has_changed.set()
+        if self._log:
+            self._log.cancel()
+        self._execution.abandon()
+
+    def _tell(self, event: Explanation | LogChunk | re_pb.ExecuteResponse | Exception) -> None:
+        while not self._is_over.is_set():
+            with contextlib.suppress(queue.Full):
+                return self._events.put(event, timeout=0.1)
+        return None
+
+    def _follow_operation(self) -> None:
+        try:
+            for _ in self._execution.updates():
+                self._has_changed.set()
+                if self._execution.response is not None:
+                    self._tell(self._execution.response)
+        except Exception as error:
+            self._tell(error)
+
+    def _follow_job(self) -> None:
+        followed = None
+        self._is_over.wait(QUIET_SECONDS)
+        while not self._is_over.is_set():
+            self._has_changed.clear()
+            try:
+                explanation = _explain(self._connection, self._execution.name)
+            except (Unimplemented, ValueError):  # grpc raises the second once the caller has closed the channel.
+                return
+            except MatchyardError:
+                explanation = None
+            if explanation:
+                self._tell(explanation)
+                # Only the first job: if the action is sent again, the stored output says what is new.
+                if self._with_output and not followed and explanation.state is JobState.RUNNING:
+                    followed = explanation.job_id
+                    threading.Thread(target=self._follow_log, args=[followed], daemon=True).start()
+            self._has_changed.wait(EXPLAIN_EVERY_SECONDS)
+
+    def _follow_log(self, job_id: int) -> None:
+        self._log = LogReader(self._connection, job_id, follow=True)
+        if not self._is_over.is_set():
+            with contextlib.suppress(MatchyardError, ValueError):
+                for chunk in self._log:
+                    self._tell(chunk)
+
+
+def _explain(connection: Connection, operation_name: str) -> Explanation | None:
+    if not operation_name:
+        return None
+    with connection.translating():
+        request = jobs_pb2.ExplainJobRequest(operation_name=operation_name)
+        reply = connection.method(JOBS, "ExplainJob")(
+            request, metadata=connection.metadata, timeout=EXPLAIN_TIMEOUT_SECONDS
+        )
+    return decode.explanation(reply)
+
+
+def _await_response(watch: _Watch, shown: Mapping[Stream, _Shown], on_progress: OnProgress) -> re_pb.ExecuteResponse:
+    said, first_attempt, has_restarted = "", None, False
+    while not isinstance(event := watch.next(), re_pb.ExecuteResponse):
+        if isinstance(event, LogChunk):
+            first_attempt = event.attempt if first_attempt is None else first_attempt
+            if event.attempt == first_attempt:
+                shown[event.stream].add(event.data)
+            elif not has_restarted:
+                has_restarted = True
+                on_progress("the command has started again; the rest of its output comes when it ends")
+        elif event.state is JobState.PENDING and event.summary != said:
+            said = event.summary
+            on_progress(f"job {event.job_id} waits: {said}")
+        elif event.state is JobState.RUNNING and said:
+            said = ""
+            on_progress(f"job {event.job_id} has started")
+    return event
+
+
+def execute(
+    connection: Connection,
+    command: Command,
+    *,
+    priority: int,
+    download_to: Path | None,
+    executable: Mapping[str, bool],
+    on_output: OnOutput | None,
+    on_progress: OnProgress,
+) -> Result:
+    upload = Upload(connection)
+    action = upload.add(command)
+    upload.send()
+    blobs = Blobs(connection, function=action.function)
+    kept: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
+    shown = {
+        stream: _Shown(stream, blobs, on_output or (lambda name, data: kept[name].extend(data))) for stream in kept
+    }
+
+    execution = Execution(connection, upload, action, priority=priority)
+    with contextlib.closing(_Watch(connection, execution, with_output=on_output is not None)) as watch:
+        response = _await_response(watch, shown, on_progress)
+
+    result, timed_out = response.result, response.status.code == Code.DEADLINE_EXCEEDED
+    shown["stdout"].finish(result.stdout_raw, result.stdout_digest, on_progress)
+    shown["stderr"].finish(result.stderr_raw, result.stderr_digest, on_progress)
+    if response.status.code and not timed_out:
+        raise error_of(response.status)
+    modes = {output_path(path): is_executable for path, is_executable in executable.items()}
+    for file in result.output_files:
+        file.is_executable = modes.get(file.path, file.is_executable)
+    outputs = decode.outputs(result, action.function)
+    job_id = None
+    with contextlib.suppress(MatchyardError):
+        job_id = explanation.job_id if (explanation := _explain(connection, execution.name)) else None
+    return Result(
+        exit_code=None if timed_out else result.exit_code,
+        timed_out=timed_out,
+        stdout=bytes(kept["stdout"]),
+        stderr=bytes(kept["stderr"]),
+        outputs=outputs,
+        downloaded=tuple(download_outputs(blobs, result, download_to)) if download_to and outputs else (),
+        bot=result.execution_metadata.worker,
+        cached=response.cached_result,
+        job_id=job_id,
+        operation=execution.name,
+        action_digest=action,
+    )

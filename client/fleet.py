@@ -1,0 +1,203 @@
+"""The bots and their devices: seeing them, steering them, and running something on each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, Unpack
+
+from google.protobuf import empty_pb2
+
+from ..common.errors import BadRequest, NotFound
+from ..common.text import checked_text, clip, natural_key
+from ..protos import fleet_pb2, jobs_pb2
+from . import decode
+from .command import Command
+from .connection import Connection
+from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
+from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec, new_group
+from .values import Bot, Device, Explanation, History, Properties, Rollout
+
+PAGE_SIZE = 500
+
+_FLEET = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]
+_Hold = fleet_pb2.SetHoldRequest.Hold
+
+
+class Fleet:
+    """`client.fleet`."""
+
+    def __init__(self, connection: Connection, *, all_instances: bool) -> None:
+        self._connection, self._all_instances = connection, all_instances
+
+    def presets(self) -> dict[str, Properties]:
+        """The named sets of needs in the server's configuration."""
+        presets = self._call("GetPresets", empty_pb2.Empty()).presets
+        return {name: decode.needs(presets[name]) for name in sorted(presets, key=natural_key)}
+
+    def expand(self, presets: str | Iterable[str], needs: Needs = ()) -> Pairs:
+        """The presets' needs with `needs`. Where two of them name one key, the later has its way."""
+        names = several(presets)
+        known = self.presets() if names else {}
+        if unknown := [name for name in names if name not in known]:
+            listed = (
+                f"the presets are {clip(', '.join(known), 1000)}" if known else "the server's configuration has none"
+            )
+            raise NotFound(f"there is no preset '{clip(unknown[0])}': {listed}")
+        merged: Pairs = []
+        for layer in [*(pairs(known[name]) for name in names), pairs(needs)]:
+            merged = without(merged, [key for key, _ in layer]) + layer
+        return merged
+
+    def explain(self, needs: Needs = (), *, reservation: str = "", exclusive: bool = False) -> Explanation:
+        """A dry run: which bots could start such a job now, and why the others could not."""
+        request = fleet_pb2.ExplainRequest(
+            instance_name=self._connection.instance_name,
+            needs=platform(needs),
+            reservation=checked_text(reservation),
+            exclusive=exclusive,
+        )
+        return decode.explanation(self._call("Explain", request))
+
+    def get(self, bot_id: str) -> Bot:
+        return self.get_many([bot_id])[0]
+
+    def get_many(self, bot_ids: Iterable[str]) -> list[Bot]:
+        """In natural order. Raises `NotFound` if any is unknown."""
+        ids = several(bot_ids)
+        return self._bots(fleet_pb2.ListBotsRequest(all_instances=True, ids=ids)) if ids else []
+
+    def devices(self, needs: Needs = ()) -> list[Device]:
+        """The attached devices of the bots that fit `needs`."""
+        return [
+            device
+            for bot in self.list(needs)
+            for device in sorted(bot.devices, key=lambda device: natural_key(device.handle))
+        ]
+
+    def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = ()) -> list[str]:
+        """Each value of a need's key that some working bot could give to a job that also has `needs`."""
+        others, ids = pairs(needs), several(bots)
+
+        def working(wanted: Pairs) -> list[Bot]:
+            return [bot for bot in self._matching(wanted, ids) if bot.state.takes_work]
+
+        values = sorted({value for bot in working(others) for value in offered(bot, key)}, key=natural_key)
+        if key.startswith("device:"):
+            # Only the server can tell whether the device with this value also meets its label's other needs.
+            return [value for value in values if working([*others, (key, exactly(key, value))])]
+        return values
+
+    def history(self, bot_id: str, *, between: tuple[int, int] | None = None, limit: int = 0) -> History:
+        """The newest `limit` jobs and events of a bot; with `between`, from one job's start to another's end."""
+        request = fleet_pb2.GetHistoryRequest(
+            bot=checked_text(bot_id), limit=check_range(limit, 0, COUNT_MAX, "a limit")
+        )
+        if between:
+            request.first_job_id, request.last_job_id = (job_ids(job_id)[0] for job_id in between)
+        return decode.history(self._call("GetHistory", request))
+
+    def drain(self, bot_id: str, *, device: str = "", reason: str = "") -> Bot:
+        """Lets a bot, or one of its devices, finish what it has and gives it no more."""
+        return self._set_hold(_Hold.DRAIN, bot_id, device, reason)
+
+    def quarantine(self, bot_id: str, reason: str, *, device: str = "") -> Bot:
+        """Marks a bot, or one of its devices, as broken."""
+        return self._set_hold(_Hold.QUARANTINE, bot_id, device, reason)
+
+    def resume(self, bot_id: str, *, device: str = "") -> Bot:
+        """Ends a drain or a quarantine."""
+        return self._set_hold(_Hold.RESUME, bot_id, device, "")
+
+    def reserve(self, name: str, bots: str | Iterable[str], until: datetime) -> list[Bot]:
+        """Keeps bots for jobs that name the reservation. Returns all the bots that it now holds."""
+        if until.timestamp() <= 0:
+            raise BadRequest("a reservation has to end in the future")
+        return self._reserve(name, bots, until.timestamp())
+
+    def release(self, name: str, bots: str | Iterable[str] = ()) -> list[Bot]:
+        """Frees these bots of a reservation, or all of them. Returns those that it still holds."""
+        return self._reserve(name, bots, 0)
+
+    def run(
+        self,
+        command: Command,
+        *,
+        batch_size: int | None = None,
+        repeat: int = 1,
+        stop_after_failures: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Rollout:
+        """Submits the command once for every working bot that fits its needs, as one group.
+
+        `batch_size` bots run at a time, each batch after the last has ended. `bots` narrows the choice.
+        Once `stop_after_failures` jobs have failed, those that have not started are cancelled.
+        """
+        spec = job_spec(options)
+        for what, number in (("a batch", batch_size), ("a repeat", repeat), ("a failure limit", stop_after_failures)):
+            if number is not None:
+                check_range(number, 1, COUNT_MAX, what)
+        bots: list[Bot] = []
+        skipped: list[Bot] = []
+        for bot in self._matching(pairs(command.needs), spec.bots):
+            is_usable = bot.state.takes_work and bot.reservation == spec.reservation
+            (bots if is_usable else skipped).append(bot)
+        check_job_count(len(bots) * repeat)
+        if not bots:
+            return Rollout("", (), (), tuple(skipped))
+        del spec.bots[:]
+        spec.group, spec.stop_after_failures = spec.group or new_group("run"), stop_after_failures or 0
+        submission = Submission(self._connection)
+        # A cached answer would mean that it ran on one bot only.
+        template = submission.template(replace(command, cache=False), spec)
+        _lay_out(submission, template, [bot.id for bot in bots], batch_size, repeat)
+        return Rollout(spec.group, tuple(submission.send()), tuple(bots), tuple(skipped))
+
+    def _call(self, name: str, request: Any) -> Any:
+        return self._connection.call(_FLEET, name, request)
+
+    def _bots(self, request: fleet_pb2.ListBotsRequest) -> list[Bot]:
+        request.instance_name, request.page_size = self._connection.instance_name, PAGE_SIZE
+        bots: list[Bot] = []
+        while True:
+            reply = self._call("ListBots", request)
+            bots += map(decode.bot, reply.bots)
+            if not reply.next_page_token:
+                return bots
+            request.page_token = reply.next_page_token
+
+    def _matching(self, needs: Pairs, ids: Sequence[str]) -> list[Bot]:
+        """Bots that could run a job of ours, which has one instance even where listings show all."""
+        return self._bots(fleet_pb2.ListBotsRequest(needs=platform(needs), ids=ids))
+
+    def _set_hold(self, hold: "_Hold.ValueType", bot_id: str, device: str, reason: str) -> Bot:
+        request = fleet_pb2.SetHoldRequest(
+            hold=hold, bot=checked_text(bot_id), device=checked_text(device), reason=checked_text(reason)
+        )
+        return decode.bot(self._call("SetHold", request))
+
+    def _reserve(self, name: str, bots: str | Iterable[str], until: float) -> list[Bot]:
+        request = fleet_pb2.ReserveRequest(name=checked_text(name), bots=several(bots), until=until)
+        return [decode.bot(bot) for bot in self._call("Reserve", request).bots]
+
+    # Last, because from here on the class's body means this by `list`.
+    def list(self, needs: Needs = (), *, free: bool = False) -> list[Bot]:
+        """The bots that could run a job with `needs`, in natural order; with `free`, that could start it now."""
+        request = fleet_pb2.ListBotsRequest(all_instances=self._all_instances, needs=platform(needs), free=free)
+        return self._bots(request)
+
+
+def _lay_out(
+    submission: Submission, template: jobs_pb2.JobSpec, bots: list[str], batch_size: int | None, repeat: int
+) -> None:
+    """Round by round. Without batches, a bot waits only for its own last round."""
+    latest: dict[str, list[int]] = {}
+    last_batch: list[int] = []
+    step = batch_size or len(bots)
+    for _ in range(repeat):
+        for start in range(0, len(bots), step):
+            batch = []
+            for bot in bots[start : start + step]:
+                after_any = last_batch if batch_size else latest.get(bot, [])
+                latest[bot] = [submission.add(template, jobs_pb2.JobSpec(bots=[bot], after_any=after_any))]
+                batch += latest[bot]
+            last_batch = batch

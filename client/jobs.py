@@ -1,0 +1,259 @@
+"""Batch jobs: submitting, finding, following and ending them."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from ..common.errors import BadRequest, NotReady, TimedOut, Unavailable
+from ..common.text import checked_text, clip, count
+from ..common.units import format_duration
+from ..protos import jobs_pb2
+from ..storage.digests import digest_function
+from . import decode, needs
+from .blobs import Blobs
+from .command import Command
+from .connection import Connection
+from .files import download_outputs
+from .fleet import Fleet
+from .logs import JOBS, LogReader
+from .needs import several
+from .reproduce import reproduce
+from .streams import Replies
+from .submission import JobOptions, Submission, check_job_count, check_keywords, job_ids, job_spec, new_group
+from .values import Explanation, Job, JobPage, JobState, LogChunk
+
+PAGE_SIZE = 500
+# Full records carry their results, so many of them would pass the limit on a message.
+IDS_PER_GET_MAX = 200
+
+
+class JobFilter(TypedDict, total=False):
+    """A job passes if it has one of the values of each keyword, and all of the tags."""
+
+    id: int | Iterable[int]
+    name: str | Iterable[str]
+    user: str | Iterable[str]
+    account: str | Iterable[str]
+    group: str | Iterable[str]
+    tag: str | Iterable[str]
+    pool: str | Iterable[str]
+    reservation: str | Iterable[str]
+    bot: str | Iterable[str]
+    state: str | Iterable[str]
+    # Bounds on the time of submission.
+    since: datetime | None
+    until: datetime | None
+
+
+def _state(name: str) -> str:
+    if name.upper() not in JobState.__members__:
+        raise BadRequest(f"'{clip(name)}' is not a job's state: the states are {', '.join(JobState)}")
+    return name.upper()
+
+
+def _bound(moment: datetime | None) -> float:
+    # 0 means "not set", so a moment before the epoch becomes the one just after it.
+    return max(moment.timestamp(), 1e-6) if moment else 0
+
+
+class Jobs:
+    """`client.jobs`. Job ids are unique across instances."""
+
+    def __init__(self, connection: Connection, fleet: Fleet, *, all_instances: bool) -> None:
+        self._connection, self._fleet = connection, fleet
+        self._instances = [] if all_instances else [connection.instance_name]
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
+        """Queues one job and returns its id. It needs no client attached."""
+        submission = Submission(self._connection)
+        submission.add(submission.template(command, job_spec(options)))
+        return submission.send()[0]
+
+    def submit_group(
+        self, commands: Sequence[Command], *, each: str = "", back_to_back: bool = False, **options: Unpack[JobOptions]
+    ) -> list[int]:
+        """Queues all of the commands or none, as one group, and returns their ids.
+
+        With `back_to_back` they run in order on one bot and its devices, with nothing between.
+        With `each`, the key of a need, the commands are submitted once for each value of that need:
+        those that the first command gives, else those of the bots that fit it.
+        """
+        spec = job_spec(options)
+        if not commands:
+            return []
+        spec.group = spec.group or new_group("group")
+        sets = self._vary(commands, checked_text(each), spec.bots) if each else [commands]
+        check_job_count(len(sets) * len(commands))
+        submission = Submission(self._connection)
+        for members in sets:
+            previous = 0
+            for command in members:
+                job = submission.template(command, spec)
+                if back_to_back and previous:
+                    # Its turn comes from the job that it follows, and from nothing else.
+                    job.follows, job.start_within_seconds = previous, 0
+                    del job.after[:], job.after_any[:]
+                previous = submission.add(job)
+        return submission.send()
+
+    def _vary(self, commands: Sequence[Command], key: str, bots: Sequence[str]) -> list[Sequence[Command]]:
+        first = needs.pairs(commands[0].needs)
+        values = needs.alternatives(first, key)
+        if not values or "*" in values:
+            found = self._fleet.values_of(key, needs.without(first, [key]), bots=bots)
+            values = list(dict.fromkeys([v for v in values if v != "*"] + [needs.exactly(key, v) for v in found]))
+        if not values:
+            raise NotReady(f"no working bot that fits the job has a value for '{clip(key)}': give the values as needs")
+        check_job_count(len(values) * len(commands))
+        return [
+            [replace(one, needs=[*needs.without(needs.pairs(one.needs), [key]), (key, value)]) for one in commands]
+            for value in values
+        ]
+
+    def get(self, job_id: int) -> Job:
+        return self.get_many([job_id])[0]
+
+    def get_many(self, ids: Iterable[int]) -> list[Job]:
+        """Full records, in the order asked for. Raises `NotFound` if any is unknown."""
+        return [decode.job(record) for record in self._records(job_ids(ids))]
+
+    def page(self, size: int = 100, token: str = "", **filters: Unpack[JobFilter]) -> JobPage:
+        """At most `size` jobs, newest first. `token` is an earlier page's `next_page`."""
+        return self._page(self._filter(filters), size, checked_text(token))
+
+    def why(self, job_id: int) -> Explanation:
+        """Why the job waits, or else how it stands."""
+        return decode.explanation(self._call("ExplainJob", jobs_pb2.ExplainJobRequest(id=job_ids(job_id)[0])))
+
+    def watch(self, ids: int | Iterable[int], timeout: float | None = None) -> Iterator[Job]:
+        """Yields each job as it is now, and again whenever its state, reason or attempt changes, until all end."""
+        seen: dict[int, object] = dict.fromkeys(job_ids(ids))
+        if not seen:
+            return
+        replies = Replies(self._connection, JOBS, lambda: ("WatchJobs", jobs_pb2.JobIds(ids=seen)), timeout=timeout)
+        try:
+            for reply in replies:
+                for job in map(decode.job, reply.jobs):
+                    if job.id in seen and seen[job.id] != (standing := (job.state, job.reason, len(job.attempts))):
+                        seen[job.id] = standing
+                        if job.has_ended:
+                            del seen[job.id]
+                        yield job
+                if not seen:
+                    return
+        except TimedOut:
+            if timeout is None:
+                raise
+            raise TimedOut(f"{count(len(seen), 'job')} had not ended after {format_duration(timeout)}") from None
+        raise Unavailable(f"the server stopped reporting on {count(len(seen), 'job')}: wait again")
+
+    def wait(self, job_id: int, timeout: float | None = None) -> Job:
+        """The job, once it has ended in any way. After `timeout` seconds, raises `TimedOut`; the job goes on."""
+        return self.wait_many([job_id], timeout)[0]
+
+    def wait_many(self, ids: Iterable[int], timeout: float | None = None) -> list[Job]:
+        ids = job_ids(ids)
+        for _ in self.watch(ids, timeout):
+            pass
+        return self.get_many(ids)
+
+    def logs(self, job_id: int, *, follow: bool = False) -> Iterator[LogChunk]:
+        """The job's output so far. With `follow`, also what it goes on to write, until it ends."""
+        self.why(job_id)  # A quiet job's stream says nothing, and only a server that has answered is waited for.
+        return iter(LogReader(self._connection, job_id, follow=follow))
+
+    def output(self, job_id: int) -> tuple[bytes, bytes]:
+        """The stdout and stderr of the job's latest attempt, so far."""
+        chunks = list(LogReader(self._connection, job_ids(job_id)[0], follow=False))
+        latest = [chunk for chunk in chunks if chunk.attempt == chunks[-1].attempt]
+        stdout, stderr = (b"".join(c.data for c in latest if c.stream == name) for name in ("stdout", "stderr"))
+        return stdout, stderr
+
+    def download(self, job_id: int, folder: Path | str) -> list[Path]:
+        """Writes an ended job's outputs under `folder`, and returns their paths."""
+        [record] = self._records(job_ids(job_id))
+        if not (job := decode.job(record)).has_ended:
+            raise NotReady(f"job {job_id} is {job.state}, so it has no outputs yet: wait for it first")
+        return download_outputs(self._blobs(record), record.result, Path(folder)) if job.outputs else []
+
+    def reproduce(self, job_id: int, folder: Path | str) -> Path:
+        """Lays out the job's inputs in a new folder, beside a script that runs it here. Returns the script."""
+        [record] = self._records(job_ids(job_id))
+        return reproduce(self._blobs(record), decode.job(record), Path(folder))
+
+    def cancel(
+        self, ids: int | Iterable[int] = (), *, group: str | Iterable[str] = (), tag: str | Iterable[str] = ()
+    ) -> list[int]:
+        """Cancels the jobs that pass all of what is given, killing those that run. Returns those it cancelled."""
+        chosen = self._filter(JobFilter(id=ids, group=group, tag=tag))
+        if not (chosen.ids or chosen.groups or chosen.tags):
+            raise BadRequest("say which jobs to cancel: by id, group or tag")
+        if chosen.ids:
+            self._records(chosen.ids)  # A mistyped id is an error, and not merely nothing to cancel.
+            del chosen.instance_names[:]
+        return list(self._call("CancelJobs", jobs_pb2.CancelJobsRequest(filter=chosen)).ids)
+
+    def retry(self, ids: int | Iterable[int]) -> list[int]:
+        """Submits a copy of each ended job, without its dependencies. Returns the new ids."""
+        request = jobs_pb2.RetryJobsRequest(ids=job_ids(ids), request_id=uuid.uuid4().hex)
+        return list(self._call("RetryJobs", request).ids)
+
+    def prune(self, older_than: float) -> int:
+        """Forgets jobs, of every instance, that ended more than `older_than` seconds ago. Returns how many."""
+        if not older_than >= 0:
+            raise BadRequest(f"an age is 0 seconds or more, not {older_than}")
+        return int(self._call("PruneJobs", jobs_pb2.PruneJobsRequest(older_than_seconds=older_than)).pruned)
+
+    def _call(self, name: str, request: Any) -> Any:
+        return self._connection.call(JOBS, name, request)
+
+    def _records(self, ids: Sequence[int]) -> list[jobs_pb2.Job]:
+        starts = range(0, len(ids), IDS_PER_GET_MAX)
+        requests = (jobs_pb2.JobIds(ids=ids[start : start + IDS_PER_GET_MAX]) for start in starts)
+        return [record for request in requests for record in self._call("GetJobs", request).jobs]
+
+    def _blobs(self, record: jobs_pb2.Job) -> Blobs:
+        return Blobs(self._connection, record.instance_name, digest_function(record.spec.digest_function))
+
+    def _page(self, chosen: jobs_pb2.JobFilter, size: int, token: str) -> JobPage:
+        if size < 1:
+            raise BadRequest(f"a page holds at least 1 job, not {size}")
+        jobs: list[Job] = []
+        while len(jobs) < size:
+            wanted = min(size - len(jobs), PAGE_SIZE)
+            reply = self._call("ListJobs", jobs_pb2.ListJobsRequest(filter=chosen, page_size=wanted, page_token=token))
+            jobs += map(decode.job, reply.jobs)
+            if not (token := reply.next_page_token):
+                break
+        return JobPage(tuple(jobs), token)
+
+    def _filter(self, filters: JobFilter) -> jobs_pb2.JobFilter:
+        check_keywords(filters, JobFilter.__annotations__)
+        return jobs_pb2.JobFilter(
+            ids=job_ids(filters.get("id", ())),
+            names=several(filters.get("name", ())),
+            users=several(filters.get("user", ())),
+            accounts=several(filters.get("account", ())),
+            groups=several(filters.get("group", ())),
+            tags=several(filters.get("tag", ())),
+            pools=several(filters.get("pool", ())),
+            reservations=several(filters.get("reservation", ())),
+            bots=several(filters.get("bot", ())),
+            states=[jobs_pb2.JobState.Value(_state(name)) for name in several(filters.get("state", ()))],
+            since=_bound(filters.get("since")),
+            until=_bound(filters.get("until")),
+            instance_names=self._instances,
+        )
+
+    # Last, because from here on the class's body means this by `list`.
+    def list(self, **filters: Unpack[JobFilter]) -> Iterator[Job]:
+        """Every job that passes, newest first, fetched a page at a time."""
+        chosen = self._filter(filters)
+        page = self._page(chosen, PAGE_SIZE, "")
+        yield from page.jobs
+        while page.next_page:
+            page = self._page(chosen, PAGE_SIZE, page.next_page)
+            yield from page.jobs

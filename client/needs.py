@@ -1,0 +1,82 @@
+"""Needs as callers write them. The server alone judges them: this only gathers and splits them."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from ..common.text import checked_text
+from ..protos import remote_execution_pb2 as re_pb
+from .values import Bot
+
+Pairs: TypeAlias = list[tuple[str, str]]
+# `{"os": "linux", "feature": ["a", "b"]}`, or the same as pairs.
+Needs: TypeAlias = Mapping[str, str | Iterable[str]] | Iterable[tuple[str, str]]
+
+_SPELLINGS = {"OSFamily": "os", "ISA": "isa", "Arch": "isa"}
+_LITERAL_KEY = "container-image"
+
+
+def several(values: str | Iterable[str]) -> list[str]:
+    """One text or many. A lone `str` would otherwise be taken letter by letter."""
+    return [checked_text(value) for value in ([values] if isinstance(values, str) else values)]
+
+
+def pairs(needs: Needs) -> Pairs:
+    items = needs.items() if isinstance(needs, Mapping) else needs
+    return [(checked_text(key), value) for key, values in items for value in several(values)]
+
+
+def platform(needs: Needs) -> re_pb.Platform:
+    """Sorted, as REAPI asks, so that the order of flags cannot change an action's digest."""
+    message = re_pb.Platform()
+    for key, value in sorted(set(pairs(needs))):
+        message.properties.add(name=key, value=value)
+    return message
+
+
+def _meaning(key: str) -> str:
+    return _SPELLINGS.get(key, key)
+
+
+def without(needs: Pairs, keys: Iterable[str]) -> Pairs:
+    dropped = set(map(_meaning, keys))
+    return [(key, value) for key, value in needs if _meaning(key) not in dropped]
+
+
+def alternatives(needs: Pairs, wanted: str) -> list[str]:
+    """Each value given for one key, with `a|b` taken apart."""
+    found: list[str] = []
+    for key, value in needs:
+        if _meaning(key) == _meaning(wanted):
+            is_literal = key == _LITERAL_KEY or value.startswith("=")
+            # Anything else with a bar in it is malformed, and is left whole for the server to say so.
+            is_list = not is_literal and all(_is_plain(part) for part in value.split("|"))
+            found += value.split("|") if is_list else [value]
+    return list(dict.fromkeys(found))
+
+
+def _is_plain(value: str) -> bool:
+    return bool(value) and value[0] not in "=<>!*" and "|" not in value and "&" not in value
+
+
+def exactly(key: str, value: str) -> str:
+    """The need that asks for just this value, whatever characters are in it."""
+    return value if key == _LITERAL_KEY or _is_plain(value) else "=" + value
+
+
+def offered(bot: Bot, key: str) -> set[str]:
+    """The values that a bot, or its working devices, have for a need's key."""
+    if key.startswith("device:"):
+        name = key.split(":", 2)[-1]
+        owners = [(device.handle, device.properties) for device in bot.devices if device.state.takes_work]
+    else:
+        name, owners = key, [(bot.id, bot.properties)]
+    if name == "id":
+        return {identity for identity, _ in owners}
+    return {
+        value
+        for _, properties in owners
+        for has, values in properties.items()
+        if _meaning(has) == _meaning(name)
+        for value in values
+        if value != "*"
+    }

@@ -1,0 +1,151 @@
+"""One Execute call from start to end, in plain REAPI, so that it works with any server."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from google.longrunning import operations_proto_pb2 as operations_pb
+from google.rpc import error_details_pb2, status_pb2
+
+from ..common.errors import Code, MatchyardError, NotFound, NotReady, Unavailable, error_for
+from ..protos import dialect
+from ..protos import remote_execution_pb2 as re_pb
+from ..storage.digests import SHA256, Digest
+from .command import Upload
+from .connection import Connection
+from .needs import Needs
+from .streams import Replies
+from .values import Operation
+
+# How often one action is sent again, after its blobs were evicted or its operation was forgotten.
+RESENDS_MAX = 3
+CANCEL_TIMEOUT_SECONDS = 5.0
+DUMMIES_AT_ONCE = 16
+
+_EXECUTION = re_pb.DESCRIPTOR.services_by_name["Execution"]
+_OPERATIONS = operations_pb.DESCRIPTOR.services_by_name["Operations"]
+
+
+class Execution:
+    """`name` is set once the server has accepted the action, and `response` once it has ended."""
+
+    def __init__(
+        self, connection: Connection, upload: Upload, action: Digest, *, priority: int = 0, detached: bool = False
+    ) -> None:
+        self.name = ""
+        self.response: re_pb.ExecuteResponse | None = None
+        self._connection, self._upload = connection, upload
+        self._request = re_pb.ExecuteRequest(instance_name=connection.instance_name, action_digest=action.to_proto())
+        self._request.execution_policy.priority = priority
+        if action.function != SHA256:
+            self._request.digest_function = action.function
+        headers = ((dialect.DETACHED_HEADER, "true"),) if detached else ()
+        self._replies = Replies(connection, _EXECUTION, self._next_call, headers=headers)
+        self._is_abandoned = False
+
+    def _next_call(self) -> tuple[str, Any]:
+        if self.name:
+            return "WaitExecution", re_pb.WaitExecutionRequest(name=self.name)
+        return "Execute", self._request
+
+    def updates(self) -> Iterator[None]:
+        """Yields whenever the server has spoken, until there is a response."""
+        resends = 0
+        while self.response is None and not self._is_abandoned:
+            try:
+                yield from self._follow(may_resend=resends < RESENDS_MAX)
+            except (NotFound, NotReady) as error:
+                # Some servers refuse missing inputs with the call itself.
+                is_curable = bool(self.name) if isinstance(error, NotFound) else self._upload.is_incomplete()
+                if not is_curable or resends >= RESENDS_MAX:
+                    raise
+                self.name = ""
+            if not self.name and not self._is_abandoned:
+                resends += 1
+                self._upload.send()
+
+    def _follow(self, *, may_resend: bool) -> Iterator[None]:
+        has_spoken = False
+        for operation in self._replies:
+            has_spoken, self.name = True, operation.name or self.name
+            if not self.name:
+                raise MatchyardError("the server sent an operation without a name")
+            if operation.done:
+                response = _response(operation)
+                if may_resend and _lacks_blobs(response.status):
+                    self.name = ""
+                    return
+                self.response = response
+            yield
+            if operation.done:
+                return
+        if not has_spoken and not self._is_abandoned:
+            raise Unavailable("the server ended the call without a word about the action")
+
+    def abandon(self) -> None:
+        """Stops following the action, and asks once that it be cancelled. Any thread may call this."""
+        self._is_abandoned = True
+        self._replies.cancel()
+        if self.name and self.response is None:
+            # If this fails, the server cancels it for want of a watcher.
+            with contextlib.suppress(MatchyardError), self._connection.translating():
+                self._connection.method(_OPERATIONS, "CancelOperation")(
+                    operations_pb.CancelOperationRequest(name=self.name),
+                    metadata=self._connection.metadata,
+                    timeout=CANCEL_TIMEOUT_SECONDS,
+                )
+
+
+def _response(operation: operations_pb.Operation) -> re_pb.ExecuteResponse:
+    response = re_pb.ExecuteResponse()
+    if operation.HasField("error"):
+        response.status.CopyFrom(operation.error)
+    elif not operation.response.Unpack(response) or not (response.status.code or response.HasField("result")):
+        raise MatchyardError("the server ended the action without a result")
+    return response
+
+
+def _lacks_blobs(status: status_pb2.Status) -> bool:
+    failure = error_details_pb2.PreconditionFailure()
+    return status.code == Code.FAILED_PRECONDITION and any(
+        detail.Unpack(failure) and any(violation.type == "MISSING" for violation in failure.violations)
+        for detail in status.details
+    )
+
+
+def error_of(status: status_pb2.Status) -> MatchyardError:
+    code = Code(status.code) if 0 < status.code <= max(Code) else Code.UNKNOWN
+    return error_for(code, status.message or f"the action ended with {code.name}")
+
+
+def request_dummies(connection: Connection, number: int, needs: Needs, *, wait: bool) -> list[Operation]:
+    upload = Upload(connection)
+    action = upload.add_dummy(needs)
+    upload.send()
+    executions = [Execution(connection, upload, action, detached=True) for _ in range(number)]
+
+    def start(execution: Execution) -> None:
+        next(execution.updates(), None)
+
+    def finish(execution: Execution) -> None:
+        for _ in execution.updates():
+            pass
+
+    pool = ThreadPoolExecutor(DUMMIES_AT_ONCE)
+    try:
+        # All are queued before any is waited for, or a full pool would hold the rest back.
+        for step in (start, finish) if wait else (start,):
+            list(pool.map(step, executions))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [_operation(execution) for execution in executions]
+
+
+def _operation(execution: Execution) -> Operation:
+    if (response := execution.response) is None:
+        return Operation(execution.name, done=False, bot="", error="")
+    error = f"exit code {response.result.exit_code}" if response.result.exit_code else ""
+    if response.status.code:
+        error = str(error_of(response.status))
+    return Operation(execution.name, done=True, bot=response.result.execution_metadata.worker, error=error)

@@ -1,0 +1,74 @@
+"""Streams of replies that ride out a server's restart."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from ..common.errors import Code, MatchyardError, Unavailable
+from .connection import Connection, Unreachable
+
+# A stream that lasted this long was served, even if it had nothing to say.
+SERVED_AFTER_SECONDS = 2.0
+
+
+class Replies:
+    """The replies to a streaming RPC. After an outage `resume` says how to ask for the rest.
+
+    `resume` returns a method's name and its request. `cancel` may come from any thread, and ends the iteration.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        service: ServiceDescriptor,
+        resume: Callable[[], tuple[str, Any]],
+        *,
+        headers: tuple[tuple[str, str], ...] = (),
+        timeout: float | None = None,
+    ) -> None:
+        self._connection, self._service, self._resume = connection, service, resume
+        self._metadata = connection.metadata + headers
+        self._ends_at = None if timeout is None else time.monotonic() + timeout
+        self._cancelled = threading.Event()
+        self._call: Any = None
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self._call is not None:
+            self._call.cancel()
+
+    def __iter__(self) -> Iterator[Any]:
+        pauses = None
+        while not self._cancelled.is_set():
+            opened_at = time.monotonic()
+            try:
+                for reply in self._open():
+                    self._connection.has_answered, pauses = True, None
+                    yield reply
+                return
+            except MatchyardError as error:
+                if self._cancelled.is_set():
+                    return
+                # We cancelled nothing, so CANCELLED is a server that is shutting down.
+                if not isinstance(error, Unavailable) and error.code != Code.CANCELLED:
+                    raise
+                was_served = not isinstance(error, Unreachable) and time.monotonic() > opened_at + SERVED_AFTER_SECONDS
+                if pauses is None or was_served:
+                    pauses = self._connection.pauses()
+                if not next(pauses, False):
+                    raise
+
+    def _open(self) -> Iterator[Any]:
+        name, request = self._resume()
+        timeout = None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0)
+        with self._connection.translating():
+            method = self._connection.method(self._service, name)
+            call = self._call = method(request, metadata=self._metadata, timeout=timeout)
+            try:
+                if not self._cancelled.is_set():
+                    yield from call
+            finally:
+                call.cancel()

@@ -1,0 +1,116 @@
+"""Gathers jobs for one SubmitJobs call, which the server accepts whole or not at all."""
+
+import secrets
+import uuid
+from collections.abc import Iterable
+from typing import TypedDict
+
+from ..common.errors import BadRequest
+from ..common.limits import JOBS_PER_REQUEST_MAX, PRIORITY_MAX, PRIORITY_MIN
+from ..common.text import checked_text
+from ..protos import jobs_pb2
+from .command import Command, Upload, check_seconds
+from .connection import Connection
+from .logs import JOBS
+from .needs import several
+
+JOB_ID_MAX = 2**63 - 1
+COUNT_MAX = 2**32 - 1
+
+
+class JobOptions(TypedDict, total=False):
+    """How a job is labelled and scheduled. None of it changes what the job computes."""
+
+    name: str
+    group: str
+    tags: str | Iterable[str]
+    account: str
+    # Lower runs sooner.
+    priority: int
+    # Seconds from now within which it has to start.
+    deadline: float | None
+    max_attempts: int | None
+    reservation: str
+    # Any one of these.
+    bots: str | Iterable[str]
+    exclusive: bool
+    # Jobs that have to succeed first.
+    after: int | Iterable[int]
+    # Jobs that have to end first, in any way.
+    after_any: int | Iterable[int]
+
+
+def check_range(number: int, low: int, high: int, what: str) -> int:
+    if not low <= number <= high:
+        raise BadRequest(f"{what} is from {low:,} to {high:,}, not {number}")
+    return number
+
+
+def check_priority(priority: int) -> int:
+    return check_range(priority, PRIORITY_MIN, PRIORITY_MAX, "a priority")
+
+
+def job_ids(ids: int | Iterable[int]) -> list[int]:
+    """One id or many, each once."""
+    unique = [ids] if isinstance(ids, int) else dict.fromkeys(ids)
+    return [check_range(job_id, 1, JOB_ID_MAX, "a job id") for job_id in unique]
+
+
+def check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
+    """`**keywords` would otherwise swallow a misspelling, and a filter would match everything."""
+    if unknown := sorted(set(given).difference(known)):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}: the keywords are {', '.join(known)}")
+
+
+def check_job_count(number: int) -> None:
+    if number > JOBS_PER_REQUEST_MAX:
+        raise BadRequest(f"that makes {number:,} jobs; one submission holds at most {JOBS_PER_REQUEST_MAX:,}")
+
+
+def new_group(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(4)}"
+
+
+def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
+    check_keywords(options, JobOptions.__annotations__)
+    deadline, max_attempts = options.get("deadline"), options.get("max_attempts")
+    return jobs_pb2.JobSpec(
+        name=checked_text(options.get("name", "")),
+        group=checked_text(options.get("group", "")),
+        tags=several(options.get("tags", ())),
+        account=checked_text(options.get("account", "")),
+        priority=check_priority(options.get("priority", 0)),
+        start_within_seconds=0 if deadline is None else check_seconds(deadline, "a deadline"),
+        max_attempts=0 if max_attempts is None else check_range(max_attempts, 1, COUNT_MAX, "the number of attempts"),
+        reservation=checked_text(options.get("reservation", "")),
+        bots=several(options.get("bots", ())),
+        exclusive=options.get("exclusive", False),
+        after=job_ids(options.get("after", ())),
+        after_any=job_ids(options.get("after_any", ())),
+    )
+
+
+class Submission:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._upload = Upload(connection)
+        # The id makes it safe to send the request again when its answer was lost.
+        self._request = jobs_pb2.SubmitJobsRequest(instance_name=connection.instance_name, request_id=uuid.uuid4().hex)
+
+    def template(self, command: Command, options: jobs_pb2.JobSpec) -> jobs_pb2.JobSpec:
+        """A copy of `options` that runs `command`, ready for `add`."""
+        action = self._upload.add(command)
+        spec = jobs_pb2.JobSpec(action_digest=action.to_proto(), digest_function=action.function)
+        spec.MergeFrom(options)
+        return spec
+
+    def add(self, *parts: jobs_pb2.JobSpec) -> int:
+        """Adds one job, merged from `parts`. Returns the number by which later jobs name it."""
+        spec = self._request.jobs.add()
+        for part in parts:
+            spec.MergeFrom(part)
+        return -len(self._request.jobs)
+
+    def send(self) -> list[int]:
+        self._upload.send()
+        return list(self._connection.call(JOBS, "SubmitJobs", self._request).ids)

@@ -1,0 +1,279 @@
+"""What the API returns. The CLI's `--json` prints the same fields under the same names.
+
+A time is an aware `datetime`, or None if it has not come yet. Text that is not set is empty.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from ..storage.digests import Digest
+
+# Each key with its values, for what a job needs and for what a bot or device has.
+Properties: TypeAlias = Mapping[str, tuple[str, ...]]
+Stream: TypeAlias = Literal["stdout", "stderr"]
+
+# As timeout(1) has it.
+EXIT_TIMED_OUT = 124
+
+
+class JobState(StrEnum):
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+
+
+class Reason(StrEnum):
+    """Why a job is PENDING or FAILED."""
+
+    WAITING_FOR_SCHEDULING = "WaitingForScheduling"
+    NO_MATCHING_BOT = "NoMatchingBot"
+    DEPENDENCY = "Dependency"
+    DEPENDENCY_NEVER_SATISFIED = "DependencyNeverSatisfied"
+    NON_ZERO_EXIT_CODE = "NonZeroExitCode"
+    JOB_LAUNCH_FAILURE = "JobLaunchFailure"
+    TIMEOUT = "Timeout"
+    DEADLINE = "Deadline"
+    BOT_LOST = "BotLost"
+
+
+class Availability(StrEnum):
+    """The state of a bot or of a device."""
+
+    IDLE = "idle"
+    BUSY = "busy"
+    DRAINING = "draining"
+    QUARANTINED = "quarantined"
+    DEAD = "dead"
+
+    @property
+    def takes_work(self) -> bool:
+        return self in (Availability.IDLE, Availability.BUSY)
+
+
+def _exit_status(exit_code: int | None, timed_out: bool) -> int:
+    if exit_code is None:
+        return EXIT_TIMED_OUT if timed_out else 1
+    if -128 < exit_code < 0:
+        return 128 - exit_code  # Some bots report a signal so.
+    # A shell keeps eight bits, which must not turn a failure into success.
+    return exit_code if 0 <= exit_code <= 255 else 255
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A file, directory or symlink that a command left. `cas download-…` takes the digest."""
+
+    path: str
+    kind: Literal["file", "directory", "symlink"]
+    digest: Digest | None = None
+    executable: bool = False
+    target: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One lease of a job to a bot. One that was handed back does not count towards the limit."""
+
+    bot: str
+    started_at: datetime | None
+    ended_at: datetime | None
+    cause: str
+    devices: Mapping[str, str]
+    handed_back: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: int
+    name: str
+    state: JobState
+    reason: Reason | None
+    # What went wrong, if the system failed to run the command or stopped it.
+    message: str
+    # None unless the command ran to its end.
+    exit_code: int | None
+    command: tuple[str, ...]
+    needs: Properties
+    # Of the latest attempt.
+    bot: str
+    attempts: tuple[Attempt, ...]
+    user: str
+    account: str
+    group: str
+    tags: tuple[str, ...]
+    priority: int
+    reservation: str
+    allowed_bots: tuple[str, ...]
+    exclusive: bool
+    after: tuple[int, ...]
+    after_any: tuple[int, ...]
+    follows: int | None
+    instance_name: str
+    # False for a build tool's action.
+    submitted: bool
+    cached: bool
+    submitted_at: datetime | None
+    deadline_at: datetime | None
+    started_at: datetime | None
+    ended_at: datetime | None
+    action_digest: Digest
+    # These three are filled by `get` and `wait`, and not in listings.
+    outputs: tuple[Output, ...]
+    stdout_digest: Digest | None
+    stderr_digest: Digest | None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in (JobState.PENDING, JobState.RUNNING)
+
+    @property
+    def exit_status(self) -> int:
+        """For a shell, once it has ended: the command's code, 124 after a timeout, else 1."""
+        status = _exit_status(self.exit_code, self.reason is Reason.TIMEOUT)
+        return status if self.state is JobState.COMPLETED else status or 1
+
+
+def worst_exit_status(jobs: Iterable[Job]) -> int:
+    """The highest. A cancelled job counts as 1, so it never hides a real failure's code."""
+    return max((job.exit_status for job in jobs), default=0)
+
+
+@dataclass(frozen=True, slots=True)
+class JobPage:
+    jobs: tuple[Job, ...]
+    # Empty on the last page.
+    next_page: str
+
+
+@dataclass(frozen=True, slots=True)
+class LogChunk:
+    stream: Stream
+    data: bytes
+    # From 1. When it rises, the job has started again and so has its output.
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Bots that could start a job now, could later, or never could, for one reason."""
+
+    verdict: Literal["fits", "busy", "unfit"]
+    count: int
+    # Completes "3 …", as in "have xcode=15.0, need >=15.2".
+    text: str
+    key: str
+    example_bots: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    summary: str
+    rows: tuple[Verdict, ...]
+    hints: tuple[str, ...]
+    jobs_ahead: int
+    # These three are None for a dry run.
+    job_id: int | None
+    state: JobState | None
+    reason: Reason | None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """How `Client.execute` ended."""
+
+    # None if it timed out.
+    exit_code: int | None
+    timed_out: bool
+    # Empty if they went to `on_output`.
+    stdout: bytes
+    stderr: bytes
+    outputs: tuple[Output, ...]
+    downloaded: tuple[Path, ...]
+    bot: str
+    cached: bool
+    # None from a server that is not Matchyard.
+    job_id: int | None
+    operation: str
+    action_digest: Digest
+
+    @property
+    def exit_status(self) -> int:
+        """For a shell: the command's code, or 124 after a timeout."""
+        return _exit_status(self.exit_code, self.timed_out)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A dummy action, as last seen."""
+
+    name: str
+    done: bool
+    bot: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    handle: str
+    bot: str
+    state: Availability
+    reason: str
+    job_id: int | None
+    properties: Properties
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    total: float
+    used: float
+
+
+@dataclass(frozen=True, slots=True)
+class Bot:
+    id: str
+    state: Availability
+    # Why it is draining, quarantined or dead.
+    reason: str
+    slots: int
+    job_ids: tuple[int, ...]
+    properties: Properties
+    resources: Mapping[str, Resource]
+    devices: tuple[Device, ...]
+    reservation: str
+    reserved_until: datetime | None
+    # Empty if it serves all.
+    instance_name: str
+    last_seen_at: datetime | None
+    version: str
+
+
+@dataclass(frozen=True, slots=True)
+class BotEvent:
+    at: datetime | None
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Oldest first."""
+
+    jobs: tuple[Job, ...]
+    events: tuple[BotEvent, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """What `fleet.run` submitted. With no bot to run on, it has no jobs."""
+
+    group: str
+    job_ids: tuple[int, ...]
+    bots: tuple[Bot, ...]
+    # They match, but are draining, quarantined, dead or reserved for others.
+    skipped: tuple[Bot, ...]
