@@ -582,6 +582,8 @@ class Overview(_message.Message):
     BOTS_FIELD_NUMBER: _builtins.int
     SHAPES_FIELD_NUMBER: _builtins.int
     SHAPES_TOTAL_FIELD_NUMBER: _builtins.int
+    CACHE_HITS_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
     queued: _builtins.int
     unmatched: _builtins.int
     """Of those queued, how many no known bot could run."""
@@ -591,6 +593,9 @@ class Overview(_message.Message):
     slots: _builtins.int
     """Of live bots."""
     shapes_total: _builtins.int
+    cache_hits: _builtins.int
+    """Counts since this replica began to schedule: answers from the action cache, and leases."""
+    leases: _builtins.int
     @_builtins.property
     def bots(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By the name of their Availability."""
@@ -608,10 +613,12 @@ class Overview(_message.Message):
         bots: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         shapes: _abc.Iterable[Global___Overview.Shape] | None = ...,
         shapes_total: _builtins.int = ...,
+        cache_hits: _builtins.int = ...,
+        leases: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "queued", b"queued", "running", b"running", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "leases", b"leases", "queued", b"queued", "running", b"running", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

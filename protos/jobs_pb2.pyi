@@ -211,6 +211,7 @@ class Attempt(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     HANDED_BACK_FIELD_NUMBER: _builtins.int
+    LAUNCH_FAILED_FIELD_NUMBER: _builtins.int
     bot: _builtins.str
     lease_id: _builtins.str
     started_at: _builtins.float
@@ -219,6 +220,8 @@ class Attempt(_message.Message):
     """How it ended, in words. Empty while it runs."""
     handed_back: _builtins.bool
     """The bot gave it back unstarted, so it does not count."""
+    launch_failed: _builtins.bool
+    """The bot could not get the command to run."""
     @_builtins.property
     def devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Device handles by the job's label."""
@@ -233,10 +236,11 @@ class Attempt(_message.Message):
         cause: _builtins.str = ...,
         devices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         handed_back: _builtins.bool = ...,
+        launch_failed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "cause", b"cause", "devices", b"devices", "ended_at", b"ended_at", "handed_back", b"handed_back", "lease_id", b"lease_id", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "cause", b"cause", "devices", b"devices", "ended_at", b"ended_at", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
