@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import NamedTuple, Protocol, TypeAlias
 
 import blake3
@@ -80,6 +81,15 @@ class Digest(NamedTuple):
 
 
 EMPTY = {function: Digest.of(b"", function) for function in FUNCTION_NAMES}
+
+
+def digests_from_protos(messages: Sequence[re_pb.Digest], function: Function) -> list[Digest]:
+    """`Digest.from_proto` for each, with the checks made on all of them at once."""
+    messages = list(messages)
+    hashes, sizes = [message.hash for message in messages], [message.size_bytes for message in messages]
+    if set(map(len, hashes)) != {64} or min(sizes) < 0 or "".join(hashes).encode().translate(None, b"0123456789abcdef"):
+        return [Digest.from_proto(message, function) for message in messages]
+    return list(map(tuple.__new__, repeat(Digest), zip(hashes, sizes, repeat(function))))
 
 
 class MissingBlobs(NotReady):

@@ -1,0 +1,222 @@
+"""The SQLite database of a local store: every blob's key and last use, and the bytes of small ones.
+
+Each method is a few statements that return one row, however many blobs it is about. Python takes the
+interpreter lock back after every row, and beside a busy event loop each time can cost milliseconds.
+"""
+
+import contextlib
+import json
+import sqlite3
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ..common.errors import SetupError
+from ..common.limits import MIB
+from .digests import Digest
+from .store import KEY_BYTES, SMALL_BYTES_MAX, Entry, now, pack_keys, unpack_key
+
+VERSION = 1
+PAGE_BYTES = 8192
+_LISTED_MAX = 2000
+
+_SCHEMA = f"""
+PRAGMA page_size = {PAGE_BYTES};
+PRAGMA auto_vacuum = INCREMENTAL;
+BEGIN;
+-- `data` is NULL for a blob that has a file.
+CREATE TABLE blobs (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, data BLOB);
+-- Apart from `blobs`, so that noting a use does not write the data again.
+CREATE TABLE uses (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL, kept_until INTEGER);
+CREATE INDEX uses_by_time ON uses (used);
+CREATE INDEX uses_kept ON uses (kept_until, size) WHERE kept_until IS NOT NULL;
+-- Files that a power cut could still tear.
+CREATE TABLE unsynced (key BLOB PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE totals (blobs INTEGER NOT NULL, size INTEGER NOT NULL);
+INSERT INTO totals VALUES (0, 0);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+# Row `n.key` of the JSON array :values goes with key number `n.key` of :keys.
+_KEY = f"substr(:keys, n.key * {KEY_BYTES} + 1, {KEY_BYTES})"
+_NAMED = f"json_each(:values) AS n CROSS JOIN blobs ON blobs.key = {_KEY}"
+
+
+def _named(digests: Collection[Digest], values: Sequence[int] | None = None) -> dict[str, object]:
+    return {
+        "keys": pack_keys(digests),
+        "values": json.dumps(values) if values else f"[{'0,' * len(digests)}"[:-1] + "]",
+    }
+
+
+class Index:
+    """Any thread may read; one thread at a time may write. No method takes an empty list."""
+
+    def __init__(self, path: Path, *, fsync: bool, log_bytes: int) -> None:
+        self._path, self._fsync, self._log_bytes = path, fsync, log_bytes
+        self._local = threading.local()
+        self._connections: list[sqlite3.Connection] = []
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise SetupError(
+                    f"the blob store in {path.parent} has format {version}, "
+                    f"and this Matchyard reads up to {VERSION}: upgrade Matchyard"
+                )
+            if not version:
+                db.executescript(_SCHEMA)
+            db.execute("PRAGMA journal_mode = WAL")
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        db: sqlite3.Connection | None = getattr(self._local, "db", None)
+        if db is None:
+            db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False, timeout=30)
+            self._connections.append(db)
+            db.executescript(f"""
+                PRAGMA synchronous = {"FULL" if self._fsync else "NORMAL"};
+                PRAGMA secure_delete = OFF;
+                PRAGMA temp_store = MEMORY;
+                PRAGMA cache_size = -8192;
+                PRAGMA wal_autocheckpoint = {self._log_bytes // PAGE_BYTES};
+                PRAGMA journal_size_limit = {self._log_bytes};
+            """)
+            self._local.db = db
+        return db
+
+    def close(self) -> None:
+        for db in self._connections:
+            db.close()
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        db = self._db
+        db.execute("BEGIN IMMEDIATE")
+        try:
+            yield db
+            db.execute("COMMIT")
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+
+    def totals(self) -> tuple[int, int]:
+        blobs, size = self._db.execute("SELECT blobs, size FROM totals").fetchone()
+        return blobs, size
+
+    def present(self, digests: Sequence[Digest]) -> list[Digest]:
+        (found,) = self._db.execute(f"SELECT json_group_array(n.key) FROM {_NAMED}", _named(digests)).fetchone()
+        return [digests[number] for number in json.loads(found)]
+
+    def read(self, digests: Sequence[Digest]) -> dict[Digest, bytes]:
+        """Small blobs only."""
+        named = _named(digests)
+        numbers, joined = self._db.execute(
+            f"SELECT json_group_array(n.key), CAST(group_concat(data, '') AS BLOB) FROM {_NAMED}", named
+        ).fetchone()
+        found, start = {}, 0
+        joined = joined or b""
+        for number in json.loads(numbers):
+            digest = digests[number]
+            found[digest] = joined[start : start + digest.size]
+            start += digest.size
+        if start == len(joined):
+            return found
+        # A row is damaged, or this is an old SQLite, which stops joining at a zero byte.
+        rows = self._db.execute(f"SELECT n.key, CAST(data AS BLOB) FROM {_NAMED}", named)
+        return {digests[number]: data or b"" for number, data in rows}
+
+    def add(self, blobs: Mapping[Digest, bytes], *, unsynced: bool = False) -> list[Digest]:
+        """Returns those that were there already. A blob that has a file comes with no bytes."""
+        old = self.present(list(blobs))
+        if len(old) == len(blobs):
+            return old
+        if old:
+            skipped = set(old)
+            blobs = {digest: data for digest, data in blobs.items() if digest not in skipped}
+        spans, start = [], 1
+        for data in blobs.values():
+            spans.append(start << 24 | len(data))
+            start += len(data)
+        sizes = [digest.size for digest in blobs]
+        with self._transaction() as db:
+            (first,) = db.execute("SELECT coalesce(max(id), 0) + 1 FROM blobs").fetchone()
+            named = _named(blobs, spans) | {"first": first, "data": b"".join(blobs.values())}
+            db.execute(
+                f"""INSERT OR FAIL INTO blobs SELECT :first + n.key, {_KEY},
+                    iif(value & 0xffffff, substr(:data, value >> 24, value & 0xffffff), NULL)
+                    FROM json_each(:values) AS n""",
+                named,
+            )
+            db.execute(
+                "INSERT OR FAIL INTO uses SELECT ? + key, value, ?, NULL FROM json_each(?)",
+                (first, now(), json.dumps(sizes)),
+            )
+            if unsynced:
+                db.execute(f"INSERT OR IGNORE INTO unsynced SELECT {_KEY} FROM json_each(:values) AS n", named)
+            db.execute("UPDATE totals SET blobs = blobs + ?, size = size + ?", (len(sizes), sum(sizes)))
+        return old
+
+    def note(self, used: Mapping[Digest, int], kept_until: Mapping[Digest, int]) -> None:
+        with self._transaction() as db:
+            for column, times in (("used", used), ("kept_until", kept_until)):
+                if times:
+                    db.execute(
+                        f"""UPDATE uses SET {column} = noted.value
+                            FROM (SELECT blobs.id, n.value FROM {_NAMED} LIMIT -1) AS noted WHERE uses.id = noted.id""",
+                        _named(times, list(times.values())),
+                    )
+
+    def remove(self, used_by: Mapping[Digest, int]) -> list[Digest]:
+        """Removes each blob that was last used at or before its time."""
+        digests = list(used_by)
+        with self._transaction() as db:
+            numbers, ids = db.execute(
+                f"""SELECT json_group_array(n.key), json_group_array(blobs.id)
+                    FROM {_NAMED} CROSS JOIN uses ON uses.id = blobs.id WHERE used <= n.value""",
+                _named(digests, list(used_by.values())),
+            ).fetchone()
+            removed = [digests[number] for number in json.loads(numbers)]
+            for table in ("blobs", "uses"):
+                db.execute(f"DELETE FROM {table} WHERE id IN (SELECT value FROM json_each(?))", (ids,))
+            size = sum(digest.size for digest in removed)
+            db.execute("UPDATE totals SET blobs = blobs - ?, size = size - ?", (len(removed), size))
+        return removed
+
+    def oldest(self, after: Entry | None) -> list[Entry]:
+        used, serial = (after.used, after.serial) if after else (-1, 0)
+        (rows,) = self._db.execute(
+            f"""SELECT json_group_array(json_array(used, id, hex(key), coalesce(kept_until, 0) > ?))
+                FROM (SELECT * FROM uses WHERE (used, id) > (?, ?) ORDER BY used, id LIMIT {_LISTED_MAX})
+                CROSS JOIN blobs USING (id)""",
+            (now(), used, serial),
+        ).fetchone()
+        return [
+            Entry(unpack_key(bytes.fromhex(key)), used, serial, bool(kept))
+            for used, serial, key, kept in sorted(json.loads(rows))
+        ]
+
+    def kept_bytes(self) -> int:
+        return int(self._db.execute("SELECT total(size) FROM uses WHERE kept_until > ?", (now(),)).fetchone()[0])
+
+    def unsynced(self) -> list[Digest]:
+        return [unpack_key(key) for (key,) in self._db.execute("SELECT key FROM unsynced")]
+
+    def mark_synced(self, digests: Collection[Digest]) -> None:
+        self._db.execute(
+            f"DELETE FROM unsynced WHERE key IN (SELECT {_KEY} FROM json_each(:values) AS n)", _named(digests)
+        )
+
+    def checkpoint(self) -> None:
+        """Done beside the writer, this leaves it little to wait for when the log reaches its limit."""
+        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def shrink(self) -> None:
+        """Gives some free pages back to the file system, if there are more than new blobs will soon fill."""
+        (free,) = self._db.execute("PRAGMA freelist_count").fetchone()
+        if free * PAGE_BYTES > max(self._log_bytes, 8 * SMALL_BYTES_MAX):
+            self._db.executescript(f"PRAGMA incremental_vacuum({min(self._log_bytes, 16 * MIB) // PAGE_BYTES})")
+
+    def faults(self) -> list[str]:
+        """What is wrong with the database's own structure."""
+        return [line for (line,) in self._db.execute("PRAGMA integrity_check(5)") if line != "ok"]

@@ -1,0 +1,70 @@
+"""Large blobs at rest, a file each. Every method blocks."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from ..common.errors import BadRequest
+from .digests import FUNCTION_NAMES, Digest, new_hasher
+from .store import CHUNK_BYTES
+
+SHARDS = [f"{number:02x}" for number in range(256)]
+
+
+def sync_path(path: str | Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+
+    def path(self, digest: Digest) -> str:
+        return f"{self._folder}/{digest.hash[:2]}/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}"
+
+    def place(self, digest: Digest, source: Path, *, fsync: bool) -> None:
+        target = Path(self.path(digest))
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True)
+            if fsync:
+                sync_path(self._folder)
+        source.replace(target)
+        if fsync:
+            sync_path(target.parent)
+
+    def remove(self, digest: Digest) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path(digest))
+
+    def has(self, digest: Digest) -> bool:
+        try:
+            return os.stat(self.path(digest)).st_size == digest.size
+        except FileNotFoundError:
+            return False
+
+    def read(self, digest: Digest) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), open(self.path(digest), "rb") as file:
+            if len(data := file.read(digest.size + 1)) == digest.size:
+                return data
+        return None
+
+    def is_intact(self, digest: Digest) -> bool:
+        hasher = new_hasher(digest.function)
+        with contextlib.suppress(FileNotFoundError), open(self.path(digest), "rb", buffering=0) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                hasher.update(chunk)
+        return hasher.hexdigest() == digest.hash
+
+    def listed(self, shard: str) -> list[Digest]:
+        digests = []
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(self._folder / shard):
+                with contextlib.suppress(BadRequest):
+                    digests.append(Digest.parse(name.replace("-", "/")))
+        return digests

@@ -1,0 +1,54 @@
+"""A blob on its way in, hashed as it comes."""
+
+import contextlib
+import io
+import uuid
+from pathlib import Path
+
+from ..common.errors import BadRequest
+from .digests import Digest, new_hasher
+from .store import SMALL_BYTES_MAX, Store, disk_errors
+
+
+def mismatch(claimed: Digest, actual: Digest) -> BadRequest:
+    return BadRequest(f"the data sent as {claimed} has the digest {actual}")
+
+
+class Spool:
+    """In memory if the blob is small, else in a file of its own. `write` and `discard` block."""
+
+    def __init__(self, digest: Digest, folder: Path) -> None:
+        self.digest = digest
+        self.size = 0
+        self._hasher = new_hasher(digest.function)
+        self._path = folder / uuid.uuid4().hex
+        self._memory = io.BytesIO() if digest.size <= SMALL_BYTES_MAX else None
+
+    def write(self, data: bytes) -> None:
+        if self.size + len(data) > self.digest.size:
+            raise BadRequest(f"more data was sent than the size of {self.digest}")
+        if self._memory:
+            self._memory.write(data)
+        else:
+            # Opened each time, so that uploads which wait to be resumed hold no descriptors.
+            with disk_errors(), self._path.open("ab") as file:
+                file.write(data)
+        self._hasher.update(data)
+        self.size += len(data)
+
+    def verify(self) -> None:
+        actual = Digest(self._hasher.hexdigest(), self.size, self.digest.function)
+        if actual != self.digest:
+            raise mismatch(self.digest, actual)
+
+    async def put_into(self, store: Store) -> None:
+        """Only after `verify`."""
+        if self._memory:
+            await store.put({self.digest: self._memory.getvalue()})
+        else:
+            await store.put_file(self.digest, self._path)
+
+    def discard(self) -> None:
+        if not self._memory:
+            with contextlib.suppress(OSError):
+                self._path.unlink()

@@ -1,0 +1,145 @@
+"""The storage services on a real gRPC server in the test's own process, and a plain client for them."""
+
+import asyncio
+import contextlib
+import random
+import uuid
+
+import grpc
+import pytest
+
+from matchyard.protos import bytestream_pb2 as bs_pb
+from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.protos.methods import methods_of
+from matchyard.scheduler.content import open_content
+from matchyard.scheduler.services.blobs import BlobsService
+from matchyard.scheduler.services.bytestream import ByteStreamService
+from matchyard.scheduler.services.capabilities import CapabilitiesService
+from matchyard.scheduler.services.cas import CasService
+from matchyard.scheduler.services.rpc import add_service
+from matchyard.storage.digests import SHA256, Digest
+from matchyard.storage.resources import read_name, write_name
+
+KIB, MIB = 1 << 10, 1 << 20
+SERVICES = (CasService, ByteStreamService, BlobsService, CapabilitiesService)
+
+
+def noise(size, seed=0):
+    return random.Random(f"{size} {seed}").randbytes(size)
+
+
+@contextlib.contextmanager
+def refused(code, text=""):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        yield
+    assert caught.value.code().name == code, caught.value.details()
+    assert text in caught.value.details()
+
+
+def messages(name, data, offset=0, chunk=256 * KIB, finish=True):
+    starts = range(0, max(len(data), 1), chunk)
+    return [
+        bs_pb.WriteRequest(
+            resource_name="" if start else name,
+            write_offset=offset + start,
+            data=data[start : start + chunk],
+            finish_write=finish and start == starts[-1],
+        )
+        for start in starts
+    ]
+
+
+def upload_name(digest, compressed=False):
+    return write_name("", digest, str(uuid.uuid4()), compressed)
+
+
+class Cas:
+    """Has each RPC as an attribute. Like a default client, it takes replies of up to 4 MiB."""
+
+    def __init__(self, channel, content=None):
+        self.content = content
+        for service in SERVICES:
+            for method in methods_of(service.DESCRIPTOR):
+                kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
+                call = getattr(channel, kind)(method.path, method.request.SerializeToString, method.response.FromString)
+                setattr(self, method.name, call)
+
+    async def write(self, requests, **options):
+        call = self.Write(**options)
+        # The server may answer before it has read everything.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            for request in requests:
+                await call.write(request)
+            await call.done_writing()
+        return (await call).committed_size
+
+    async def put(self, data, function=SHA256):
+        digest = Digest.of(data, function)
+        assert await self.write(messages(upload_name(digest), data)) == len(data)
+        return digest
+
+    async def read(self, name, offset=0, limit=0):
+        name = read_name("", name) if isinstance(name, Digest) else name
+        request = bs_pb.ReadRequest(resource_name=name, read_offset=offset, read_limit=limit)
+        return b"".join([reply.data async for reply in self.Read(request)])
+
+    async def status(self, name):
+        reply = await self.QueryWriteStatus(bs_pb.QueryWriteStatusRequest(resource_name=name))
+        return reply.committed_size, reply.complete
+
+    async def missing(self, *digests):
+        function = digests[0].function
+        request = re_pb.FindMissingBlobsRequest(blob_digests=[d.to_proto() for d in digests], digest_function=function)
+        return [Digest.from_proto(d, function) for d in (await self.FindMissingBlobs(request)).missing_blob_digests]
+
+    async def put_batch(self, *blobs, function=SHA256):
+        request = re_pb.BatchUpdateBlobsRequest(digest_function=function)
+        digests = [Digest.of(data, function) for data in blobs]
+        for digest, data in zip(digests, blobs, strict=True):
+            request.requests.add(digest=digest.to_proto(), data=data)
+        replies = (await self.BatchUpdateBlobs(request)).responses
+        assert [(reply.digest.hash, reply.status.code) for reply in replies] == [(d.hash, 0) for d in digests]
+        return digests
+
+    async def read_batch(self, *digests, **fields):
+        request = re_pb.BatchReadBlobsRequest(
+            digests=[d.to_proto() for d in digests], digest_function=digests[0].function, **fields
+        )
+        return list((await self.BatchReadBlobs(request)).responses)
+
+
+def connect(address):
+    return grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+
+
+@contextlib.asynccontextmanager
+async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **where):
+    async with open_content(folder, max_bytes=max_bytes, fsync=fsync, **where) as content:
+        if evicting:
+            content.start_evicting()
+        server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 * MIB)])
+        for service in (CasService(content), ByteStreamService(content), BlobsService(content), CapabilitiesService()):
+            add_service(server, service)
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        try:
+            async with connect(f"127.0.0.1:{port}") as channel:
+                yield Cas(channel, content)
+        finally:
+            await server.stop(None)
+
+
+def directory(files=(), directories=()):
+    """A Directory's bytes, from (name, digest) pairs."""
+    message = re_pb.Directory()
+    for name, digest in files:
+        message.files.add(name=name, digest=digest.to_proto())
+    for name, digest in directories:
+        message.directories.add(name=name, digest=digest.to_proto())
+    return message.SerializeToString()
+
+
+async def action_on(content, root, salt=b""):
+    command = await content.write(re_pb.Command(arguments=["true"]).SerializeToString(), root.function)
+    action = re_pb.Action(command_digest=command.to_proto(), input_root_digest=root.to_proto(), salt=salt)
+    return await content.open_action(await content.write(action.SerializeToString(), root.function))
