@@ -1,0 +1,58 @@
+"""Lets a sandbox that has no network reach the host's adb server, through a socket file."""
+
+import contextlib
+import os
+import socket
+import threading
+
+from .disk import WorkDir
+
+_DEFAULT_PORT = "5037"
+
+
+class AdbRelay:
+    """Listens from the first time that it is asked for."""
+
+    def __init__(self, work_dir: WorkDir) -> None:
+        self._folder = work_dir.run
+        self._lock = threading.Lock()
+        self._listener: socket.socket | None = None
+
+    def socket_path(self) -> bytes:
+        with self._lock:
+            if self._listener is None:
+                listener = socket.socket(socket.AF_UNIX)
+                folder = os.open(self._folder, os.O_RDONLY)
+                try:
+                    # A socket's address is too short for many a work folder's path.
+                    listener.bind(f"/proc/self/fd/{folder}/adb")
+                finally:
+                    os.close(folder)
+                listener.listen()
+                self._listener = listener
+                threading.Thread(target=_accept, args=(listener,), name="adb", daemon=True).start()
+        return os.fsencode(self._folder / "adb")
+
+
+def _accept(listener: socket.socket) -> None:
+    while True:
+        with contextlib.suppress(OSError, RuntimeError):
+            threading.Thread(target=_relay, args=(listener.accept()[0],), daemon=True).start()
+
+
+def _relay(client: socket.socket) -> None:
+    with contextlib.suppress(OSError, ValueError, RuntimeError), client:
+        port = int(os.environ.get("ANDROID_ADB_SERVER_PORT", _DEFAULT_PORT))
+        with socket.create_connection(("127.0.0.1", port)) as server:
+            upstream = threading.Thread(target=_pour, args=(client, server), daemon=True)
+            upstream.start()
+            _pour(server, client)
+            upstream.join()
+
+
+def _pour(source: socket.socket, target: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while data := source.recv(1 << 16):
+            target.sendall(data)
+    with contextlib.suppress(OSError):
+        target.shutdown(socket.SHUT_WR)

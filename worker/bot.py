@@ -1,0 +1,137 @@
+"""Puts a bot together and runs it until it is told to stop."""
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ..client.connection import Connection
+from ..common.text import count
+from ..protos import bots_pb2, dialect
+from ..storage.digests import FUNCTIONS_BY_NAME
+from .devices import Devices
+from .disk import WorkDir
+from .host import host_properties
+from .live_logs import LiveLogs
+from .plan import read_secret
+from .probes import check_pairs
+from .processes import HookFailed, kill_hooks, run_hook
+from .runner import Runner
+from .session import Description, Session
+from .settings import Pairs, Settings
+from .task import Task
+
+log = logging.getLogger(__name__)
+
+# Short, because the runner tries again, and between tries it notices a cancellation.
+_TRANSFER_PATIENCE_SECONDS = 2.0
+_FILES_PER_SLOT = 8
+
+
+class Bot:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._host = host_properties(settings)
+        self._complaint = ""
+        self._closing = threading.Event()
+        check_pairs(self._host)
+        for name, path in settings.secrets.items():
+            read_secret(name, path)
+
+    def run(self, *, exit_with_stdin: bool = False) -> None:
+        """On the main thread, whose signals it takes over."""
+        settings = self._settings
+        os.umask(0o022)
+        _allow_open_files(256 + _FILES_PER_SLOT * settings.slots)
+        with contextlib.ExitStack() as stack:
+            connection = stack.enter_context(Connection(settings.remote, patience_seconds=_TRANSFER_PATIENCE_SECONDS))
+            cas = connection
+            if settings.remote_cas:
+                cas = stack.enter_context(Connection(settings.remote_cas, patience_seconds=_TRANSFER_PATIENCE_SECONDS))
+            work_dir = stack.enter_context(contextlib.closing(WorkDir(settings.work_dir)))
+            stack.callback(kill_hooks)
+            stack.callback(self._closing.set)
+            self._session = session = Session(settings, connection)
+            self._devices = Devices(settings, len(self._host), session.describe_again)
+            runner = Runner(settings, work_dir, cas, self._devices, LiveLogs(connection))
+            stack.callback(runner.close)
+            slots = stack.enter_context(ThreadPoolExecutor(settings.slots, "slot"))
+            self._start_watching()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: session.leave())
+            if exit_with_stdin:
+                threading.Thread(target=self._leave_with_stdin, name="stdin", daemon=True).start()
+
+            def start(task: Task) -> None:
+                slots.submit(runner.run, task).add_done_callback(session.wake)
+
+            how = "running nothing (--dummy)" if settings.dummy else f"sandbox {runner.sandboxes.default.name}"
+            log.info("starting with %s, %s", count(settings.slots, "slot"), how)
+            session.run(self._describe, start)
+
+    def _start_watching(self) -> None:
+        settings = self._settings
+        if settings.health_command:
+            self._check_health()
+            self._every(settings.health_period, self._check_health)
+        if settings.device_probes:
+            self._every(settings.probe_period, self._devices.probe)
+        if settings.before_lease or settings.after_lease:
+            self._every(min(settings.recovery_period, settings.probe_period), self._devices.recover)
+
+    def _every(self, seconds: float, chore: Callable[[], None]) -> None:
+        def repeat() -> None:
+            while not self._closing.wait(seconds):
+                try:
+                    chore()
+                except OSError as error:
+                    log.warning("%s", error)
+
+        threading.Thread(target=repeat, name=chore.__name__, daemon=True).start()
+
+    def _check_health(self) -> None:
+        settings, complaint = self._settings, ""
+        try:
+            run_hook(settings.health_command, settings.hook_timeout, {"MATCHYARD_BOT_ID": settings.id})
+        except HookFailed as error:
+            complaint = f"health command {error}"
+        if complaint != self._complaint and not self._closing.is_set():
+            if complaint:
+                log.warning("taking no work: the %s", complaint)
+            else:
+                log.info("healthy again")
+            self._complaint = complaint
+            self._session.describe_again()
+
+    def _leave_with_stdin(self) -> None:
+        with contextlib.suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        self._session.leave(at_once=True)
+
+    def _describe(self) -> Description:
+        def device(handle: str, pairs: Pairs) -> bots_pb2.Device:
+            properties = [bots_pb2.Device.Property(key=key, value=value) for key, value in pairs]
+            return bots_pb2.Device(handle=handle, properties=properties)
+
+        complaint = self._complaint
+        configs = [(dialect.CAPACITY, str(self._settings.slots)), (dialect.HOLD_WHILE_BUSY, "true")]
+        configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTIONS_BY_NAME]
+        configs += [(dialect.UNHEALTHY_REASON, complaint)] if complaint else []
+        worker = bots_pb2.Worker(
+            devices=[device(self._settings.id, self._host), *(device(*d) for d in self._devices.reported().items())],
+            configs=[bots_pb2.Worker.Config(key=key, value=value) for key, value in configs],
+        )
+        return Description(worker, complaint)
+
+
+def _allow_open_files(wanted: int) -> None:
+    """Only as far as needed, since actions inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,0 +1,160 @@
+"""Blobs on the bot's disk. No action is ever given one of these files, only a copy."""
+
+import contextlib
+import itertools
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..common.limits import MIB
+from ..storage.digests import FUNCTION_NAMES, FUNCTIONS_BY_NAME, Digest, new_hasher
+from . import disk
+
+# Bounds the index's memory, at about 350 bytes each.
+BLOBS_MAX = 500_000
+
+_NAME = re.compile(rb"(sha256|blake3)-([0-9a-f]{64})-([0-9]{1,18})")
+_UNVERIFIED = 0
+
+
+class Cache:
+    """Least recently used goes first. Thread-safe.
+
+    A file is hashed before it is used if its ctime is not the one that we last saw, which covers
+    all that an earlier run left. Others may `reserve` up to half of the room for files of their own.
+    """
+
+    def __init__(self, folder: Path, bytes_max: int) -> None:
+        self._folder = os.fsencode(folder)
+        self._bytes_max = bytes_max
+        self._lock = threading.Lock()
+        self._ctimes: OrderedDict[Digest, int] = OrderedDict()
+        self._bytes = self._reserved = 0
+        self._downloads: dict[Digest, threading.Event] = {}
+        self._numbers = itertools.count()
+        self._load()
+
+    def _load(self) -> None:
+        found = []
+        for entry in os.scandir(self._folder):
+            status = entry.stat(follow_symlinks=False)
+            if (match := _NAME.fullmatch(entry.name)) and status.st_size == int(match[3]):
+                digest = Digest(match[2].decode(), status.st_size, FUNCTIONS_BY_NAME[match[1].decode()])
+                found.append((max(status.st_atime_ns, status.st_ctime_ns), digest))
+            else:
+                disk.remove(entry.path)
+        for _, digest in sorted(found):
+            self._ctimes[digest] = _UNVERIFIED
+            self._bytes += disk.footprint(digest.size)
+        self._evict(self._bytes_max)
+
+    def _path(self, digest: Digest) -> bytes:
+        return self._folder + f"/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}".encode()
+
+    def open(self, digest: Digest) -> int | None:
+        """A descriptor for the caller to close. It stays good if the blob is evicted."""
+        with self._lock:
+            if (ctime := self._ctimes.get(digest)) is None:
+                return None
+            self._ctimes.move_to_end(digest)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            descriptor = os.open(self._path(digest), os.O_RDONLY | os.O_NONBLOCK)
+            stack.callback(os.close, descriptor)
+            status = os.fstat(descriptor)
+            if status.st_size == digest.size and (status.st_ctime_ns == ctime or self._verify(digest, descriptor)):
+                stack.pop_all()
+                return descriptor
+        with self._lock:
+            self._drop(digest)
+        return None
+
+    def _verify(self, digest: Digest, descriptor: int) -> bool:
+        ctime = os.fstat(descriptor).st_ctime_ns
+        hasher = new_hasher(digest.function)
+        while chunk := os.read(descriptor, MIB):
+            hasher.update(chunk)
+        if hasher.hexdigest() != digest.hash:
+            return False
+        with self._lock:
+            if digest in self._ctimes:
+                self._ctimes[digest] = ctime
+        return True
+
+    def wants(self, digest: Digest) -> bool:
+        """One blob may not push out more than half of the others."""
+        return 0 < disk.footprint(digest.size) <= self._bytes_max // 2 and digest not in self._ctimes
+
+    def add(self, digest: Digest, source: int) -> None:
+        """Keeps a copy of an open file, if there is room."""
+        if not self.wants(digest):
+            return
+        path = b"%s/new-%d" % (self._folder, next(self._numbers))
+        try:
+            target = disk.create(path)
+            try:
+                disk.copy(source, target, digest.size)
+            finally:
+                os.close(target)
+        except OSError:
+            disk.remove(path)
+        else:
+            if not self.adopt(digest, path):
+                disk.remove(path)
+
+    def adopt(self, digest: Digest, path: bytes) -> bool:
+        """Moves in a file that nothing else will write to, if there is room."""
+        with self._lock:
+            if not self.wants(digest):
+                return False
+            try:
+                os.rename(path, kept := self._path(digest))
+                self._ctimes[digest] = os.lstat(kept).st_ctime_ns
+            except OSError:
+                return False
+            self._bytes += disk.footprint(digest.size)
+            self._evict(self._bytes_max)
+        return True
+
+    @contextlib.contextmanager
+    def downloading(self, digests: Iterable[Digest]) -> Iterator[dict[Digest, threading.Event]]:
+        """Claims blobs for this thread to download. Yields those that another has claimed, with when it is done."""
+        done = threading.Event()
+        with self._lock:
+            claims = {digest: self._downloads.setdefault(digest, done) for digest in digests if self.wants(digest)}
+        try:
+            yield {digest: event for digest, event in claims.items() if event is not done}
+        finally:
+            with self._lock:
+                for digest, event in claims.items():
+                    if event is done:
+                        del self._downloads[digest]
+            done.set()
+
+    def reserve(self, size: int) -> bool:
+        with self._lock:
+            if self._reserved + size > self._bytes_max // 2:
+                return False
+            self._reserved += size
+            self._evict(self._bytes_max)
+        return True
+
+    def release(self, size: int) -> None:
+        with self._lock:
+            self._reserved -= size
+
+    def halve(self) -> None:
+        """For when the disk fills up before the cache does."""
+        with self._lock:
+            self._evict(self._reserved + self._bytes // 2)
+
+    def _evict(self, bytes_max: int) -> None:
+        while self._ctimes and (self._bytes + self._reserved > bytes_max or len(self._ctimes) > BLOBS_MAX):
+            self._drop(next(iter(self._ctimes)))
+
+    def _drop(self, digest: Digest) -> None:
+        if self._ctimes.pop(digest, None) is not None:
+            self._bytes -= disk.footprint(digest.size)
+            disk.remove(self._path(digest))

@@ -1,0 +1,144 @@
+"""The bot's work folder, and the file operations that everything in it needs."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import stat
+import uuid
+from pathlib import Path
+
+from ..client.blobs import local_errors
+from ..common.errors import SetupError
+from ..common.limits import GIB, MIB
+from .processes import kill_strays
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_MARKER = "matchyard-bot"
+# Far enough under every system's limit on a path that one more name always fits.
+_PATH_BYTES_MAX = 700
+_BLOCK_BYTES = 4096
+
+# Any write, chmod, link or rename moves a file's ctime, and no program can set it back.
+Stamp = tuple[int, int, int]
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_ctime_ns, status.st_ino, status.st_size
+
+
+def footprint(size: int) -> int:
+    """What a file of this size takes of a disk."""
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+class WorkDir:
+    """Held by one bot at a time. `cache` lasts from run to run; `run` does not."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.realpath(path))
+        self.cache, self.run = self.path / "cache", self.path / "run"
+        with local_errors("use the work folder", path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._claim()
+            if self.run.exists():
+                if killed := kill_strays([self.run]):
+                    log.warning("killed %d of an earlier run's processes", killed)
+                remove(os.fsencode(self.run))
+            for folder in (self.cache, self.run):
+                folder.mkdir(mode=0o700, exist_ok=True)
+
+    def _claim(self) -> None:
+        marker = self.path / _MARKER
+        if not marker.exists() and (self.cache.exists() or self.run.exists()):
+            raise SetupError(f"{self.path} has a 'cache' or 'run' that no bot made: name another --work-dir")
+        self._lock = marker.open("a+b", buffering=0)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another bot is using {self.path}: give this one its own --id or --work-dir") from None
+        self._lock.seek(0)
+        if not (found := self._lock.read(100).strip()):
+            self._lock.write(b"%d\n" % FORMAT)
+        elif found != b"%d" % FORMAT:
+            raise SetupError(f"a newer Matchyard made {self.path}: upgrade, or name another --work-dir")
+
+    def new_path(self) -> bytes:
+        """A name in `run` that no other action, of this run or an earlier one, has had."""
+        return os.fsencode(self.run / uuid.uuid4().hex[:12])
+
+    def close(self) -> None:
+        remove(os.fsencode(self.run))
+        self._lock.close()
+
+
+def remove(path: bytes) -> bool:
+    """Deletes whatever is there, however deep or unreadable, and follows no link. Never raises."""
+    try:
+        status = os.lstat(path)
+        if stat.S_ISDIR(status.st_mode):
+            _remove_folder(path, os.lstat(os.path.dirname(path)).st_dev)
+        else:
+            os.unlink(path)
+    except OSError as error:
+        if os.path.lexists(path):
+            log.warning("cannot remove %s: %s", os.fsdecode(error.filename or path), error.strerror)
+            return False
+    return True
+
+
+def _remove_folder(top: bytes, device: int) -> None:
+    folders = [top]
+    for index, folder in enumerate(folders):
+        status = os.lstat(folder)
+        if status.st_dev != device and os.path.ismount(folder):
+            raise OSError(errno.EBUSY, "something is mounted there", folder)
+        if status.st_mode & 0o700 != 0o700:
+            os.chmod(folder, 0o700)
+        if index and len(folder) > _PATH_BYTES_MAX:
+            folders[index] = top + b"/" + uuid.uuid4().hex.encode()
+            os.rename(folder, folders[index])
+        with os.scandir(folders[index]) as entries:
+            for entry in list(entries):
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    os.unlink(entry.path)
+    for folder in reversed(folders):
+        os.rmdir(folder)
+
+
+def create(path: bytes, mode: int = 0o600) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, data[written:])
+
+
+def write_file(path: bytes, data: bytes) -> None:
+    descriptor = create(path)
+    try:
+        write_all(descriptor, data)
+    finally:
+        os.close(descriptor)
+
+
+def copy(source: int, target: int, size: int) -> None:
+    """From the start of `source`. File systems that can share blocks between files do."""
+    offset = 0
+    if hasattr(os, "copy_file_range"):
+        # Whatever is wrong beyond a lack of support, the plain way meets it too.
+        with contextlib.suppress(OSError):
+            while offset < size and (copied := os.copy_file_range(source, target, min(size - offset, GIB), offset)):
+                offset += copied
+    while offset < size:
+        if not (data := os.pread(source, min(size - offset, MIB), offset)):
+            raise OSError(errno.EIO, "a file became shorter while it was being copied")
+        write_all(target, data)
+        offset += len(data)

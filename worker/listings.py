@@ -1,0 +1,160 @@
+"""An input tree's Directory messages: fetched, checked against the limits, and remembered in parsed form."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..client.blobs import Blobs
+from ..common.errors import BadRequest
+from ..common.limits import BLOB_BYTES_MAX, GIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ..common.text import clip
+from ..protos import remote_execution_pb2 as re_pb
+from ..storage.digests import Digest, Function
+from ..storage.trees import parse_directory
+from .disk import footprint
+
+ENTRIES_REMEMBERED_MAX = 200_000
+# The Directory messages of one level are in memory together.
+LEVEL_BYTES_MAX = 512 * MIB
+
+
+class File(NamedTuple):
+    digest: Digest
+    mode: int
+    mtime_ns: int | None
+
+
+class Listing(NamedTuple):
+    files: dict[bytes, File]
+    links: dict[bytes, bytes]
+    folders: dict[bytes, Digest]
+    disk_bytes: int
+
+    @property
+    def entries(self) -> int:
+        return len(self.files) + len(self.links) + len(self.folders)
+
+
+class Inputs(NamedTuple):
+    root: Digest
+    listings: dict[Digest, Listing]
+    # Once expanded.
+    entries: int
+    disk_bytes: int
+
+
+def _file(node: re_pb.FileNode, function: Function) -> File:
+    digest = Digest.from_proto(node.digest, function)
+    if digest.size > BLOB_BYTES_MAX:
+        raise BadRequest(f"input '{clip(node.name)}' is over the limit of {BLOB_BYTES_MAX // GIB} GiB for one file")
+    mode, mtime_ns = 0o755 if node.is_executable else 0o644, None
+    if node.HasField("node_properties"):
+        properties = node.node_properties
+        if properties.HasField("unix_mode"):
+            mode = properties.unix_mode.value & 0o777
+        if properties.HasField("mtime"):
+            mtime_ns = properties.mtime.seconds * 10**9 + properties.mtime.nanos
+    return File(digest, mode, mtime_ns)
+
+
+def _parse(data: bytes, path: str, function: Function) -> Listing:
+    directory = parse_directory(data, path)
+    for link in directory.symlinks:
+        if not link.target or "\0" in link.target:
+            raise BadRequest(f"input symlink '{clip(_join(path, link.name))}' has no usable target")
+    files = {node.name.encode(): _file(node, function) for node in directory.files}
+    return Listing(
+        files,
+        {node.name.encode(): node.target.encode() for node in directory.symlinks},
+        {node.name.encode(): Digest.from_proto(node.digest, function) for node in directory.directories},
+        footprint(1) + sum(footprint(file.digest.size) for file in files.values()),
+    )
+
+
+def _join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def _too_deep() -> BadRequest:
+    return BadRequest(f"the input tree nests more than {TREE_DEPTH_MAX} folders deep")
+
+
+def _too_many() -> BadRequest:
+    return BadRequest(f"the input tree has more than {TREE_ENTRIES_MAX:,} files and folders")
+
+
+class Listings:
+    """Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: OrderedDict[Digest, Listing] = OrderedDict()
+        self._entries = 0
+
+    def fetch(self, blobs: Blobs, root: Digest, also: Sequence[Digest]) -> tuple[Inputs, dict[Digest, bytes]]:
+        """One round trip for each level that has something new. The blobs in `also` travel with the first."""
+        listings: dict[Digest, Listing] = {}
+        others: dict[Digest, bytes] = {}
+        unknown = self._descend({root: ""}, listings)
+        for _ in range(TREE_DEPTH_MAX + 2):
+            if not (unknown or also):
+                return Inputs(root, listings, *_measure(root, listings, {}, 0)[:2]), others
+            if sum(digest.size for digest in unknown) > LEVEL_BYTES_MAX:
+                raise BadRequest(f"the input tree's Directory messages are over {LEVEL_BYTES_MAX // MIB} MiB")
+            found = blobs.read_many([*also, *unknown])
+            others |= {digest: found[digest] for digest in also}
+            fresh = {digest: _parse(found[digest], path, digest.function) for digest, path in unknown.items()}
+            unknown, also = self._descend(unknown, listings, fresh), ()
+            self._remember(fresh)
+            if sum(listing.entries for listing in listings.values()) > TREE_ENTRIES_MAX:
+                raise _too_many()
+        raise _too_deep()
+
+    def _descend(
+        self, paths: dict[Digest, str], listings: dict[Digest, Listing], fresh: dict[Digest, Listing] | None = None
+    ) -> dict[Digest, str]:
+        """Adds to `listings` all that is known at or below `paths`. Returns where it had to stop."""
+        unknown: dict[Digest, str] = {}
+        pending = list(paths.items())
+        with self._lock:
+            while pending:
+                digest, path = pending.pop()
+                if digest in listings:
+                    continue
+                if listing := self._known.get(digest):
+                    self._known.move_to_end(digest)
+                elif not (listing := (fresh or {}).get(digest)):
+                    unknown[digest] = path
+                    continue
+                listings[digest] = listing
+                pending += [(child, _join(path, name.decode())) for name, child in listing.folders.items()]
+        return unknown
+
+    def _remember(self, fresh: dict[Digest, Listing]) -> None:
+        with self._lock:
+            for digest, listing in fresh.items():
+                if self._known.setdefault(digest, listing) is listing:
+                    self._entries += listing.entries + 2
+            while self._entries > ENTRIES_REMEMBERED_MAX:
+                self._entries -= self._known.popitem(last=False)[1].entries + 2
+
+
+def _measure(
+    digest: Digest, listings: dict[Digest, Listing], measured: dict[Digest, tuple[int, int, int]], depth: int
+) -> tuple[int, int, int]:
+    """Entries, bytes and height once expanded, without expanding: a few shared Directories can stand for billions."""
+    if depth > TREE_DEPTH_MAX:
+        raise _too_deep()
+    if digest not in measured:
+        listing = listings[digest]
+        entries, size, height = listing.entries, listing.disk_bytes, 0
+        for child in listing.folders.values():
+            below = _measure(child, listings, measured, depth + 1)
+            entries, size, height = entries + below[0], size + below[1], max(height, below[2] + 1)
+        if entries > TREE_ENTRIES_MAX:
+            raise _too_many()
+        measured[digest] = entries, size, height
+    if depth + measured[digest][2] > TREE_DEPTH_MAX:
+        raise _too_deep()
+    return measured[digest]

@@ -1,0 +1,88 @@
+"""Sends the server what running commands have printed. It only reads their files, so it never slows them."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..client.connection import Connection
+from ..common.errors import MatchyardError, NotFound, Unimplemented
+from ..common.limits import LOG_CHUNK_BYTES_MAX
+from ..protos import jobs_pb2, reports_pb2
+from .task import Task
+
+# Most actions end sooner, and cost no call at all.
+QUIET_SECONDS = 0.3
+PERIOD_SECONDS = 0.15
+_CALL_TIMEOUT_SECONDS = 10.0
+_LOGS = reports_pb2.DESCRIPTOR.services_by_name["Logs"]
+
+
+@dataclass(eq=False)
+class _Tail:
+    task: Task
+    stream: "jobs_pb2.LogStream.ValueType"
+    path: bytes
+    due: float
+    offset: int = 0
+
+
+class LiveLogs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._tails: set[_Tail] = set()
+        self._wanted = threading.Event()
+        threading.Thread(target=self._run, name="live-logs", daemon=True).start()
+
+    @contextlib.contextmanager
+    def following(self, task: Task, stdout: bytes, stderr: bytes) -> Iterator[None]:
+        due = time.monotonic() + QUIET_SECONDS
+        tails = {_Tail(task, jobs_pb2.STDOUT, stdout, due), _Tail(task, jobs_pb2.STDERR, stderr, due)}
+        self._tails |= tails
+        self._wanted.set()
+        try:
+            yield
+        finally:
+            self._tails -= tails
+
+    def _run(self) -> None:
+        # A server that is not ours has no such service; a ValueError is grpc's word for a closed channel.
+        with contextlib.suppress(Unimplemented, ValueError):
+            while True:
+                self._wanted.wait()
+                self._wanted.clear()
+                time.sleep(PERIOD_SECONDS)
+                for tail in self._tails.copy():
+                    if tail.due <= time.monotonic():
+                        self._send(tail)
+                if self._tails:
+                    self._wanted.set()
+
+    def _send(self, tail: _Tail) -> None:
+        try:
+            if os.stat(tail.path).st_size <= tail.offset:
+                return
+            with open(tail.path, "rb") as file:
+                data = os.pread(file.fileno(), LOG_CHUNK_BYTES_MAX, tail.offset)
+            request = reports_pb2.AppendLogRequest(
+                session_name=tail.task.session_name,
+                lease_id=tail.task.id,
+                stream=tail.stream,
+                offset=tail.offset,
+                data=data,
+            )
+            with self._connection.translating():
+                append = self._connection.method(_LOGS, "AppendLog")
+                reply = append(request, metadata=self._connection.metadata, timeout=_CALL_TIMEOUT_SECONDS)
+        except Unimplemented:
+            raise
+        except NotFound:
+            self._tails.discard(tail)
+        except (OSError, MatchyardError):
+            tail.due = time.monotonic() + 1
+        else:
+            tail.offset = reply.size
+            if reply.full:
+                self._tails.discard(tail)

@@ -1,0 +1,221 @@
+"""What an action asks to have back: checked before it runs, and collected after."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..client.blobs import CHUNK_BYTES, Source
+from ..common.errors import BadRequest, NotReady
+from ..common.limits import BLOB_BYTES_MAX, KIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ..common.text import clip
+from ..common.units import format_size
+from ..protos import remote_execution_pb2 as re_pb
+from ..storage.digests import EMPTY, Digest, Function, new_hasher
+from .cache import Cache
+from .paths import Escape, Parts, View, normalize, shown
+
+NODE_PROPERTIES = ("mtime", "unix_mode")
+# Small files are read once, and held until they are uploaded.
+HELD_FILE_BYTES_MAX = 64 * KIB
+HELD_BYTES_MAX = 8 * MIB
+
+ANY, FILE, FOLDER = "output", "output file", "output directory"
+
+
+class Output(NamedTuple):
+    path: str  # As it was asked for.
+    parts: Parts
+    kind: str
+
+
+def declared_outputs(command: re_pb.Command, working_directory: Parts) -> list[Output]:
+    for name in command.output_node_properties:
+        if name not in NODE_PROPERTIES:
+            raise BadRequest(f"the output node property '{clip(name)}' is not supported: use mtime or unix_mode")
+    kinds = dict.fromkeys(command.output_paths, ANY) or (
+        dict.fromkeys(command.output_files, FILE) | dict.fromkeys(command.output_directories, FOLDER)
+    )
+    return [Output(path, normalize(working_directory, path, kind), kind) for path, kind in kinds.items()]
+
+
+def make_folder(view: View, parts: Parts, what: str) -> bytes:
+    try:
+        path = view.resolve(parts)
+        if not os.path.isdir(path):
+            if len(parts) > TREE_DEPTH_MAX:
+                raise BadRequest(f"{what} is more than {TREE_DEPTH_MAX} folders deep")
+            os.makedirs(path, 0o755)
+    except Escape:
+        raise BadRequest(f"{what} '{shown(b'/'.join(parts))}' leads out of the input root by a symlink") from None
+    except (FileExistsError, NotADirectoryError):
+        raise BadRequest(f"{what} '{shown(b'/'.join(parts))}' cannot be made: an input file is in the way") from None
+    return path
+
+
+def make_parents(view: View, outputs: list[Output]) -> None:
+    for parts in {output.parts[:-1] for output in outputs} - {()}:
+        make_folder(view, parts, "an output's folder")
+
+
+class Collector:
+    """Fills in one ActionResult, and gathers the blobs that it names. Nothing may be writing to the files."""
+
+    def __init__(self, command: re_pb.Command, function: Function, bytes_max: int, check: Callable[[], None]) -> None:
+        self.sources: dict[Digest, Source] = {}
+        self._properties = set(command.output_node_properties)
+        self._with_directories = command.output_directory_format != re_pb.Command.TREE_ONLY
+        self._function = function
+        self._bytes_max = bytes_max
+        self._check = check
+        self._bytes = self._held_bytes = self._entries = 0
+        self._root = b""
+        self._files: dict[Digest, bytes] = {}
+
+    def add_stream(self, path: bytes) -> re_pb.Digest:
+        size = os.lstat(path).st_size
+        return (self._hash(path, size) if size else EMPTY[self._function]).to_proto()
+
+    def add_outputs(self, view: View, outputs: list[Output], result: re_pb.ActionResult) -> None:
+        self._root = view.root
+        if not stat.S_ISDIR(os.lstat(view.root).st_mode):
+            raise NotReady("the command replaced its own input root")
+        for output in outputs:
+            try:
+                path = b"/".join([view.resolve(output.parts[:-1]), *output.parts[-1:]])
+                status = _status(path)
+            except Escape:
+                raise NotReady(f"output '{clip(output.path)}' leads out of the input root by a symlink") from None
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if stat.S_ISLNK(status.st_mode):
+                self._add_link(view, output, path, result)
+            elif stat.S_ISREG(status.st_mode) and output.kind != FOLDER:
+                self._describe_file(result.output_files.add(path=output.path), path, status)
+            elif stat.S_ISDIR(status.st_mode) and output.kind != FILE:
+                self._add_folder(result.output_directories.add(path=output.path), path, status)
+            else:
+                raise _wrong_kind(output, status.st_mode)
+
+    def offer_to(self, cache: Cache) -> None:
+        """The next action often reads what this one wrote. Takes the files out of the tree."""
+        for digest, path in self._files.items():
+            cache.adopt(digest, path)
+
+    def _add_link(self, view: View, output: Output, path: bytes, result: re_pb.ActionResult) -> None:
+        link = re_pb.OutputSymlink(path=output.path, target=self._text(os.readlink(path), path))
+        mode = None
+        with contextlib.suppress(Escape, OSError):
+            mode = os.lstat(view.resolve(output.parts)).st_mode
+        is_folder = output.kind == FOLDER if mode is None else stat.S_ISDIR(mode)
+        if output.kind == ANY:
+            result.output_symlinks.append(link)
+        elif mode is not None and is_folder != (output.kind == FOLDER):
+            raise _wrong_kind(output, mode, "a symlink to ")
+        if output.kind != ANY or mode is not None:
+            (result.output_directory_symlinks if is_folder else result.output_file_symlinks).append(link)
+
+    def _add_folder(self, entry: re_pb.OutputDirectory, path: bytes, status: os.stat_result) -> None:
+        # Children come before their parents here, so the reverse is the order that a Tree promises.
+        directories: dict[Digest, bytes] = {}
+        root = self._scan(path, status, directories, 0)
+        records = (_record(1 if digest == root else 2, data) for digest, data in reversed(directories.items()))
+        tree = b"".join(records)
+        self.sources[digest := Digest.of(tree, self._function)] = tree
+        entry.tree_digest.CopyFrom(digest.to_proto())
+        entry.is_topologically_sorted = True
+        if self._with_directories:
+            self.sources.update(directories)
+            entry.root_directory_digest.CopyFrom(root.to_proto())
+
+    def _scan(self, folder: bytes, status: os.stat_result, directories: dict[Digest, bytes], depth: int) -> Digest:
+        if depth > TREE_DEPTH_MAX:
+            raise NotReady(f"an output directory nests more than {TREE_DEPTH_MAX} folders deep")
+        if status.st_mode & 0o500 != 0o500:
+            os.chmod(folder, 0o755)
+        names = sorted(os.listdir(folder))
+        self._entries += len(names)
+        if self._entries > TREE_ENTRIES_MAX:
+            raise NotReady(f"the outputs have more than {TREE_ENTRIES_MAX:,} files and folders")
+        directory = re_pb.Directory()
+        for name in names:
+            path = folder + b"/" + name
+            text, child = self._text(name, path), os.lstat(path)
+            # Sockets, FIFOs and devices have no form in a Directory, and are left out.
+            if stat.S_ISREG(child.st_mode):
+                self._describe_file(directory.files.add(name=text), path, child)
+            elif stat.S_ISDIR(child.st_mode):
+                digest = self._scan(path, child, directories, depth + 1)
+                directory.directories.add(name=text, digest=digest.to_proto())
+            elif stat.S_ISLNK(child.st_mode):
+                directory.symlinks.add(name=text, target=self._text(os.readlink(path), path))
+        data = directory.SerializeToString()
+        directories.setdefault(digest := Digest.of(data, self._function), data)
+        return digest
+
+    def _describe_file(self, node: re_pb.FileNode | re_pb.OutputFile, path: bytes, status: os.stat_result) -> None:
+        self._bytes += status.st_size
+        if status.st_size > BLOB_BYTES_MAX:
+            raise NotReady(f"output '{self._shown(path)}' is over the limit of {format_size(BLOB_BYTES_MAX)}")
+        if self._bytes > self._bytes_max:
+            raise NotReady(f"the outputs are over the bot's limit of {format_size(self._bytes_max)} (--max-output)")
+        if not status.st_mode & stat.S_IRUSR:
+            os.chmod(path, stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
+        digest = self._hash(path, status.st_size)
+        if status.st_nlink == 1:
+            self._files[digest] = path
+        node.digest.hash, node.digest.size_bytes = digest.hash, digest.size
+        node.is_executable = bool(status.st_mode & stat.S_IXUSR)
+        if "mtime" in self._properties:
+            node.node_properties.mtime.FromNanoseconds(status.st_mtime_ns)
+        if "unix_mode" in self._properties:
+            node.node_properties.unix_mode.value = stat.S_IMODE(status.st_mode)
+
+    def _hash(self, path: bytes, size: int) -> Digest:
+        self._check()
+        with open(path, "rb", buffering=0) as file:
+            if size <= HELD_FILE_BYTES_MAX and self._held_bytes < HELD_BYTES_MAX:
+                data = file.read()
+                self._held_bytes += len(data)
+                self.sources[digest := Digest.of(data, self._function)] = data
+                return digest
+            hasher, size = new_hasher(self._function), 0
+            while chunk := file.read(CHUNK_BYTES):
+                self._check()
+                hasher.update(chunk)
+                size += len(chunk)
+        self.sources.setdefault(digest := Digest(hasher.hexdigest(), size, self._function), Path(os.fsdecode(path)))
+        return digest
+
+    def _text(self, name: bytes, path: bytes) -> str:
+        try:
+            return name.decode()
+        except UnicodeDecodeError:
+            raise NotReady(f"output '{self._shown(path)}' has a name or target that is not UTF-8") from None
+
+    def _shown(self, path: bytes) -> str:
+        return shown(path[len(self._root) + 1 :])
+
+
+def _status(path: bytes) -> os.stat_result:
+    try:
+        return os.lstat(path)
+    except PermissionError:
+        os.chmod(os.path.dirname(path), 0o755)
+        return os.lstat(path)
+
+
+def _wrong_kind(output: Output, mode: int, prefix: str = "") -> NotReady:
+    found = "a directory" if stat.S_ISDIR(mode) else "a file" if stat.S_ISREG(mode) else "a FIFO, socket or device"
+    return NotReady(f"{output.kind} '{clip(output.path)}' is {prefix}{found}")
+
+
+def _record(field_number: int, data: bytes) -> bytes:
+    """One length-delimited protobuf field, so that a Directory is not parsed only to be written again."""
+    header, size = bytearray([field_number << 3 | 2]), len(data)
+    while size > 0x7F:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*header, size]) + data

@@ -1,0 +1,83 @@
+"""From the paths that an action names to files in its tree, never out of it."""
+
+import os
+import stat
+from typing import NamedTuple
+
+from ..common.errors import BadRequest
+from ..common.text import clip
+
+_LINKS_FOLLOWED_MAX = 40
+
+Parts = tuple[bytes, ...]
+
+
+class Escape(Exception):
+    """A symlink leads out of the tree, or round in a circle."""
+
+
+def normalize(base: Parts, path: str, what: str) -> Parts:
+    """`path`, taken from the folder `base`, as names below the input root."""
+    if path.startswith("/") or "\0" in path:
+        raise BadRequest(f"{what} '{clip(path)}' has to be a relative path, with no NUL")
+    parts = list(base)
+    for part in path.encode().split(b"/"):
+        if part == b"..":
+            if not parts:
+                raise BadRequest(f"{what} '{clip(path)}' lies outside the input root")
+            parts.pop()
+        elif part not in (b"", b"."):
+            parts.append(part)
+    return tuple(parts)
+
+
+def shown(path: bytes) -> str:
+    return clip(path.decode(errors="backslashreplace"), 200)
+
+
+class View(NamedTuple):
+    """A tree, and the path at which the action sees it: empty if that is `/`."""
+
+    root: bytes
+    seen_as: bytes
+
+    def resolve(self, parts: Parts) -> bytes:
+        """Follows symlinks as the action would. The result, which may not exist, has none in it."""
+        done: list[bytes] = []
+        pending, followed = list(reversed(parts)), 0
+        while pending:
+            part = pending.pop()
+            if part == b"..":
+                if not done and self.seen_as:
+                    raise Escape
+                del done[-1:]
+            elif part not in (b"", b"."):
+                path = b"/".join([self.root, *done, part])
+                if not _is_link(path):
+                    done.append(part)
+                    continue
+                target, followed = os.readlink(path), followed + 1
+                if followed > _LINKS_FOLLOWED_MAX:
+                    raise Escape
+                if target.startswith(b"/"):
+                    if not (target + b"/").startswith(self.seen_as + b"/"):
+                        raise Escape
+                    target, done = target[len(self.seen_as) :], []
+                pending += reversed(target.split(b"/"))
+        return b"/".join([self.root, *done])
+
+    def inside(self, path: bytes) -> bytes:
+        """What the action calls a path in the tree."""
+        return self.seen_as + path[len(self.root) :] or b"/"
+
+
+def _is_link(path: bytes) -> bool:
+    try:
+        try:
+            return stat.S_ISLNK(os.lstat(path).st_mode)
+        except PermissionError:
+            # The action has locked its own folder.
+            os.chmod(os.path.dirname(path), 0o755)
+            return stat.S_ISLNK(os.lstat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False

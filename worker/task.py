@@ -1,0 +1,87 @@
+"""One lease as the bot holds it, shared between the session and the thread that works on it."""
+
+import threading
+from collections.abc import Callable
+
+from google.rpc import status_pb2
+
+from ..common.errors import Code
+from ..common.text import clip
+from ..protos import bots_pb2, dialect, reports_pb2
+from ..protos import remote_execution_pb2 as re_pb
+
+
+class Stopped(Exception):
+    """Unwinds the work on a task that has been told to stop."""
+
+
+def status(code: int, message: str) -> status_pb2.Status:
+    return status_pb2.Status(code=code, message=clip(message, 2000))
+
+
+def hand_back(reason: str) -> status_pb2.Status:
+    """Costs the job no attempt. Only for a command that has not started."""
+    handed_back = status(Code.ABORTED, reason)
+    handed_back.details.add().Pack(reports_pb2.HandBack())
+    return handed_back
+
+
+class Task:
+    def __init__(self, lease: bots_pb2.Lease, session_name: str, parent: str) -> None:
+        self.id = lease.id
+        self.session_name = session_name
+        self.payload = lease.payload
+        configs = {config.key: config.value for config in lease.requirements.configs}
+        self.instance = configs.get(dialect.INSTANCE, parent)
+        self.function_name = configs.get(dialect.DIGEST_FUNCTION, "sha256")
+        self.job_id = configs.get(dialect.JOB_ID, "")
+        self.is_submitted = configs.get(dialect.SUBMITTED) == "true"
+        # From the job's label to the device's handle.
+        self.devices = {
+            device.handle: entry.value
+            for device in lease.requirements.devices
+            for entry in device.properties
+            if entry.key == dialect.DEVICE_ID
+        }
+        self.log_fields = {"lease": self.id} | ({"job": self.job_id} if self.job_id else {})
+
+        # Set by the session: the server has cancelled the lease, or no longer knows it.
+        self.is_withdrawn = False
+        # Set last by the working thread, when no process is left.
+        self.report: bots_pb2.Lease | None = None
+        self.stop_status: status_pb2.Status | None = None
+        self.stopping = threading.Event()
+        self._lock = threading.Lock()
+        self._has_started = False
+        self._kill: Callable[[], None] | None = None
+
+    def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
+        """Has the job run elsewhere. From any thread."""
+        with self._lock:
+            if self.stop_status is not None or (only_if_unstarted and self._has_started):
+                return
+            self.stop_status = status(Code.UNAVAILABLE, reason) if self._has_started else hand_back(reason)
+            self.stopping.set()
+            if self._kill:
+                self._kill()
+
+    def check(self) -> None:
+        if self.stop_status is not None:
+            raise Stopped
+
+    def launch(self, start: Callable[[], None], kill: Callable[[], None]) -> None:
+        """Either the command never starts, or a later `stop` reaches it."""
+        with self._lock:
+            self.check()
+            start()
+            self._has_started, self._kill = True, kill
+
+    def landed(self) -> None:
+        with self._lock:
+            self._kill = None
+
+    def finish(self, outcome: status_pb2.Status, result: re_pb.ActionResult | None) -> None:
+        report = bots_pb2.Lease(id=self.id, state=bots_pb2.COMPLETED, status=outcome)
+        if result is not None:
+            report.result.Pack(result)
+        self.report = report
