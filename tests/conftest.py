@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.harness import Farm
+from tests.services import S3, Postgres
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -26,3 +27,17 @@ def shared_farm(tmp_path_factory):
     """The same, kept for a whole test module."""
     with Farm(tmp_path_factory.mktemp("farm")) as farm:
         yield farm
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Take a database with `new_database()`. A test that stops it starts it again."""
+    with Postgres() as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """Take a place with `new_bucket()`, and give a server `env`."""
+    with S3() as service:
+        yield service
