@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .options import Parsed, connection_options, json_option, remote, start_logging, verbose_option
+from .verify import verify
 
 if TYPE_CHECKING:
     from ..client.blobs import Blobs
@@ -30,6 +31,9 @@ PATH = click.Path(path_type=Path, readable=False)
 @verbose_option
 def cas() -> None:
     """Upload, download and check blobs. A digest is written HASH/SIZE."""
+
+
+cas.add_command(verify)
 
 
 def _command(function: Callable[..., None]) -> click.Command:

@@ -1,8 +1,12 @@
 """Doing the work of many callers in one go, and work that outlives its caller."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sized
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sized
 from typing import Any, Generic, TypeVar
+
+log = logging.getLogger(__name__)
 
 Request = TypeVar("Request", bound=Sized)
 T = TypeVar("T")
@@ -22,6 +26,23 @@ def _forget(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled():
         task.exception()
+
+
+@contextlib.asynccontextmanager
+async def background(upkeep: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs an endless loop for as long as the block lasts."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            log.error("upkeep of the blob store hit a bug and has stopped", exc_info=task.exception())
+
+    task = asyncio.create_task(upkeep)
+    task.add_done_callback(report)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 class Batcher(Generic[Request, T]):

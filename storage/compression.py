@@ -34,7 +34,7 @@ class Decoder:
         # Frames that decode to nothing must not go on for ever.
         self._input_room = 2 * size + MIB
         decompressor = zstandard.ZstdDecompressor(max_window_size=WINDOW_BYTES_MAX)
-        self._writer = decompressor.stream_writer(_Sink(take, size), write_size=min(size + 1, MIB))  # type: ignore[arg-type]
+        self._writer = decompressor.stream_writer(_Sink(take, size), write_size=min(size + 1, MIB))
 
     def feed(self, data: bytes) -> None:
         self._input_room -= len(data)

@@ -43,6 +43,10 @@ class Evictor:
         self._arriving = 0
         self._one_pass = asyncio.Lock()
 
+    def set_active(self, active: bool) -> None:
+        self.active = active
+        self._store.set_evicting(active)
+
     def check_fits(self, digest: Digest) -> None:
         if digest.size + OVERHEAD_BYTES > self.max_bytes:
             raise Exhausted(

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from ..common.errors import MatchyardError, SetupError
 from ..common.limits import KIB, MIB
-from .batching import Batcher, detach
+from .batching import Batcher, background, detach
 from .digests import Digest, MissingBlobs
 from .index import Index
 from .recent import Recent
@@ -187,6 +187,9 @@ class LocalStore:
     async def kept_bytes(self) -> int:
         await self._note()
         return await self._run(self._readers, self._index.kept_bytes)
+
+    def set_evicting(self, evicting: bool) -> None:
+        """No other server shares this store."""
 
     async def evict(self, entries: Sequence[Entry]) -> int:
         used_by = {entry.digest: entry.used for entry in entries if entry.digest not in self._used}
@@ -386,10 +389,8 @@ async def open_local(folder: Path, *, max_bytes: int, fsync: bool) -> AsyncItera
         raise SetupError(f"cannot open the blob store in {folder}: {error}") from None
     except sqlite3.DatabaseError as error:
         raise SetupError(f"the blob store in {folder} is damaged ({error}): restore that folder or remove it") from None
-    upkeep = asyncio.create_task(store.maintain())
     try:
-        yield store
+        async with background(store.maintain()):
+            yield store
     finally:
-        upkeep.cancel()
-        await asyncio.wait([upkeep])
         await store.close()

@@ -62,6 +62,9 @@ class Store(Protocol):
 
     async def kept_bytes(self) -> int: ...
 
+    def set_evicting(self, evicting: bool) -> None:
+        """Of the servers that share a store, only the last to start evicting can."""
+
     async def evict(self, entries: Sequence[Entry]) -> int:
         """Removes those that have not been used since they were listed, and says how many."""
 

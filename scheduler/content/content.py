@@ -11,6 +11,7 @@ from ...common.errors import BadRequest, OutOfRange
 from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, MIB
 from ...common.units import format_size
 from ...protos import remote_execution_pb2 as re_pb
+from ...storage.batching import background
 from ...storage.digests import EMPTY, Digest, Function, MissingBlobs, digests_from_protos
 from ...storage.eviction import Evictor
 from ...storage.recent import Recent
@@ -82,17 +83,18 @@ class Content:
 
     def start_evicting(self) -> None:
         """Until then nothing is evicted and no pin is refused, so that restored jobs can be pinned first."""
-        self._evictor.active = True
+        self._evictor.set_active(True)
 
     def stop_evicting(self) -> None:
-        self._evictor.active = False
+        """Pins stay until they are released, but no longer hold: another replica may be evicting."""
+        self._evictor.set_active(False)
+        self._pins.doubt()
 
     def usage(self) -> Usage:
         return Usage(self.store.blobs, self.store.size, self._evictor.max_bytes, self._pins.size, self._evictor.evicted)
 
     async def maintain(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._evictor.watch())
+        async with background(self._evictor.watch()):
             while True:
                 await asyncio.sleep(10)
                 self.uploads.expire()

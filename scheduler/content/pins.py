@@ -30,7 +30,7 @@ class Pin:
 class _Pinned:
     listing: Listing
     holders: int = 1
-    # The store's count of losses when all below was last seen present.
+    # The count of losses and doubts when all below was last seen present.
     checked_at: int = -1
     # Entries when expanded, and directories on the longest path down.
     extent: tuple[int, int] = (0, 0)
@@ -41,7 +41,7 @@ class Pins:
         self._store, self._messages = store, messages
         self._directories: dict[Digest, _Pinned] = {}
         self._blobs: dict[Digest, int] = {}
-        self.size = 0
+        self.size = self._doubts = 0
         self._awaited_bytes, self._awaited_until = 0, 0.0
 
     def __contains__(self, digest: Digest) -> bool:
@@ -50,9 +50,13 @@ class Pins:
     def claimed_bytes(self) -> int:
         return self.size + (self._awaited_bytes if time.monotonic() < self._awaited_until else 0)
 
+    def doubt(self) -> None:
+        """What is pinned may have gone all the same."""
+        self._doubts += 1
+
     async def pin(self, root: Digest, blobs: tuple[Digest, ...], bytes_max: int | None) -> Pin:
         """Pins the tree under `root`, and `blobs`."""
-        losses = self._store.losses
+        losses = self._store.losses + self._doubts
         borrowed: list[Digest] = []
 
         def borrow(digest: Digest) -> bool:
