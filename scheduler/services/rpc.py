@@ -16,10 +16,12 @@ import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from ...common.errors import BadRequest, Code, MatchyardError
+from ...common.errors import BadRequest, Code, Denied, MatchyardError
 from ...common.limits import NAME_CHARS_MAX
+from ...common.text import clip
 from ...protos import dialect
 from ...protos.methods import Method, methods_of
+from ..access.identity import Identity, Role
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +40,13 @@ class Service(Protocol):
 class Call:
     """Who is calling and how. Without a gRPC context, it is a call from within this process."""
 
-    __slots__ = ("_headers", "_user", "context")
+    __slots__ = ("_headers", "_user", "context", "identity")
 
-    def __init__(self, context: Context | None = None, user: str | None = None) -> None:
+    def __init__(
+        self, context: Context | None = None, user: str | None = None, identity: Identity | None = None
+    ) -> None:
         self.context = context
+        self.identity = identity  # None while authentication is off.
         self._user = user
         self._headers: dict[str, Any] | None = None
 
@@ -53,7 +58,9 @@ class Call:
 
     @property
     def user(self) -> str:
-        """The name that our client gives, else the peer's address."""
+        """The identity's name; without authentication, the name that our client gives, else the peer's address."""
+        if self.identity:
+            return self.identity.name
         if self._user is None:
             if named := self.header(dialect.USER_HEADER):
                 self._user = named.decode(errors="replace")[:NAME_CHARS_MAX]
@@ -61,6 +68,21 @@ class Call:
                 kind, _, address = (self.context.peer() if self.context else "").partition(":")
                 self._user = unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
         return self._user
+
+    @property
+    def instances(self) -> frozenset[str] | None:
+        """The only instances that the caller may see, if it is limited."""
+        return self.identity.instances if self.identity else None
+
+    def sees(self, instance: str) -> bool:
+        return self.instances is None or instance in self.instances
+
+    def check_instance(self, instance: str) -> None:
+        if not self.sees(instance):
+            raise Denied(f"{clip(self.user)} has no access to the instance '{clip(instance)}'")
+
+    def may_act_for(self, user: str) -> bool:
+        return self.identity is None or self.identity.role == Role.OPERATOR or self.identity.name == user
 
     @property
     def seconds_left(self) -> float | None:

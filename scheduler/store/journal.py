@@ -44,9 +44,9 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 
 class Journal:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, unfolded_results: dict[bytes, bytes]) -> None:
         self.failure: MatchyardError | None = None  # While commits fail. They are tried again until one works.
-        self.unfolded_results: dict[bytes, bytes] = {}  # The action cache's newest entries.
+        self._unfolded_results = unfolded_results  # The action cache's newest entries.
         self._database = database
         self._changes: Effects | None = None
         self._has_work = asyncio.Event()
@@ -90,16 +90,17 @@ class Journal:
 
     async def run(self) -> None:
         """Until cancelled, or `Deposed`."""
-        try:
-            while True:
-                await self._has_work.wait()
-                self._has_work.clear()
-                if self._changes:
-                    await self._commit(self._changes)
-                if self._is_fold_due:
-                    await self._fold()
-        finally:
-            self._fail(Deposed("this server has stopped scheduling: try again"))
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            if self._changes:
+                await self._commit(self._changes)
+            if self._is_fold_due:
+                await self._fold()
+
+    def close(self) -> None:
+        self._unfolded_results.clear()
+        self._fail(Deposed("this server has stopped scheduling: try again"))
 
     async def _commit(self, changes: Effects) -> None:
         entry = entries.encode(changes)
@@ -109,7 +110,7 @@ class Journal:
         self._number += 1
         await self._insist(lambda: self._database.append(self._number, data))
         self._is_committing = False
-        self.unfolded_results.update((row.cache_key, row.result) for row in entry.jobs if row.cache_key)
+        self._unfolded_results.update((row.cache_key, row.result) for row in entry.jobs if row.cache_key)
         if not self._unfolded:
             asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
         self._unfolded.append(data)
@@ -124,7 +125,7 @@ class Journal:
             number = self._number
             await self._insist(lambda: self._database.write(lambda session: entries.fold(session, unfolded, number)))
         self._unfolded, self._is_fold_due = [], False
-        self.unfolded_results.clear()
+        self._unfolded_results.clear()
         self._for_fold.wake()
 
     async def _insist(self, write: Callable[[], Awaitable[Any]]) -> None:

@@ -38,7 +38,10 @@ class Work:
     digest: Digest
     cacheable: bool
     pin: Any = None
+    # What has been done about it so far.
     is_stored: bool = False
+    leases_counted: int = 0
+    has_ended: bool = False
 
     def read_origin(self) -> records_pb2.JobOrigin:
         return records_pb2.JobOrigin.FromString(self.origin)
@@ -132,6 +135,8 @@ def decode_job(
     if job.state in (State.PENDING, State.RUNNING):
         job.payload.is_stored = True
         return job
+    # If it is stored again, that is not to put its old result back into the cache.
+    job.payload.has_ended, job.payload.cacheable = True, False
     job.end_reason, job.ended_at = Reason(stored.reason), stored.ended_at
     job.outcome = Outcome(
         stored.status.code,

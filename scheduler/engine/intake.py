@@ -1,0 +1,54 @@
+"""From an uploaded action to a job: the steps that Execute and SubmitJobs share."""
+
+from typing import Any, NamedTuple
+
+from ...common.errors import BadRequest, Code
+from ...common.limits import ACTION_TIMEOUT_MAX_SECONDS
+from ...common.units import format_duration
+from ...protos import records_pb2
+from ...protos import remote_execution_pb2 as re_pb
+from ...storage.digests import MissingBlobs
+from ..content import OpenAction
+from ..core.model import Job, Outcome
+from ..core.needs import Needs
+from ..store.records import new_job
+from .engine import Engine
+
+
+class Arrival(NamedTuple):
+    """A job but for its id and its time. It has a pin on its inputs, or else is already over."""
+
+    origin: records_pb2.JobOrigin
+    needs: Needs
+    pin: Any = None
+    outcome: Outcome | None = None
+
+    def to_job(self, job_id: int, now: float) -> Job:
+        self.origin.submitted_at = now
+        job = new_job(job_id, self.origin, self.needs)
+        job.payload.pin, job.outcome = self.pin, self.outcome
+        return job
+
+
+def describe_action(engine: Engine, opened: OpenAction, origin: records_pb2.JobOrigin) -> Needs:
+    """Checks the action, and fills in what `origin` takes from it."""
+    action, command = opened.action, opened.command
+    if action.HasField("timeout"):
+        seconds = action.timeout.seconds + action.timeout.nanos / 1e9
+        if not 0 <= seconds <= ACTION_TIMEOUT_MAX_SECONDS:
+            limit = format_duration(ACTION_TIMEOUT_MAX_SECONDS)
+            raise BadRequest(f"the action's timeout is {seconds:g} seconds; it can be from 0 to {limit}")
+    platform = action.platform if action.platform.properties else command.platform
+    needs = engine.needs(platform)
+    origin.needs.CopyFrom(platform)
+    origin.action, origin.dummy = opened.action_bytes, not command.arguments
+    origin.cacheable = not action.do_not_cache
+    return needs
+
+
+def cached(result: re_pb.ActionResult) -> Outcome:
+    return Outcome(Code.OK, "", result.exit_code, result, cached=True)
+
+
+def lacking(error: MissingBlobs) -> Outcome:
+    return Outcome(error.code, str(error), status=error.to_status())

@@ -1,0 +1,104 @@
+"""Bots and the farm as the Fleet service shows them."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+
+from ...common.text import natural_key
+from ...protos import fleet_pb2
+from ..core.comparisons import AMOUNT_SCALE
+from ..core.model import Availability, Bot, Holds
+from ..core.needs import Properties
+from ..core.offers import Device
+from ..core.vocabulary import ID
+from ..engine.engine import Engine
+from .job_views import explain_job
+from .rpc import Call
+
+# Each explanation looks at every bot, so a large fleet gets fewer of them.
+BOTS_LOOKED_AT_MAX = 50_000
+
+
+def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
+    for key, values in properties.items():
+        if key != ID:
+            yield fleet_pb2.Property(key=key, values=sorted(values, key=natural_key))
+
+
+def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
+    view = fleet_pb2.Bot(id=bot_id, state=fleet_pb2.DEAD, reason="not seen lately")
+    if holds.reservation:
+        view.reservation, view.reserved_until = holds.reservation
+    return view
+
+
+def bot_view(bot: Bot) -> fleet_pb2.Bot:
+    state, reason = bot.availability
+    view = fleet_pb2.Bot(
+        id=bot.id,
+        instance_name=bot.instance,
+        state=state,  # type: ignore[arg-type]
+        reason=reason,
+        properties=_properties(bot.offer.host),
+        slots=bot.offer.slots,
+        job_ids=[lease.job.id for lease in bot.leases.values()],
+        last_seen_at=bot.last_seen,
+        version=bot.version,
+    )
+    for key, total in bot.offer.resources.items():
+        view.resources.add(key=key, total=total / AMOUNT_SCALE, used=bot.used.get(key, 0) / AMOUNT_SCALE)
+    for handle in sorted(bot.offer.devices, key=natural_key):
+        device, lease = bot.offer.devices[handle], bot.busy_devices.get(handle)
+        shown = view.devices.add(handle=handle, properties=_properties(device.properties))
+        shown.state, shown.reason = _device_availability(bot, device)
+        shown.job_id = lease.job.id if lease else 0
+    if bot.holds.reservation:
+        view.reservation, view.reserved_until = bot.holds.reservation
+    return view
+
+
+def _device_availability(bot: Bot, device: Device) -> tuple[Availability, str]:
+    state, reason = bot.availability
+    if state != Availability.DEAD:
+        if hold := bot.holds.devices.get(device.handle):
+            return hold
+        if device.fault:
+            return Availability.QUARANTINED, device.fault
+    if state in (Availability.IDLE, Availability.BUSY):
+        return Availability.BUSY if device.handle in bot.busy_devices else Availability.IDLE, ""
+    return state, f"its bot: {reason}" if reason else ""
+
+
+def is_visible(bot: Bot, call: Call) -> bool:
+    return not bot.instance or call.sees(bot.instance)
+
+
+def overview(engine: Engine, call: Call, shapes_max: int) -> fleet_pb2.Overview:
+    fleet, tally = engine.core.fleet, engine.parts.tally
+    shapes = [shape for shape in fleet.shapes.values() if shape.jobs and call.sees(shape.demand.instance)]
+    bots = [bot for bot in fleet.bots.values() if is_visible(bot, call)]
+    states = [bot.availability[0] for bot in bots]
+    running = [lease.job for bot in bots for lease in bot.leases.values() if lease.job.lease is lease]
+    view = fleet_pb2.Overview(
+        queued=sum(len(shape.jobs) for shape in shapes),
+        unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
+        running=sum(call.sees(job.demand.instance) for job in running),
+        slots=sum(bot.offer.slots for bot, state in zip(bots, states, strict=True) if state != Availability.DEAD),
+        bots={state.name: number for state, number in Counter(states).items()},
+        shapes_total=len(shapes),
+    )
+    if call.instances is None:
+        view.blocked = len(engine.core.jobs.live) - view.queued - view.running
+        view.cache_hits, view.leases = tally.cache_hits, tally.leases
+    shapes_max = min(shapes_max, max(BOTS_LOOKED_AT_MAX // (len(fleet.bots) + 1), 3))
+    for shape in heapq.nlargest(shapes_max, shapes, key=lambda shape: len(shape.jobs)):
+        front = next(iter(shape.jobs.values()))
+        view.shapes.add(
+            instance_name=shape.demand.instance,
+            needs=front.payload.read_origin().needs,
+            queued=len(shape.jobs),
+            waiting_since=front.submitted_at,
+            example_job_id=front.id,
+            explanation=explain_job(engine, front),
+        )
+    return view
