@@ -1,10 +1,10 @@
 """Why a job waits: the refusals that placement acts on, counted and put into words."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from enum import IntEnum
-from itertools import islice
+from itertools import filterfalse, islice
 
 from ...common.text import clip, count
 from .fleet import Fleet
@@ -61,11 +61,19 @@ class Explanation:
 def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
     """Every known bot's answer, with how many bots give it. None means that they can start it now."""
     demand = shape.demand
+    named = fleet.named(shape.pinned or ())
     for bot_class in fleet.classes.values():
         if refusal := class_refusal(demand, bot_class):
             yield refusal, bot_class.bots, len(bot_class.bots)
             continue
-        for bot in bot_class.bots:
+        bots: Collection[Bot] = bot_class.bots
+        if shape.pinned is not None:
+            # The bots that it does not name all refuse alike, however many they are.
+            bots = {bot: None for bot in named if bot.bot_class is bot_class}
+            if other := next(filterfalse(bots.__contains__, bot_class.bots), None):
+                others = filterfalse(bots.__contains__, bot_class.bots)
+                yield bot_refusal(demand, other), others, len(bot_class.bots) - len(bots)
+        for bot in bots:
             verdict = bot_refusal(demand, bot) or service_refusal(bot) or try_start(demand, priority, bot)
             yield verdict if isinstance(verdict, Refusal) else None, (bot,), 1
 
@@ -80,9 +88,10 @@ def explain(placement: Placement, demand: Demand, now: float, job: Job | None = 
         return Explanation(f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`")
     ahead = _jobs_ahead(shape, job)
     ready = sum(row.count for row in rows if row.verdict == Verdict.FITS)
-    parts = [f"{row.count:,} {row.text}" for row in reversed(rows) if row.verdict != Verdict.FITS]
-    if ahead and any(row.verdict == Verdict.BUSY for row in rows):
-        parts[-1] += f" ({'at least ' if ahead >= AHEAD_COUNTED_MAX else ''}{count(ahead, 'job')} ahead)"
+    refusing = [row for row in reversed(rows) if row.verdict != Verdict.FITS]
+    parts = [f"{row.count:,} {row.text}" for row in refusing]
+    if ahead and (busy := [place for place, row in enumerate(refusing) if row.verdict == Verdict.BUSY]):
+        parts[busy[0]] += f" ({'at least ' if ahead >= AHEAD_COUNTED_MAX else ''}{count(ahead, 'job')} ahead)"
     summary = f"{ready:,} of {count(total, 'bot')} can start it" + (": " + "; ".join(parts) if parts else "")
     if job and (share := placement.queue.users[job.user]).is_capped:
         summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
@@ -104,7 +113,7 @@ def _rows(answers: Iterable[tuple[Refusal | None, Iterable[Bot], int]]) -> list[
             row.examples += [bot.id for bot in islice(bots, EXAMPLES_MAX - len(row.examples))]
         if refusal:
             row.instead |= refusal.instead
-    rows = []
+    rows: list[Row] = []
     for verdict in Verdict:
         alike = sorted((row for row in by_text.values() if row.verdict == verdict), key=lambda row: -row.count)
         if rest := alike[ROWS_MAX:]:

@@ -1,13 +1,13 @@
 """Known bots by class, demands by shape, and which fits which. Knows nothing of who is busy."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import TypeVar
 
 from ...common.errors import Exhausted
 from .matching import bot_refusal, class_refusal
-from .model import Bot, BotClass, Demand, Shape
+from .model import Bot, BotClass, Demand, Job, Shape
 from .needs import ANY_OF
 from .offers import Offer
 from .vocabulary import ID
@@ -23,6 +23,7 @@ _T = TypeVar("_T")
 class Fleet:
     def __init__(self, on_reclassified: Callable[[Bot], None]) -> None:
         self.bots: dict[str, Bot] = {}  # Without those declared on demand.
+        self.on_demand: dict[str, Bot] = {}
         self.classes: dict[tuple[object, ...], BotClass] = {}
         self.shapes: dict[Demand, Shape] = {}
         self.pinned: dict[str, dict[Shape, None]] = {}  # By bot id, known or not.
@@ -33,15 +34,14 @@ class Fleet:
         self.changes = 0  # Since rarities were last worked out for everyone.
         self._unpinned: dict[Shape, None] = {}
         self._named_keys: Counter[str] = Counter()
-        self._unused: dict[Shape, float] = {}
+        self._unused: OrderedDict[Shape, float] = OrderedDict()
         self._numbers = count()
         self._on_reclassified = on_reclassified
 
     # Bots
 
     def add(self, bot: Bot) -> None:
-        if not bot.on_demand:
-            self.bots[bot.id] = bot
+        (self.on_demand if bot.on_demand else self.bots)[bot.id] = bot
         self._enter(bot)
 
     def change(self, bot: Bot, instance: str, offer: Offer, now: float) -> None:
@@ -54,6 +54,11 @@ class Fleet:
         del self.bots[bot.id]
         self._leave(bot)
         self._replace_witness(bot, now)
+
+    def named(self, ids: Iterable[str]) -> list[Bot]:
+        return [
+            known[bot_id] for bot_id in dict.fromkeys(ids) for known in (self.bots, self.on_demand) if bot_id in known
+        ]
 
     def rarity(self, bot: Bot, memo: dict[tuple[str, frozenset[str]], float]) -> float:
         """How much plain work would waste this bot: each key scores 1 over the bots that share its rarest value."""
@@ -116,8 +121,10 @@ class Fleet:
 
     # Shapes
 
-    def check_room(self, demands: Iterable[Demand]) -> None:
-        new = {demand for demand in demands if demand not in self.shapes}
+    def check_room(self, jobs: Sequence[Job]) -> None:
+        if len(self.shapes) + len(jobs) <= SHAPES_MAX:
+            return
+        new = {job.demand for job in jobs if job.demand not in self.shapes}
         if new and len(self.shapes) + len(new) > SHAPES_MAX:
             raise Exhausted(f"the queue already holds its limit of {SHAPES_MAX:,} distinct sets of needs")
 
@@ -179,8 +186,7 @@ class Fleet:
             classes = sorted(shape.classes, key=lambda bot_class: bot_class.number)
             bots: Iterable[Bot] = (bot for bot_class in classes for bot in bot_class.bots)
         else:
-            named = filter(None, map(self.bots.get, shape.pinned))
-            bots = (bot for bot in named if not class_refusal(shape.demand, bot.bot_class))
+            bots = (bot for bot in self.named(shape.pinned) if not class_refusal(shape.demand, bot.bot_class))
         return (bot for bot in bots if not bot_refusal(shape.demand, bot))
 
     # A shape is matched while it has a witness, so a bot's going costs only the shapes that relied on it.

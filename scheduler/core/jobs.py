@@ -30,6 +30,12 @@ RETRIED_CODES = frozenset(
 _RAN_CODES = (Code.OK, Code.DEADLINE_EXCEEDED)
 
 
+def _start_by(job: Job) -> float:
+    """A waiting job's deadline. A retry may wait as long again as the first attempt could."""
+    since = max((attempt.ended_at for attempt in job.attempts if not attempt.handed_back), default=job.submitted_at)
+    return job.deadline + (since - job.submitted_at)
+
+
 class Jobs:
     def __init__(self, policy: Policy, agenda: Agenda, placement: Placement) -> None:
         self.live: dict[int, Job] = {}  # An ended job is the store's alone.
@@ -42,7 +48,7 @@ class Jobs:
         self._dependents: dict[int, dict[int, Job]] = {}
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
-        self._unmatched_texts: dict[Shape, str] = {}
+        self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
 
     # Arriving
 
@@ -57,10 +63,9 @@ class Jobs:
             self._agenda.effects.jobs[job.id] = job
             self.adopt(job, now)
         for job in jobs:
-            failed = [other for other in job.after if ended and ended.get(other, State.COMPLETED) != State.COMPLETED]
             if job.outcome:
                 self._end_with(job, job.outcome, now)
-            elif failed and ended:
+            elif ended and (failed := [i for i in job.after if ended.get(i, State.COMPLETED) != State.COMPLETED]):
                 self._never_satisfied(job, f"job {failed[0]} ended {ended[failed[0]].name}", now)
 
     def adopt(self, job: Job, now: float) -> None:
@@ -75,12 +80,12 @@ class Jobs:
             self._mind_caller(job, caller, now)
         if job.state != State.PENDING or job.outcome:
             return
-        for other in {*job.after, *job.after_any, job.follows}:
-            if other in self.live:
+        if job.after or job.after_any or job.follows:
+            for other in self.live.keys() & {*job.after, *job.after_any, job.follows}:
                 self._dependents.setdefault(other, {})[job.id] = job
                 job.blockers += 1
         if job.deadline:
-            self._agenda.at(job.deadline, self._check_deadline, job.id)
+            self._agenda.at(_start_by(job), self._check_deadline, job.id)
         if not job.blockers:
             self._enqueue(job, now)
 
@@ -102,7 +107,7 @@ class Jobs:
         return job
 
     def _check_room(self, jobs: Sequence[Job]) -> None:
-        if len(self.live) + len(jobs) > self._policy.jobs_max:
+        if jobs and len(self.live) + len(jobs) > self._policy.jobs_max:
             raise Exhausted(f"the queue is at its limit of {self._policy.jobs_max:,} unfinished jobs: try again later")
         for user in {job.user for job in jobs}:
             limit = self._policy.limits(user).queued
@@ -111,13 +116,13 @@ class Jobs:
                 waiting = self._live_by_user[user] - (share.running if share else 0)
                 if waiting + sum(job.user == user for job in jobs) > limit:
                     raise Exhausted(f"{clip(user)} may have at most {count(limit, 'queued job')}: try again later")
-        self._placement.fleet.check_room(job.demand for job in jobs)
+        self._placement.fleet.check_room(jobs)
 
     # Waiting
 
     def _enqueue(self, job: Job, now: float) -> None:
         demand = job.demand
-        if failed_on := frozenset(attempt.bot_id for attempt in job.attempts if attempt.launch_failed):
+        if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
             elsewhere = demand._replace(avoid=failed_on)
             if self._has_other_bot(self._placement.fleet.shape(elsewhere, now)):
                 demand = elsewhere
@@ -138,7 +143,11 @@ class Jobs:
     def _check_avoidance(self, job_id: int, now: float) -> None:
         """A bot that failed the job is better than none, once the others have gone."""
         job = self.live.get(job_id)
-        if job and job.shape and job.shape.demand.avoid:
+        if not (job and job.shape and job.shape.demand.avoid):
+            return
+        if self._has_other_bot(job.shape):
+            self._agenda.at(now + AVOID_RECHECK_SECONDS, self._check_avoidance, job_id)
+        else:
             self._placement.dequeue(job, now)
             self._enqueue(job, now)
 
@@ -154,17 +163,25 @@ class Jobs:
         if due > now:
             self._agenda.at(due, self._check_unmatched, job_id)
             return
-        if job.shape not in self._unmatched_texts:
-            self._unmatched_texts[job.shape] = self.explain(job, now).summary
-        outcome = Outcome(Code.FAILED_PRECONDITION, self._unmatched_texts[job.shape])
+        outcome = Outcome(Code.FAILED_PRECONDITION, self._last_words(job, now))
         self._end(job, State.FAILED, Reason.NoMatchingBot, outcome, now)
 
     def _check_deadline(self, job_id: int, now: float) -> None:
         job = self.live.get(job_id)
-        if job and job.state == State.PENDING and not job.attempts_counted and not job.follows:
+        if job and job.state == State.PENDING and not job.follows and _start_by(job) <= now:
             waited = format_duration(job.deadline - job.submitted_at)
-            message = f"it did not start within {waited}: {self.explain(job, now).summary}"
+            again = " again" if job.attempts_counted else ""
+            message = f"it did not start{again} within {waited}: {self._last_words(job, now)}"
             self._end(job, State.FAILED, Reason.Deadline, Outcome(Code.FAILED_PRECONDITION, message), now)
+
+    def _last_words(self, job: Job, now: float) -> str:
+        """Thousands of jobs may give up at once, and those that are alike share one explanation."""
+        if job.shape is None:
+            return self.explain(job, now).summary
+        key = (job.shape, job.user)
+        if key not in self._summaries:
+            self._summaries[key] = self.explain(job, now).summary
+        return self._summaries[key]
 
     def explain(self, job: Job, now: float) -> Explanation:
         """For a PENDING job."""
@@ -192,7 +209,7 @@ class Jobs:
     def _check_unwatched(self, subject: tuple[int, Caller], now: float) -> None:
         job, caller = self.live.get(subject[0]), subject[1]
         due = max(caller.unwatched_since, self.timers_since) + self._policy.unwatched_timeout
-        if job is None or caller.watchers or caller.cancelled:
+        if job is None or caller.watchers or caller.detached or caller.cancelled:
             caller.unwatched_since = 0.0
         elif due > now:
             self._agenda.at(due, self._check_unwatched, subject)
@@ -234,11 +251,12 @@ class Jobs:
         if handed_back and len(job.attempts) - job.attempts_counted < HAND_BACKS_MAX:
             self._close_attempt(job, f"handed back: {outcome.message}", now).handed_back = True
             self._retry(job, Reason.JobLaunchFailure, outcome, now)
-        elif code in RETRIED_CODES:
-            self._close_attempt(job, outcome.message or Code(code).name, now).launch_failed = not handed_back
+        elif handed_back or code in RETRIED_CODES:
+            cause = f"handed back: {outcome.message}" if handed_back else outcome.message or Code(code).name
+            self._close_attempt(job, cause, now).launch_failed = not handed_back
             self._retry(job, Reason.JobLaunchFailure, outcome, now)
         else:
-            attempt = self._close_attempt(job, outcome.message if code else f"exit code {outcome.exit_code}", now)
+            attempt = self._close_attempt(job, outcome.message if code else f"exit code {outcome.exit_code or 0}", now)
             if code in _RAN_CODES:
                 self._placement.learn(job, attempt)
             self._end_with(job, outcome, now, lease)
@@ -262,14 +280,14 @@ class Jobs:
         if job.follows or attempts >= (job.attempts_max or self._policy.attempts):
             last = job.attempts[-1]
             message = f"gave up after {count(len(job.attempts), 'attempt')}; on {clip(last.bot_id)}: {last.cause}"
-            code = Code.ABORTED if outcome.code == Code.CANCELLED else outcome.code
+            code = Code.ABORTED if outcome.code in (Code.OK, Code.CANCELLED) else outcome.code
             self._end(job, State.FAILED, reason, Outcome(code, message), now)
             return
         job.move(State.PENDING)
         self._agenda.effects.jobs[job.id] = job
         self._enqueue(job, now)
-        if job.deadline and not attempts:
-            self._agenda.at(job.deadline, self._check_deadline, job.id)
+        if job.deadline:
+            self._agenda.at(_start_by(job), self._check_deadline, job.id)
         if job.stop_after_failures:
             self._stop_if_failing([job], self.batches[job.batch_id], now)
 
@@ -305,7 +323,7 @@ class Jobs:
 
     def settle(self, now: float) -> None:
         """A loop, not recursion: a chain of dependencies may be thousands long."""
-        self._unmatched_texts.clear()
+        self._summaries.clear()
         while self._ended:
             job, lease = self._ended.popleft()
             if job.stop_after_failures:
@@ -324,7 +342,8 @@ class Jobs:
         if job.state == State.FAILED:
             batch.failures += 1
             self._agenda.effects.batches[batch.id] = batch
-            self._stop_if_failing(list(batch.members.values()), batch, now)
+            if batch.failures == job.stop_after_failures:
+                self._stop_if_failing(list(batch.members.values()), batch, now)
         if not batch.members:
             del self.batches[batch.id]
             self._agenda.effects.batches[batch.id] = None
@@ -340,7 +359,7 @@ class Jobs:
             self._never_satisfied(job, f"job {ended.id} ended {ended.state.name}", now)
         elif ended.id == job.follows:
             ran = ended.outcome is not None and ended.outcome.code in _RAN_CODES
-            if lease and ran and self._placement.can_follow(job, lease, now):
+            if lease and ran and not job.blockers and self._placement.can_follow(job, lease, now):
                 self._placement.start(job, lease.bot, lease.devices, now)
             else:
                 self._never_satisfied(job, f"it cannot run straight after job {ended.id} on the same bot", now)

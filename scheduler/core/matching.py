@@ -83,10 +83,9 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
         return AVOIDED
     devices = _NO_DEVICES
     if needs.devices:
-        usable = usable_devices(bot)
-        found = assign_devices(needs, (device for device in usable if device.handle not in bot.busy_devices))
+        found = assign_devices(needs, free_devices(bot))
         if found is None:
-            if assign_devices(needs, usable) is None:
+            if assign_devices(needs, usable_devices(bot)) is None:
                 return Refusal("fit but the devices are drained, quarantined or out of service")
             return NO_FREE_DEVICE
         devices = found
@@ -110,7 +109,7 @@ def is_saved_from(demand: Demand, priority: int, bot: Bot) -> bool:
     if not dict(saved.needs.resources).keys().isdisjoint(key for key, _ in demand.needs.resources):
         return True
     return bool(demand.needs.devices) and any(
-        _suits(saved.needs, device) and _suits(demand.needs, device) for device in bot.offer.devices.values()
+        _suits(saved.needs, device) and _suits(demand.needs, device) for device in free_devices(bot)
     )
 
 
@@ -118,6 +117,10 @@ def usable_devices(bot: Bot) -> list[Device]:
     return [
         device for device in bot.offer.devices.values() if not device.fault and device.handle not in bot.holds.devices
     ]
+
+
+def free_devices(bot: Bot) -> list[Device]:
+    return [device for device in usable_devices(bot) if device.handle not in bot.busy_devices]
 
 
 def assign_devices(needs: Needs, devices: Iterable[Device]) -> dict[str, str] | None:

@@ -233,7 +233,7 @@ class Shape:
     witness: "Bot | None" = None  # Some known bot that could run it.
     unmatched_since: float = 0.0
     savers: "dict[Bot, None]" = field(default_factory=dict)  # Bots that are draining for it.
-    saving_since: float = 0.0
+    moved_at: float = 0.0  # When a job last left it, or it last stopped being empty.
 
 
 @dataclass(slots=True, eq=False)
@@ -272,6 +272,7 @@ class Bot:
     exclusive: bool = False
     saving_for: Shape | None = None
     saving_priority: int = 0
+    saved_leases: int = 0  # How many have ended since it began to save.
     rarity: float = 0.0
     witnessed: dict[Shape, None] = field(default_factory=dict)
     strikes: int = 0

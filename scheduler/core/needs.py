@@ -57,7 +57,7 @@ class Needs(NamedTuple):
 
     def on_bots(self, ids: Sequence[str]) -> "Needs":
         """These needs, on any one of those bots."""
-        return self._replace(identity=(*self.identity, Clause(ID, ANY_OF, tuple(ids), ID, "|".join(ids))))
+        return self._replace(identity=(Clause(ID, ANY_OF, tuple(ids), ID, "|".join(ids)), *self.identity))
 
 
 NO_VALUES: frozenset[str] = frozenset()
@@ -95,7 +95,8 @@ def parse_needs(pairs: Sequence[tuple[str, str]], vocabulary: Vocabulary) -> Nee
     clauses = _clauses(host, vocabulary)
     return Needs(
         host=tuple(clause for clause in clauses if clause.key != ID),
-        identity=tuple(clause for clause in clauses if clause.key == ID),
+        # Those that name bots first, since they rule out nearly all.
+        identity=tuple(sorted((clause for clause in clauses if clause.key == ID), key=lambda c: c.sign != ANY_OF)),
         resources=tuple(sorted(item for item in resources.items() if item[1])),
         devices=tuple(
             (label, _clauses(devices[label], vocabulary, f"{DEVICE_PREFIX}{label}:")) for label in sorted(devices)

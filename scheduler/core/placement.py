@@ -40,6 +40,10 @@ def try_start(demand: Demand, priority: int, bot: Bot) -> Refusal | Mapping[str,
     return verdict
 
 
+def _preference(bot: Bot) -> tuple[float, bool, float, str]:
+    return bot.rarity, bool(bot.leases), bot.last_seen, bot.id
+
+
 class Placement:
     def __init__(self, policy: Policy, agenda: Agenda, new_id: Callable[[], str]) -> None:
         self.vacancies = Vacancies()
@@ -47,9 +51,11 @@ class Placement:
         self.queue = Queue(policy)
         self._agenda = agenda
         self._new_id = new_id
+        self._has_caps = any(limits.running is not None for limits in (policy.default_user, *policy.users.values()))
         self._new_jobs: list[Job] = []
+        self._new_shapes: set[Shape] = set()  # Theirs.
         self._uncapped_users: dict[str, None] = {}
-        self._stirred_bots: dict[Bot, None] = {}
+        self._stirred_bots: OrderedDict[Bot, None] = OrderedDict()
         self._run_seconds: _Recent[tuple[str, str], float] = _Recent()
         self._last_bots: _Recent[str, str] = _Recent()
 
@@ -57,10 +63,16 @@ class Placement:
 
     def enqueue(self, job: Job, demand: Demand, now: float) -> Shape:
         shape = self.fleet.shape(demand, now)
+        # Behind a job just like it, which every vacant bot has refused, it need not ask them.
+        is_behind = self.queue.holds(shape, job.priority, job.user if self._has_caps else None)
+        if not is_behind or shape in self._new_shapes:
+            self._new_jobs.append(job)
+            self._new_shapes.add(shape)
         self.queue.add(job, shape, self.expected_seconds(job))
-        self.fleet.note_use(shape, now)
+        if len(shape.jobs) == 1:
+            shape.moved_at = now
+            self.fleet.note_use(shape, now)
         job.queued_at = now
-        self._new_jobs.append(job)
         return shape
 
     def dequeue(self, job: Job, now: float) -> None:
@@ -69,12 +81,13 @@ class Placement:
         self.queue.remove(job)
         if not shape.jobs:
             self.fleet.note_use(shape, now)
+        shape.moved_at = now
         if shape.savers:
-            shape.saving_since = now
-            for bot in list(shape.savers)[len(shape.jobs) :]:
-                self.stop_saving(bot)
-            for bot in shape.savers:
-                self.stir(bot)  # The job behind may have another priority.
+            while len(shape.savers) > len(shape.jobs):
+                self.stop_saving(next(reversed(shape.savers)))
+            if not self.queue.holds(shape, job.priority):
+                for bot in shape.savers:
+                    self.stir(bot)  # The job behind has another priority.
 
     def stir(self, bot: Bot) -> None:
         """Notes a change that may let the bot start something, or stop it from doing so."""
@@ -89,6 +102,10 @@ class Placement:
 
     def expected_seconds(self, job: Job) -> float:
         return self._run_seconds.get((job.target, job.mnemonic), 0.0) if job.target else 0.0
+
+    def last_bot(self, job: Job) -> str | None:
+        """Where its target ran last, and so where its inputs may still be."""
+        return self._last_bots.get(job.target)
 
     def learn(self, job: Job, attempt: Attempt) -> None:
         """From an attempt that ran its command."""
@@ -129,9 +146,10 @@ class Placement:
         for handle in lease.devices.values():
             del bot.busy_devices[handle]
         bot.exclusive = bot.exclusive and not job.demand.exclusive
-        if self.queue.users[job.user].is_capped:
+        if self._is_capped(job.user):
             self._uncapped_users[job.user] = None
         self.queue.count_running(job, -1)
+        bot.saved_leases += 1
         self.stir(bot)
 
     def can_follow(self, job: Job, lease: Lease, now: float) -> bool:
@@ -139,15 +157,19 @@ class Placement:
 
         A pair is one piece of work, so a drain lets it finish. A quarantine or a changed bot does not.
         """
-        bot, needs = lease.bot, job.demand.needs
+        bot, demand = lease.bot, job.demand
+        needs = demand.needs
         holds = [bot.holds.bot, *map(bot.holds.devices.get, lease.devices.values())]
-        devices = [bot.offer.devices.get(lease.devices[label]) for label, _ in needs.devices]
+        devices = [bot.offer.devices.get(lease.devices.get(label, "")) for label, _ in needs.devices]
+        self.fleet.shape(demand, now)  # So that the bot's class has every key that the job names.
         return (
-            bot.status == BotStatus.OK
+            bool(bot.session)
+            and bot.status == BotStatus.OK
             and bot.has_slot
+            and not (demand.exclusive and bot.leases)
             and not any(hold and hold.kind == Availability.QUARANTINED for hold in holds)
-            and not class_refusal(self.fleet.shape(job.demand, now).demand, bot.bot_class)
-            and all(bot.used[key] + amount <= bot.offer.resources.get(key, 0) for key, amount in needs.resources)
+            and not (class_refusal(demand, bot.bot_class) or bot_refusal(demand, bot))
+            and all(bot.used.get(key, 0) + amount <= bot.offer.resources[key] for key, amount in needs.resources)
             and all(
                 device and not device.fault and not first_unmet(clauses, device.properties)
                 for device, (_, clauses) in zip(devices, needs.devices, strict=True)
@@ -158,18 +180,14 @@ class Placement:
 
     def settle(self, now: float) -> None:
         while self._new_jobs or self._stirred_bots or self._uncapped_users:
-            jobs, self._new_jobs = self._new_jobs, []
-            if self.vacancies:
-                for job in sorted(jobs, key=lambda job: (job.priority, job.ticket or ())):
-                    self._place(job, now)
+            if self._new_jobs:
+                self._place_new_jobs(now)
             while self._stirred_bots:
                 bot = next(iter(self._stirred_bots))
                 self._fill(bot, now)
                 del self._stirred_bots[bot]
-            users, self._uncapped_users = self._uncapped_users, {}
-            for user in users:
-                while any(self._place(job, now) for job in self.queue.fronts_of(user)):
-                    pass
+            while self._uncapped_users:
+                self._place_jobs_of(self._uncapped_users.popitem()[0], now)
 
     def rescore(self) -> None:
         """Works out every bot's rarity again. A bot that joins shifts the others' only a little, so this can wait."""
@@ -181,43 +199,76 @@ class Placement:
                 bot.rarity = rarity
                 self.vacancies.refresh(bot)
 
-    def _place(self, job: Job, now: float) -> bool:
+    def _place_new_jobs(self, now: float) -> None:
+        jobs, self._new_jobs = self._new_jobs, []
+        self._new_shapes.clear()
+        if not self.vacancies:
+            return
+        if len(jobs) > 1:
+            jobs.sort(key=lambda job: (job.priority, job.ticket or ()))
+        refused: set[Shape] = set()
+        for job in jobs:
+            shape = job.shape
+            if shape and shape not in refused and not self._is_capped(job.user) and not self._place(job, shape, now):
+                refused.add(shape)
+
+    def _place_jobs_of(self, user: str, now: float) -> None:
+        """The user has dropped below their cap, and bots may have been idle because of it."""
+        refused: set[Shape] = set()
+        while self.vacancies and not self._is_capped(user):
+            for job in self.queue.fronts_of(user):
+                assert job.shape
+                if job.shape not in refused:
+                    if self._place(job, job.shape, now):
+                        break
+                    refused.add(job.shape)
+            else:
+                return
+
+    def _is_capped(self, user: str) -> bool:
+        return self._has_caps and user in self.queue.users and self.queue.users[user].is_capped
+
+    def _place(self, job: Job, shape: Shape, now: float) -> bool:
         """Starts a queued job on the best vacant bot, if one admits it."""
-        shape = job.shape
-        if shape is None or not self.vacancies or self.queue.users[job.user].is_capped:
-            return False
         if self.fleet.changes * 8 > len(self.fleet.bots):
             self.rescore()
         if shape.pinned is None:
             choices = [self.vacancies.candidates(bot_class, shape) for bot_class in self.vacancies.classes_for(shape)]
         else:
             choices = [iter([bot]) for bot in self._vacant(shape, shape.pinned)]
-        found = [match for bots in choices if (match := self._first_to_admit(job, shape, bots))]
+        found: list[tuple[Bot, Mapping[str, str]]] = []
+        cramped: list[Bot] = []
+        for bots in choices:
+            for bot in bots:
+                verdict = try_start(shape.demand, job.priority, bot)
+                if not isinstance(verdict, Refusal):
+                    found.append((bot, verdict))
+                    break
+                if verdict.for_room and bot.saving_for is None:
+                    cramped.append(bot)
         if not found:
+            self._ask_to_save(shape, cramped)
             return False
-        best = min(found, key=lambda match: (match[0].rarity, bool(match[0].leases), match[0].last_seen, match[0].id))
-        if (last_id := self._last_bots.get(job.target)) is not None:
-            last = self._first_to_admit(job, shape, self._vacant(shape, [last_id]))
-            if last and last[0].rarity <= best[0].rarity:
-                best = last
-        bot, devices = best
+        bot, devices = found[0] if len(found) == 1 else min(found, key=lambda match: _preference(match[0]))
+        if (last_id := self.last_bot(job)) is not None:
+            for last in self._vacant(shape, [last_id]):
+                verdict = try_start(shape.demand, job.priority, last)
+                if last.rarity <= bot.rarity and not isinstance(verdict, Refusal):
+                    bot, devices = last, verdict
         self.vacancies.discard(bot)
         self.start(job, bot, devices, now)
         if bot.has_slot and bot not in self._stirred_bots:
             self.vacancies.add(bot)
         return True
 
+    def _ask_to_save(self, shape: Shape, cramped: list[Bot]) -> None:
+        """Has the emptiest bot that is large enough look at the queue, before smaller jobs fill it further."""
+        if not shape.savers and (able := [bot for bot in cramped if not bot_refusal(shape.demand, bot)]):
+            self.stir(min(able, key=lambda bot: (len(bot.leases), bot.id)))
+
     def _vacant(self, shape: Shape, ids: Iterable[str]) -> list[Bot]:
         bots = filter(None, map(self.fleet.bots.get, ids))
         return [bot for bot in bots if bot in self.vacancies and not class_refusal(shape.demand, bot.bot_class)]
-
-    @staticmethod
-    def _first_to_admit(job: Job, shape: Shape, bots: Iterable[Bot]) -> tuple[Bot, Mapping[str, str]] | None:
-        for bot in bots:
-            verdict = try_start(shape.demand, job.priority, bot)
-            if not isinstance(verdict, Refusal):
-                return bot, verdict
-        return None
 
     def _fill(self, bot: Bot, now: float) -> None:
         if not bot.in_service:
@@ -230,43 +281,45 @@ class Placement:
 
     def _next_for(self, bot: Bot, now: float) -> tuple[Job, Mapping[str, str]] | None:
         """The best job that the bot can start. If a better one only lacks room, the bot starts saving for it."""
+        if not self.queue.size:
+            return None
         due = self._saved_job(bot)
-        refused: set[Shape] = set()
         for job in self.queue.in_order(self.fleet.shapes_for(bot)):
             if due and job.priority >= due[0].priority:
                 return due
             shape = job.shape
             assert shape
-            if shape in refused:
-                continue
             verdict = try_start(shape.demand, job.priority, bot)
             if not isinstance(verdict, Refusal):
                 return job, verdict
-            refused.add(shape)
             if verdict.for_room and (bot.saving_for is None or job.priority < bot.saving_priority):
                 due = None if self._save(bot, shape, job.priority, now) else due
         return None
 
     def _saved_job(self, bot: Bot) -> tuple[Job, Mapping[str, str]] | None:
-        """The job that the bot has been saving for, if there is now room. Gives up if there never will be."""
+        """The job that the bot has been saving for, if there is now room. Gives up if there never will be.
+
+        Until the bot has left room unused for it, the job has no claim beyond its place in the queue.
+        """
         shape = bot.saving_for
         if shape is None:
             return None
-        job = next(self.queue.in_order({shape}), None)
         verdict = admit(shape.demand, bot)
-        if job is None or (isinstance(verdict, Refusal) and not verdict.for_room):
+        has_claim = (
+            (verdict.for_room and bot.saved_leases > 0) if isinstance(verdict, Refusal) else bot.saved_leases > 1
+        )
+        job = next(self.queue.in_order({shape}), None) if has_claim else None
+        if job is None:
             self.stop_saving(bot)
             return None
         bot.saving_priority = job.priority
         return None if isinstance(verdict, Refusal) else (job, verdict)
 
     def _save(self, bot: Bot, shape: Shape, priority: int, now: float) -> bool:
-        if not shape.savers:
-            shape.saving_since = now
-        allowed = len(shape.jobs) + (now - shape.saving_since) // SAVE_ANOTHER_BOT_SECONDS
+        allowed = len(shape.jobs) + (now - shape.moved_at) // SAVE_ANOTHER_BOT_SECONDS
         if len(shape.savers) >= allowed or bot_refusal(shape.demand, bot):
             return False
         self.stop_saving(bot)
-        bot.saving_for, bot.saving_priority = shape, priority
+        bot.saving_for, bot.saving_priority, bot.saved_leases = shape, priority, 0
         shape.savers[bot] = None
         return True

@@ -13,6 +13,8 @@ from typing import Any
 
 from .model import Job, Policy, Shape
 
+LANES_TRIED_MAX = 32
+
 Rank = tuple[float, int, Any]  # Two numbers that no sibling shares, then the thing ranked.
 
 
@@ -60,6 +62,20 @@ def _rerank(item: _Node | _Lane, rank: Rank | None) -> None:
     item.rank = rank
     if rank:
         insort(ranking, rank)
+
+
+def _lanes_in_order(group: _Node, shapes: set[Shape]) -> Iterator[_Lane]:
+    """Tries the group's first lanes one by one, and then picks out and sorts the rest that matter."""
+    ranking = group.ranking
+    for _, _, lane in ranking[:LANES_TRIED_MAX]:
+        if lane.shape in shapes:
+            yield lane
+    if len(ranking) > LANES_TRIED_MAX:
+        lanes, tried = group.lanes, ranking[LANES_TRIED_MAX - 1]
+        rest = [rank for shape in lanes.keys() & shapes if (rank := lanes[shape].rank) and rank > tried]
+        heapq.heapify(rest)
+        while rest:
+            yield heapq.heappop(rest)[2]
 
 
 class Queue:
@@ -123,22 +139,38 @@ class Queue:
                 _rerank(node, (share.running, share.turn, node))
         self._drop_idle_shares(job, user, group)
 
+    def holds(self, shape: Shape, priority: int, user: str | None = None) -> bool:
+        """Whether any job of this shape waits at this priority: anyone's, or that user's."""
+        if user is None:
+            node = self._levels.get(priority)
+        else:
+            node = self.users[user].nodes.get(priority) if user in self.users else None
+        return node is not None and shape in node.shapes
+
     def in_order(self, shapes: set[Shape]) -> Iterator[Job]:
-        """The first job of each lane that has one of those shapes, best first. Change nothing meanwhile."""
+        """The best job of each of those shapes, best first. Change nothing meanwhile."""
+        unseen = shapes
         for priority in self._priorities:
             level = self._levels[priority]
-            if level.shapes.keys().isdisjoint(shapes):
+            if level.shapes.keys().isdisjoint(unseen):
                 continue
+            # Most searches end at the first job, so only a longer one pays for a set of its own.
+            here = unseen
             for _, _, user in level.ranking:
-                if user.share.is_capped or user.shapes.keys().isdisjoint(shapes):
+                if user.shapes.keys().isdisjoint(here) or user.share.is_capped:
                     continue
                 for _, _, group in user.ranking:
-                    ranking = group.ranking
-                    if len(shapes) * 8 < len(ranking):
-                        ranking = sorted(group.lanes[shape].rank for shape in shapes if shape in group.lanes)
-                    for _, _, lane in ranking:
-                        if lane.shape in shapes:
-                            yield lane.tickets[0][2]
+                    for lane in _lanes_in_order(group, here):
+                        yield lane.tickets[0][2]
+                        if here is unseen:
+                            here = level.shapes.keys() & unseen
+                            unseen = set(unseen)
+                        here.remove(lane.shape)
+                        unseen.remove(lane.shape)
+                    if not here:
+                        break
+                if not here:
+                    break
 
     def fronts_of(self, user: str) -> list[Job]:
         """The first job of each of a user's lanes, best first."""

@@ -132,7 +132,7 @@ class Sessions:
     def _take_reports(self, bot: Bot, reports: Sequence[Report], now: float) -> bool:
         changed = False
         unreported = dict(bot.leases)
-        strays = {}
+        strays: dict[str, None] = {}
         for report in reports:
             ended = report.state in (LeaseState.COMPLETED, LeaseState.CANCELLED)
             changed = changed or ended
@@ -149,7 +149,7 @@ class Sessions:
                 self._jobs.lose(lease, "the bot dropped the lease", now)
             else:
                 self._jobs.finish(lease, report.outcome, report.handed_back, now)
-                if report.outcome.code == Code.OK:
+                if report.outcome.code == Code.OK and not report.handed_back:
                     self._judge_bots(lease.job, bot, now)
         bot.strays = tuple(strays)
         for lease in unreported.values():

@@ -1,10 +1,11 @@
 """The bots that could be handed a job this instant, so that a new job finds one without a scan."""
 
 from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from .matching import usable_devices
+from .matching import free_devices
 from .model import Bot, BotClass, Shape
 
 # Bots of one class with equal keys give the same answer to every job that names no bot or device.
@@ -13,21 +14,21 @@ RoomKey = tuple[Any, ...]
 
 def _room_key(bot: Bot) -> RoomKey:
     """Sorts the commonest bots first and, among those, the idle ones."""
-    offer, reservation = bot.offer, bot.holds.reservation
+    offer, reservation, saved = bot.offer, bot.holds.reservation, bot.saving_for
     return (
         bot.rarity,
         bool(bot.leases),
         reservation.name if reservation else "",
-        (bot.saving_for.number, bot.saving_priority, bot.id) if bot.saving_for else (),
+        (saved.number, bot.saving_priority, bot.id if saved.by_identity else "") if saved else (),
         tuple([(key, total - bot.used.get(key, 0)) for key, total in offer.resources.items()]),
-        tuple([d.kind for d in usable_devices(bot) if d.handle not in bot.busy_devices]) if offer.devices else (),
+        tuple([device.kind for device in free_devices(bot)]) if offer.devices else (),
     )
 
 
 class Vacancies:
     def __init__(self) -> None:
         self._keys: dict[BotClass, list[RoomKey]] = {}
-        self._buckets: dict[tuple[BotClass, RoomKey], dict[Bot, None]] = {}
+        self._buckets: dict[tuple[BotClass, RoomKey], OrderedDict[Bot, None]] = {}
         self._places: dict[Bot, tuple[BotClass, RoomKey]] = {}
 
     def __contains__(self, bot: Bot) -> bool:
@@ -43,7 +44,7 @@ class Vacancies:
         place = self._places[bot] = (bot.bot_class, _room_key(bot))
         bucket = self._buckets.get(place)
         if bucket is None:
-            bucket = self._buckets[place] = {}
+            bucket = self._buckets[place] = OrderedDict()
             insort(self._keys.setdefault(place[0], []), place[1])
         bucket[bot] = None
 
