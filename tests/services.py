@@ -171,6 +171,10 @@ class S3(_Service):
 
     def stop(self):
         self._signal(signal.SIGKILL)
+        # With its record of the last election, it would wait 20 s for that leader.
+        shutil.rmtree(self.folder / f"m{self._ports['master.port']}", ignore_errors=True)
+        for name, port in self._ports.items():
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
     def new_bucket(self):
         """An empty place for blobs. It is a prefix, because SeaweedFS sets aside several volumes for each bucket."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import inspect
 import random
+import time
 import uuid
 
 import grpc
@@ -143,3 +145,28 @@ async def action_on(content, root, salt=b""):
     command = await content.write(re_pb.Command(arguments=["true"]).SerializeToString(), root.function)
     action = re_pb.Action(command_digest=command.to_proto(), input_root_digest=root.to_proto(), salt=salt)
     return await content.open_action(await content.write(action.SerializeToString(), root.function))
+
+
+async def eventually(condition, seconds=60):
+    """Polls an async or plain `condition` without holding up the servers on this loop."""
+    give_up_at = time.monotonic() + seconds
+    while not (await value if inspect.isawaitable(value := condition()) else value):
+        assert time.monotonic() < give_up_at, f"waited {seconds} s"
+        await asyncio.sleep(0.02)
+
+
+async def churn(cas, size, seed=0):
+    """Writes `size` bytes that nothing needs."""
+    for number in range(size // (200 * KIB)):
+        await cas.put(noise(200 * KIB, f"churn {seed} {number}"))
+
+
+def spoil(folder, data):
+    """Changes one byte of a blob, wherever in `folder` it lies."""
+    places = [(path, path.read_bytes().find(data[:64])) for path in folder.rglob("*") if path.is_file()]
+    places = [(path, offset) for path, offset in places if offset >= 0]
+    assert places
+    for path, offset in places:
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(bytes([data[0] ^ 1]))
