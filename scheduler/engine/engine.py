@@ -93,6 +93,12 @@ class Engine:
             for bot_id in self.polls:
                 self.wake_bot(bot_id)
 
+    def retire(self) -> None:
+        """After `run`: the next term pins and evicts for itself."""
+        self.parts.content.stop_evicting()
+        for job in self.core.jobs.live.values():
+            self.release(job.payload)
+
     def needs(self, platform: re_pb.Platform) -> Needs:
         data = platform.SerializeToString()
         return self._cached_needs(data) if len(data) <= CACHED_PLATFORM_BYTES_MAX else self._parse_needs(data)

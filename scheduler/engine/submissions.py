@@ -114,7 +114,7 @@ class Submissions:
 
 
 def _abridged(arguments: Sequence[str]) -> list[str]:
-    kept, room = [], ARGUMENT_CHARS_LISTED
+    kept, room = list[str](), ARGUMENT_CHARS_LISTED
     for argument in arguments:
         if len(argument) >= room:
             return [*kept, argument[:room] + "…"]

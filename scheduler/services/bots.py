@@ -126,7 +126,7 @@ class BotsService:
         seconds_left = call.seconds_left
         seconds = HELD_SHARE * (timeout if seconds_left is None else min(seconds_left, timeout))
         poll = polls[bot.id] = loop.create_future()
-        timer = loop.call_later(seconds, lambda: poll.done() or poll.set_result(None))
+        timer = loop.call_later(seconds, self._engine.wake_bot, bot.id)
         try:
             await poll
             return polls.get(bot.id) is poll

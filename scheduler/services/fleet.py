@@ -113,7 +113,7 @@ class FleetService:
             raise BadRequest(f"the reason has {len(request.reason):,} characters; the limit is {REASON_CHARS_MAX:,}")
         self._check_steerable([request.bot], call)
         now = self._engine.begin()
-        self._core.holds.set(request.bot, request.device, kind and Hold(kind, request.reason), call.user, now)
+        self._core.holds.set(request.bot, request.device, Hold(kind, request.reason) if kind else None, call.user, now)
         self._engine.settle(now)
         reply = self._view(request.bot)
         await self._engine.journal.committed()

@@ -50,7 +50,7 @@ def bot_view(bot: Bot) -> fleet_pb2.Bot:
     for handle in sorted(bot.offer.devices, key=natural_key):
         device, lease = bot.offer.devices[handle], bot.busy_devices.get(handle)
         shown = view.devices.add(handle=handle, properties=_properties(device.properties))
-        shown.state, shown.reason = _device_availability(bot, device)
+        shown.state, shown.reason = _device_availability(bot, device)  # type: ignore[assignment]
         shown.job_id = lease.job.id if lease else 0
     if bot.holds.reservation:
         view.reservation, view.reserved_until = bot.holds.reservation

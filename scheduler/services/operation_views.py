@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from functools import lru_cache
 
 from google.longrunning import operations_proto_pb2 as operations_pb
+from google.rpc import status_pb2
 
 from ...common.errors import Code, NotFound
 from ...common.text import clip
@@ -76,7 +77,7 @@ async def operation(engine: Engine, job: Job, caller: Caller) -> operations_pb.O
 def _response(job: Job, caller: Caller, web_url: str) -> re_pb.ExecuteResponse:
     outcome = job.outcome
     if caller.cancelled or outcome is None:
-        return re_pb.ExecuteResponse(status={"code": Code.CANCELLED, "message": caller.cancelled})
+        return re_pb.ExecuteResponse(status=status_pb2.Status(code=Code.CANCELLED, message=caller.cancelled))
     response = re_pb.ExecuteResponse(result=outcome.result, cached_result=outcome.cached, status=outcome.status)
     if outcome.code:
         response.status.code, response.status.message = outcome.code, outcome.message

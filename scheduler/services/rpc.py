@@ -13,7 +13,6 @@ from typing import Any, Protocol
 from urllib.parse import unquote
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from ...common.errors import BadRequest, Code, Denied, MatchyardError
@@ -34,7 +33,7 @@ _DETAILS_BYTES_MAX = 2000
 
 class Service(Protocol):
     @property
-    def DESCRIPTOR(self) -> ServiceDescriptor: ...
+    def DESCRIPTOR(self) -> Any: ...
 
 
 class Call:
@@ -93,6 +92,10 @@ class Call:
             self.context.set_trailing_metadata(tuple(trailers))
 
 
+# Runs before each RPC. It raises to refuse the call, and may set `call.identity`.
+Guard = Callable[[Method, Call], Awaitable[None]]
+
+
 def _serialize(reply: Message | bytes) -> bytes:
     return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
@@ -109,19 +112,24 @@ async def _parse_each(method: Method, stream: AsyncIterator[bytes]) -> AsyncIter
         yield _parse(method, raw)
 
 
-def _behaviour(method: Method, handler: Callable[..., Any], observe: Observer) -> Callable[..., Awaitable[Any]]:
+def _behaviour(
+    method: Method, handler: Callable[..., Any], observe: Observer, guard: Guard | None
+) -> Callable[..., Awaitable[Any]]:
     async def behave(incoming: Any, context: Context) -> Any:
         started, code = time.perf_counter(), Code.CANCELLED
         try:
+            call = Call(context)
+            if guard:
+                await guard(method, call)
             request = _parse_each(method, incoming) if method.streams_requests else _parse(method, incoming)
             reply = None
             if method.streams_responses:
-                replies: AsyncGenerator[Message | bytes] = handler(request, Call(context))
+                replies: AsyncGenerator[Message | bytes] = handler(request, call)
                 async with aclosing(replies):
                     async for item in replies:
                         await context.write(item)
             else:
-                reply = await handler(request, Call(context))
+                reply = await handler(request, call)
             code = Code.OK
             return reply
         except MatchyardError as error:
@@ -139,12 +147,14 @@ def _behaviour(method: Method, handler: Callable[..., Any], observe: Observer) -
     return behave
 
 
-def add_service(server: grpc.aio.Server, service: Service, observe: Observer = lambda *_: None) -> None:
+def add_service(
+    server: grpc.aio.Server, service: Service, observe: Observer = lambda *_: None, guard: Guard | None = None
+) -> None:
     handlers = {}
     for method in methods_of(service.DESCRIPTOR):
         if handler := getattr(service, method.name, None):
             kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
             wrap = getattr(grpc, f"{kind}_rpc_method_handler")
-            handlers[method.name] = wrap(_behaviour(method, handler, observe), response_serializer=_serialize)
+            handlers[method.name] = wrap(_behaviour(method, handler, observe, guard), response_serializer=_serialize)
     name = service.DESCRIPTOR.full_name
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])

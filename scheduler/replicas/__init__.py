@@ -1,0 +1,1 @@
+"""Several servers on one PostgreSQL: one schedules, and the others forward to it."""

@@ -1,0 +1,141 @@
+"""Puts a server together from its settings."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..common.errors import SetupError
+from .addresses import Address, parse_listen
+from .config import Config, read_config
+from .content import open_content
+from .data_dir import locked
+from .engine.cache import ActionCache
+from .engine.parts import Parts
+from .engine.spool import Spool
+from .engine.tally import Tally
+from .listening import listen
+from .services.action_cache import ActionCacheService
+from .services.blobs import BlobsService
+from .services.bytestream import ByteStreamService
+from .services.capabilities import CapabilitiesService
+from .services.cas import CasService
+from .services.health import HealthService
+from .services.reflection import ReflectionService
+from .services.rpc import Service, add_service
+from .settings import Settings
+from .store.database import Database
+from .store.opening import open_database
+from .term import Scheduling, open_term
+from .web.serving import open_web
+from .web.site import Site
+from .web.timings import RpcTimings
+
+log = logging.getLogger(__name__)
+
+STOP_GRACE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Running:
+    address: Address
+    web_url: str
+    task: "asyncio.Future[Any]"  # Ends only if the server cannot go on.
+
+
+@asynccontextmanager
+async def open_server(settings: Settings) -> AsyncIterator[Running]:
+    config = read_config(settings.config) if settings.config else Config()
+    address = parse_listen(settings.listen, "--listen")
+    http = None if settings.http == "off" else parse_listen(settings.http, "--http")
+    _check_exposure(settings, [address, *filter(None, [http])])
+    if settings.store and not settings.blobs:
+        log.warning("without --blobs each replica has blobs of its own, so run only one")
+    async with AsyncExitStack() as stack:
+        stack.enter_context(locked(settings.data_dir))
+        # Bound first, so that callers wait for a server that is starting, and are not refused.
+        server, address = listen(address, None)
+        stack.push_async_callback(server.stop, 0)
+        listener, web_url = None, settings.public_url.rstrip("/")
+        if http:
+            listener = stack.enter_context(http.bind())
+            web_url = web_url or _web_url(http._replace(port=listener.getsockname()[1]))
+        database = await stack.enter_async_context(
+            open_database(settings.data_dir, settings.store, fsync=settings.fsync)
+        )
+        parts = await stack.enter_async_context(_open_parts(settings, config, database, web_url))
+        # After scheduling has ended, which sends its callers away with an error that they retry.
+        stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
+        scheduling = await stack.enter_async_context(_open_scheduling(settings, parts, database, address))
+        services, timings = _services(parts, scheduling), RpcTimings()
+        for service in services:
+            add_service(server, service, timings.observe)
+        if listener:
+            site = Site(
+                parts, {service.DESCRIPTOR.name: service for service in services}, scheduling.trouble, timings, address
+            )
+            await stack.enter_async_context(open_web(listener, site))
+        await server.start()
+        log.info("serving on %s, with data in %s", address, settings.data_dir)
+        yield Running(address, web_url, scheduling.task)
+        log.info("stopping")
+
+
+def _web_url(http: Address) -> str:
+    return f"http://{http._replace(host=socket.gethostname()) if http.is_wildcard else http}"
+
+
+def _check_exposure(settings: Settings, addresses: list[Address]) -> None:
+    for address in addresses:
+        if not (settings.insecure or address.is_local):
+            raise SetupError(
+                f"anyone who can reach {address} could run commands on your bots: "
+                f"listen on 127.0.0.1, or pass --insecure if you trust the network"
+            )
+
+
+@asynccontextmanager
+async def _open_parts(settings: Settings, config: Config, database: Database, web_url: str) -> AsyncIterator[Parts]:
+    policy = replace(
+        config.policy,
+        unmatched_timeout=settings.unmatched_timeout,
+        unwatched_timeout=settings.unwatched_timeout,
+        bot_timeout=settings.bot_timeout,
+    )
+    async with open_content(
+        settings.data_dir / "blobs",
+        max_bytes=settings.max_storage,
+        fsync=settings.fsync,
+        remote=settings.blobs or None,
+        ledger=settings.store or None,
+    ) as content:
+        tally, spool = Tally(), await Spool.open(settings.data_dir / "logs")
+        cache = ActionCache(database, content, tally)
+        yield Parts(config, policy, settings.job_retention, content, cache, spool, tally, web_url)
+
+
+def _open_scheduling(
+    settings: Settings, parts: Parts, database: Database, address: Address
+) -> AbstractAsyncContextManager[Scheduling]:
+    if not settings.store:
+        return open_term(parts, database)
+    from .replicas.replica import open_replica
+
+    return open_replica(settings, parts, database, address)
+
+
+def _services(parts: Parts, scheduling: Scheduling) -> list[Service]:
+    content = parts.content
+    services: list[Service] = [
+        CapabilitiesService(),
+        CasService(content),
+        ByteStreamService(content),
+        BlobsService(content),
+        ActionCacheService(parts.cache, content),
+        *scheduling.services.values(),
+    ]
+    services.append(HealthService([service.DESCRIPTOR.full_name for service in services], scheduling.trouble))
+    return [*services, ReflectionService(service.DESCRIPTOR.full_name for service in services)]

@@ -1,0 +1,37 @@
+"""gRPC's health service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection
+
+from grpc_health.v1 import health_pb2
+
+from ...common.errors import NotFound
+from ...common.text import clip
+from .rpc import Call
+
+CHECK_EVERY_SECONDS = 0.5
+_Response = health_pb2.HealthCheckResponse
+
+
+class HealthService:
+    DESCRIPTOR = health_pb2.DESCRIPTOR.services_by_name["Health"]
+
+    def __init__(self, names: Collection[str], trouble: Callable[[], str]) -> None:
+        self._names, self._trouble = {"", *names}, trouble
+
+    def _response(self, name: str) -> health_pb2.HealthCheckResponse:
+        if name not in self._names:
+            return _Response(status=_Response.SERVICE_UNKNOWN)
+        return _Response(status=_Response.NOT_SERVING if self._trouble() else _Response.SERVING)
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, call: Call) -> health_pb2.HealthCheckResponse:
+        if request.service not in self._names:
+            raise NotFound(f"there is no service '{clip(request.service)}'")
+        return self._response(request.service)
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, call: Call) -> AsyncIterator[_Response]:
+        told = None
+        while True:
+            if (response := self._response(request.service)) != told:
+                yield (told := response)
+            await asyncio.sleep(CHECK_EVERY_SECONDS)

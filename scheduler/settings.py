@@ -1,0 +1,26 @@
+"""What a server is started with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field for each flag of `matchyard server`, which has the defaults."""
+
+    listen: str
+    http: str
+    public_url: str
+    data_dir: Path
+    config: Path | None
+    max_storage: int
+    unmatched_timeout: float
+    unwatched_timeout: float
+    bot_timeout: float
+    job_retention: float
+    fsync: bool
+    insecure: bool
+    store: str
+    blobs: str
+    peer_listen: str
+    advertise: str

@@ -1,0 +1,60 @@
+"""A term: the time for which one process schedules. A lone server has just one."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
+
+from .engine.engine import Engine
+from .engine.parts import Parts
+from .engine.retention import keep_pruning
+from .services.bots import BotsService
+from .services.execution import ExecutionService
+from .services.fleet import FleetService
+from .services.jobs import JobsService
+from .services.logs import LogsService
+from .services.operations import OperationsService
+from .store.database import Database
+
+SERVICES: tuple[Any, ...] = (ExecutionService, OperationsService, BotsService, JobsService, FleetService, LogsService)
+DRAIN_SECONDS = 5.0
+
+
+class Scheduling(Protocol):
+    """The services that need the scheduler, wherever it is."""
+
+    services: dict[str, Any]  # By short name, such as "Jobs".
+    task: "asyncio.Future[Any]"  # Ends only if they can no longer be served.
+
+    def trouble(self) -> str:
+        """Why they cannot be served just now, or nothing."""
+
+
+class Term:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.services = {kind.DESCRIPTOR.name: kind(engine) for kind in SERVICES}
+        self._tasks = [asyncio.create_task(engine.run()), asyncio.create_task(keep_pruning(engine))]
+        self.task: asyncio.Future[Any] = asyncio.gather(*self._tasks)
+
+    def trouble(self) -> str:
+        return str(self.engine.journal.failure or "")
+
+    async def end(self) -> None:
+        if not self.task.done():
+            await asyncio.wait([asyncio.create_task(self.engine.journal.drain())], timeout=DRAIN_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(self.task, *self._tasks, return_exceptions=True)
+        self.engine.retire()
+
+
+@asynccontextmanager
+async def open_term(parts: Parts, database: Database) -> AsyncIterator[Term]:
+    engine = Engine(parts, database)
+    await engine.restore()
+    term = Term(engine)
+    try:
+        yield term
+    finally:
+        await term.end()
