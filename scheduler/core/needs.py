@@ -1,6 +1,7 @@
 """The requirement language: from a job's platform properties to checked, hashable `Needs`."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Clause(NamedTuple):
 
     key: str
     sign: str  # ANY_OF, NOT, PRESENT or a comparison.
-    operands: tuple[str, ...]
+    operands: tuple[str, ...]  # Sorted.
     # As the job wrote them, for explanations.
     spelled_key: str
     spelled_value: str
@@ -39,7 +40,10 @@ class Clause(NamedTuple):
         if WILDCARD in values and self.key != ID:
             return True
         if self.sign == ANY_OF:
-            return not values.isdisjoint(self.operands)
+            operands = self.operands
+            if len(operands) > 64:  # A job may name thousands of bots.
+                return any(operands[bisect_right(operands, value) - 1] == value for value in values)
+            return not values.isdisjoint(operands)
         return any(compares(value, self.sign, self.operands[0]) for value in values)
 
     def __str__(self) -> str:
@@ -57,7 +61,13 @@ class Needs(NamedTuple):
 
     def on_bots(self, ids: Sequence[str]) -> "Needs":
         """These needs, on any one of those bots."""
-        return self._replace(identity=(Clause(ID, ANY_OF, tuple(ids), ID, "|".join(ids)), *self.identity))
+        named = Clause(ID, ANY_OF, tuple(sorted(set(ids))), ID, "|".join(ids))
+        return self._replace(identity=_identity([*self.identity, named]))
+
+
+def _identity(clauses: Iterable[Clause]) -> tuple[Clause, ...]:
+    """Those that name bots come first, since they rule out nearly all."""
+    return tuple(sorted((clause for clause in clauses if clause.key == ID), key=lambda clause: clause.sign != ANY_OF))
 
 
 NO_VALUES: frozenset[str] = frozenset()
@@ -95,8 +105,7 @@ def parse_needs(pairs: Sequence[tuple[str, str]], vocabulary: Vocabulary) -> Nee
     clauses = _clauses(host, vocabulary)
     return Needs(
         host=tuple(clause for clause in clauses if clause.key != ID),
-        # Those that name bots first, since they rule out nearly all.
-        identity=tuple(sorted((clause for clause in clauses if clause.key == ID), key=lambda c: c.sign != ANY_OF)),
+        identity=_identity(clauses),
         resources=tuple(sorted(item for item in resources.items() if item[1])),
         devices=tuple(
             (label, _clauses(devices[label], vocabulary, f"{DEVICE_PREFIX}{label}:")) for label in sorted(devices)

@@ -200,3 +200,11 @@ def test_blake3_goes_only_to_bots_that_offer_it(rig):
     assert "lacks support for BLAKE3" in rig.why(job)
     rig.bot("new", configs="digest-function=blake3")
     assert where(job) == "new"
+
+
+@pytest.mark.parametrize(("name", "fits"), [("a", False), ("b0", True), ("b50x", False), ("b998", True), ("z", False)])
+def test_a_long_list_of_bots(rig, name, fits):
+    rig.bot(name)
+    listed = [f"b{i}" for i in range(0, 1000, 2)]
+    assert rig.explain(bots=listed).summary.startswith("1 of 1" if fits else "0 of 1")
+    assert bool(rig.submit(bots=listed).lease) == fits

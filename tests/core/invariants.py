@@ -1,0 +1,143 @@
+"""What has to hold after every step, worked out from the jobs' requests and the naive matcher."""
+
+from collections import Counter
+from functools import cache
+
+from matchyard.scheduler.core.model import BotStatus, LeaseState, Reason, State
+from tests.core import naive
+from tests.core.rig import pairs
+from tests.core.simulated_bot import HARDWARE_BY_SOURCE
+
+
+@cache
+def fits(needs, bot_id, hardware, unusable=frozenset(), used=()):
+    devices = {handle: pairs(text) for handle, text in hardware.devices if handle not in unusable}
+    return naive.fits(pairs(needs), bot_id, pairs(hardware.host), devices, dict(used))
+
+
+@cache
+def resources(text):
+    return naive.resources(pairs(text))
+
+
+def picture(core):
+    """All that a restart has to keep."""
+    jobs = {
+        job.id: (
+            (job.demand, job.state, job.priority, job.blockers, job.attempts, job.lease and job.lease.id),
+            [(caller.token, caller.cancelled, caller.deleted) for caller in job.callers],
+        )
+        for job in core.jobs.live.values()
+    }
+    bots = {bot.id: (bot.session, bot.status, bot.offer, bot.holds) for bot in core.fleet.bots.values()}
+    batches = {batch.id: (batch.failures, set(batch.members)) for batch in core.jobs.batches.values()}
+    return jobs, bots, core.holds.by_bot, batches
+
+
+class Invariants:
+    def __init__(self, policy):
+        self.policy = policy
+        self.requests = {}  # Needs as text, and the JobSpec, by job id.
+        self.held = set()  # What operators have drained or quarantined: a bot id, and a handle or "".
+        self.reservations = {}
+        self.endings = {}  # Committed.
+        self._jobs = {}  # The latest object for each id.
+        self._seen_leases = set()
+
+    def note_endings(self, jobs):
+        for job in jobs:
+            assert job.id not in self.endings, f"job {job.id} ended twice"
+            self.endings[job.id] = job
+
+    def note_jobs(self, jobs):
+        self._jobs.update((job.id, job) for job in jobs)
+
+    def check(self, core, polls, now):
+        bots = core.fleet.bots.values()
+        leases = [lease for bot in bots for lease in bot.leases.values()]
+        live = sorted(lease.job.id for lease in leases if lease.state != LeaseState.CANCELLED)
+        assert live == sorted(job.id for job in core.jobs.live.values() if job.state == State.RUNNING), (
+            "each running job has exactly one live lease"
+        )
+        running = Counter(lease.job.user for lease in leases)
+        caps = {user: limits.running for user, limits in self.policy.users.items()}
+        assert all(running[user] <= cap for user, cap in caps.items()), "a user is over the cap"
+        queued = [job for job in core.jobs.live.values() if job.state == State.PENDING and self._is_ready(job)]
+        assert {job.id for job in queued} == {i for shape in core.fleet.shapes.values() for i in shape.jobs}
+        assert (core.queue.size, core.queue.running) == (len(queued), len(leases))
+        for job in queued:
+            is_matched = any(self._fits(job, bot) for bot in bots)
+            assert job.reason == (Reason.WaitingForScheduling if is_matched else Reason.NoMatchingBot)
+        startable = [job for job in queued if running[job.user] != caps.get(job.user)]
+        for bot in bots:
+            self._check_leases(bot, now)
+            if bot.id in polls and bot.session:
+                self._check_nothing_could_start(bot, startable, now)
+
+    def _is_ready(self, job):
+        spec = self.requests[job.id][1]
+        return (
+            not spec.follows
+            and all(self._jobs[other].state == State.COMPLETED for other in spec.after)
+            and all(self._jobs[other].outcome for other in spec.after_any)
+        )
+
+    def _fits(self, job, bot, *room):
+        needs, spec = self.requests[job.id]
+        return (not spec.bots or bot.id in spec.bots) and fits(
+            needs, bot.id, HARDWARE_BY_SOURCE[bot.offer.source], *room
+        )
+
+    def _room(self, bot, leases):
+        """The devices that cannot be had, and the resources in use."""
+        unusable = {handle for lease in leases for handle in lease.devices.values()}
+        unusable |= {handle for handle, text in HARDWARE_BY_SOURCE[bot.offer.source].devices if "out-of" in text}
+        used = Counter()
+        for lease in leases:
+            used.update(resources(self.requests[lease.job.id][0]))
+        return frozenset(unusable), tuple(sorted(used.items()))
+
+    def _admits(self, bot, job, others, now):
+        """Whether the rules let the job start beside `others`, and the devices that it may not have."""
+        spec = self.requests[job.id][1]
+        unusable, used = self._room(bot, others)
+        if not spec.follows:
+            unusable |= {handle for bot_id, handle in self.held if bot_id == bot.id}
+            name, until = self.reservations.get(bot.id, ("", 0))
+            if (bot.id, "") in self.held or bot.holds.bot or spec.reservation != (name if until > now else ""):
+                return False, unusable
+        is_exclusive = spec.exclusive or any(self.requests[lease.job.id][1].exclusive for lease in others)
+        has_slot = len(others) < (1 if is_exclusive else HARDWARE_BY_SOURCE[bot.offer.source].slots)
+        return has_slot and bot.status == BotStatus.OK and self._fits(job, bot, unusable, used), unusable
+
+    def _check_leases(self, bot, now):
+        handles = [handle for lease in bot.leases.values() for handle in lease.devices.values()]
+        assert len(handles) == len(set(handles)), "a device is held twice"
+        for lease in bot.leases.values():
+            if lease.id in self._seen_leases:
+                continue
+            self._seen_leases.add(lease.id)
+            job, (needs, spec) = lease.job, self.requests[lease.job.id]
+            admits, unusable = self._admits(bot, job, [one for one in bot.leases.values() if one is not lease], now)
+            assert admits, f"job {job.id} ({needs}) may not start on {bot.id}"
+            devices = {h: pairs(text) for h, text in HARDWARE_BY_SOURCE[bot.offer.source].devices if h not in unusable}
+            assert naive.is_assignment(pairs(needs), devices, lease.devices)
+            assert sum(not one.handed_back for one in job.attempts) <= (spec.max_attempts or self.policy.attempts)
+            if spec.follows:
+                first = self._jobs[spec.follows].attempts[-1]
+                assert (first.bot_id, first.devices, first.ended_at) == (bot.id, lease.devices, now)
+            else:
+                assert self._is_ready(job), f"job {job.id} started before its dependencies ended"
+
+    def _check_nothing_could_start(self, bot, jobs, now):
+        leases = list(bot.leases.values())
+        if bot.saving_for:
+            assert leases, "an idle bot is saving room"
+            assert any(self._fits(job, bot) for job in bot.saving_for.jobs.values()), "a bot is saving room for nothing"
+        if bot.strays or len(leases) >= bot.offer.slots:
+            return
+        for job in jobs:
+            has_failed_here = any(one.launch_failed and one.bot_id == bot.id for one in job.attempts)
+            is_held_back = bot.saving_for and job.priority >= bot.saving_priority
+            if not (has_failed_here or is_held_back) and self._fits(job, bot):
+                assert not self._admits(bot, job, leases, now)[0], f"job {job.id} waits while {bot.id} could start it"

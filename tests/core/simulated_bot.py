@@ -1,0 +1,110 @@
+"""The bot's side of the protocol, with processes that end when the simulation says so."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from matchyard.common.errors import Code
+from matchyard.protos import bots_pb2
+from matchyard.scheduler.core.model import BotStatus, LeaseState, Outcome, Report
+from matchyard.scheduler.store.records import read_offer
+from tests.core.rig import VOCABULARY, pairs
+
+
+class Hardware(NamedTuple):
+    host: str
+    slots: int
+    devices: tuple[tuple[str, str], ...] = ()
+    holds_while_busy: bool = True
+
+
+HARDWARE_BY_SOURCE = {}
+
+
+@cache
+def offer_of(hardware):
+    def device(handle, text):
+        return {"handle": handle, "properties": [{"key": key, "value": value} for key, value in pairs(text)]}
+
+    configs = {"capacity": str(hardware.slots), "hold-while-busy": str(hardware.holds_while_busy).lower()}
+    worker = bots_pb2.Worker(
+        devices=[device("host", hardware.host), *(device(*attached) for attached in hardware.devices)],
+        configs=[{"key": key, "value": value} for key, value in configs.items()],
+    )
+    offer = read_offer(worker, VOCABULARY)
+    HARDWARE_BY_SOURCE[offer.source] = hardware
+    return offer
+
+
+class Update(NamedTuple):
+    session: str
+    status: BotStatus
+    hardware: Hardware
+    reports: tuple[Report, ...]
+
+
+@dataclass
+class Process:
+    job_id: int
+    devices: frozenset[str]
+    is_dying: bool = False
+
+
+class SimulatedBot:
+    def __init__(self, name, hardware):
+        self.id = name
+        self.hardware = self.full_hardware = hardware
+        self.status = BotStatus.OK
+        self.stalled_until = 0.0
+        self.sent = []
+        self.started = set()
+        self.succeeded = set()
+        self.crash()
+
+    def crash(self):
+        self.session = ""
+        self.processes = {}
+        self.results = {}
+        # Stale updates can make the server think a device free. Then only the bot's own locks keep it safe.
+        self.has_misled = False
+
+    def next_update(self):
+        running = [Report(lease_id, LeaseState.ACTIVE) for lease_id in self.processes]
+        self.sent.append(Update(self.session, self.status, self.hardware, (*self.results.values(), *running)))
+        return self.sent[-1]
+
+    def hear(self, leases):
+        wanted = {lease.id for lease in leases if lease.state != LeaseState.CANCELLED}
+        self.results = {lease_id: report for lease_id, report in self.results.items() if lease_id in wanted}
+        for lease_id, process in self.processes.items():
+            process.is_dying = process.is_dying or lease_id not in wanted
+        for lease in leases:
+            if lease.id in self.processes or lease.id in self.results:
+                continue
+            if lease.state == LeaseState.CANCELLED:
+                self.results[lease.id] = Report(lease.id, LeaseState.CANCELLED)
+            else:
+                self._start(lease)
+
+    def _start(self, lease):
+        devices = frozenset(lease.devices.values())
+        assert lease.id not in self.started, "a lease ran twice"
+        if not self.has_misled:
+            assert all(devices.isdisjoint(other.devices) for other in self.processes.values()), (
+                "a device is still in use"
+            )
+            assert len(self.processes) < self.full_hardware.slots, "a slot is still in use"
+        self.started.add(lease.id)
+        self.processes[lease.id] = Process(lease.job.id, devices)
+
+    def end_process(self, lease_id, code=Code.OK, exit_code=0, handed_back=False):
+        process = self.processes.pop(lease_id)
+        if process.is_dying:
+            self.results[lease_id] = Report(lease_id, LeaseState.CANCELLED)
+            return
+        if not process.devices <= dict(self.hardware.devices).keys():
+            code = Code.UNAVAILABLE
+        if code == Code.OK and not exit_code:
+            self.succeeded.add(lease_id)
+        outcome = Outcome(code, "mishap") if code else Outcome(exit_code=exit_code)
+        self.results[lease_id] = Report(lease_id, LeaseState.COMPLETED, outcome, handed_back)

@@ -1,0 +1,368 @@
+"""Seeded farms full of faults. $MATCHYARD_SEEDS says how many; replay one as test_a_farm_with_faults[SEED]."""
+
+import os
+import random
+from collections import Counter
+from hashlib import sha256
+
+import pytest
+
+from matchyard.common.errors import Code, NotFound, NotReady
+from matchyard.protos import records_pb2
+from matchyard.scheduler.core.model import (
+    Availability,
+    BotStatus,
+    Caller,
+    Hold,
+    Policy,
+    Reason,
+    Reservation,
+    State,
+    UserLimits,
+)
+from tests.core.invariants import Invariants, fits, picture
+from tests.core.rig import pairs
+from tests.core.simulated_bot import Hardware, SimulatedBot
+from tests.core.simulated_server import SimulatedServer
+
+SEEDS = int(os.environ.get("MATCHYARD_SEEDS") or 200)
+STEPS = 500
+
+PHONES = (("p1", "model=pixel api=34"), ("p2", "model=pixel api=33"), ("g1", "model=galaxy api=34"))
+HARDWARE = [
+    Hardware("os=linux resources:cpu=4", 4),
+    Hardware("os=linux resources:cpu=4 gpu=a100", 3),
+    Hardware("os=linux", 1, holds_while_busy=False),
+    Hardware("os=darwin xcode=15.4 resources:cpu=2", 2),
+    Hardware("os=linux resources:cpu=4", 4, PHONES),
+    Hardware("os=linux", 2, PHONES[:2], holds_while_busy=False),
+]
+NEEDS = [
+    "",
+    "",
+    "os=linux",
+    "os=macos xcode=>=15.2",
+    "gpu=a100|h100",
+    "gpu=!a100",
+    "id=!b0",
+    "resources:cpu=1",
+    "resources:cpu=1",
+    "resources:cpu=2 os=linux",
+    "resources:cpu=4",
+    "device:d:model=pixel",
+    "device:d:api=>=34 resources:cpu=1",
+    "device:d:id=p2",
+    "device:a:api=34 device:b:model=pixel",
+    "os=plan9",
+]
+
+
+class Farm:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        policy = Policy(
+            unmatched_timeout=15,
+            unwatched_timeout=15,
+            bot_timeout=20,
+            bot_memory=40,
+            quarantine_strikes=2,
+            users={"capped": UserLimits(running=2)} if seed % 2 else {},
+        )
+        self.rules = Invariants(policy)
+        self.server = SimulatedServer(policy, self.check, self.rules.note_endings)
+        self.bots = [SimulatedBot(f"b{i}", self.random.choice(HARDWARE)) for i in range(self.random.randint(2, 5))]
+        self.last_id = 0
+        self.seen = Counter()
+
+    @property
+    def core(self):
+        return self.server.core
+
+    def check(self):
+        self.rules.check(self.core, self.server.polls, self.server.now)
+        self.seen["saving"] += any(bot.saving_for for bot in self.core.fleet.bots.values())
+        self.seen["strays"] += any(bot.strays for bot in self.core.fleet.bots.values())
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def acknowledge(self):
+        self.server.settle()
+        self.server.commit()
+
+    def run(self):
+        weights = {
+            self.poll: 30,
+            self.end_process: 16,
+            self.answer: 14,
+            self.pass_time: 12,
+            self.submit: 4,
+            self.execute: 4,
+            self.use_operation: 2,
+            self.cancel: 1.5,
+            self.hold: 2,
+            self.reserve: 0.7,
+            self.crash: 0.7,
+            self.stall: 0.5,
+            self.repeat: 1.5,
+            self.change_hardware: 1.5,
+            self.change_status: 1.5,
+            self.restart: 1,
+        }
+        # Each farm has its own mix, so that some are calm enough for long queues and some never settle.
+        mix = [weight * self.random.choice([0.3, 1, 1, 2]) for weight in weights.values()]
+        for step in self.random.choices(list(weights), mix, k=STEPS):
+            step()
+        self.heal()
+
+    # Clients and operators
+
+    def origin(self, needs, **spec):
+        origin = records_pb2.JobOrigin(user=self.random.choice(["ann", "bob", "capped"]))
+        origin.needs.MergeFrom(type(origin.needs)(properties=[{"name": k, "value": v} for k, v in pairs(needs)]))
+        digest = {"hash": sha256(needs.encode()).hexdigest(), "size_bytes": 1}
+        spec |= {"group": self.random.choice("xy"), "priority": self.random.choice([0, 0, 0, -1, 1])}
+        origin.spec.MergeFrom(type(origin.spec)(action_digest=digest, **spec))
+        origin.target = self.random.choice(["", "//a", "//b"])
+        return origin
+
+    def new_job(self, needs, origin):
+        self.last_id += 1
+        job = self.server.new_job(self.last_id, origin)
+        self.rules.requests[job.id] = (needs, origin.spec)
+        self.rules.note_jobs([job])
+        return job
+
+    def submit(self):
+        self.server.commit()
+        jobs, first_id = [], self.last_id + 1
+        stop_after_failures = self.random.choice([0, 0, 1, 2])
+        for _ in range(self.random.randint(1, 4)):
+            needs, recent = self.random.choice(NEEDS), range(max(1, self.last_id - 5), self.last_id + 1)
+            origin = self.origin(
+                needs,
+                bots=[bot.id for bot in self.random.sample(self.bots, self.random.choice([0, 0, 0, 1, 2]))],
+                exclusive=self.chance(0.1),
+                reservation="demo" if self.chance(0.1) else "",
+                max_attempts=self.random.choice([0, 0, 1, 5]),
+                after=[other for other in recent if self.chance(0.06)],
+                after_any=[other for other in recent if self.chance(0.06)],
+                stop_after_failures=stop_after_failures,
+            )
+            origin.submitted, origin.batch_id, spec = True, first_id, origin.spec
+            named = [bot for bot in self.bots if not spec.bots or bot.id in spec.bots]
+            if spec.reservation or self.chance(0.1) or not any(fits(needs, b.id, b.full_hardware) for b in named):
+                spec.start_within_seconds = 30
+            jobs.append(self.new_job(needs, origin))
+            if self.chance(0.15):
+                second = records_pb2.JobOrigin.FromString(origin.SerializeToString())
+                del second.spec.after[:], second.spec.after_any[:]
+                second.spec.follows = self.last_id
+                jobs.append(self.new_job(needs, second))
+        self.core.jobs.submit(jobs, self.server.now, {i: job.state for i, job in self.rules.endings.items()})
+        self.acknowledge()
+
+    def execute(self):
+        needs = self.random.choice(NEEDS)
+        origin = self.origin(needs)
+        origin.cacheable = self.chance(0.7)
+        caller = Caller(f"c{self.random.getrandbits(32)}", watchers=1)
+        merge_key = self.server.new_job(0, origin).merge_key
+        if not self.core.jobs.join(merge_key, caller, origin.spec.priority, self.server.now):
+            job = self.new_job(needs, origin)
+            job.callers = (caller,)
+            self.core.jobs.submit([job], self.server.now)
+        self.acknowledge()
+
+    def use_operation(self):
+        if operations := [(job, caller) for job in self.core.jobs.live.values() for caller in job.callers]:
+            job, caller = self.random.choice(operations)
+            if self.chance(0.3):
+                self.core.jobs.cancel_caller(job, caller, "by its caller", self.server.now)
+            elif self.chance(0.2):
+                self.core.jobs.delete_caller(job, caller)
+            else:
+                self.core.jobs.watch(job, caller, -1 if caller.watchers else 1, self.server.now)
+            self.acknowledge()
+
+    def cancel(self):
+        running = [job for job in self.core.jobs.live.values() if job.lease or self.chance(0.2)]
+        if running:
+            self.core.jobs.cancel(self.random.choice(running), "by a user", self.server.now)
+            self.acknowledge()
+
+    def hold(self):
+        if self.rules.held and self.chance(0.6):
+            self.set_hold(*self.random.choice(sorted(self.rules.held)), None)
+        else:
+            kind = self.random.choice([Availability.DRAINING, Availability.QUARANTINED])
+            self.set_hold(self.random.choice(self.bots).id, self.random.choice(["", "p1", "g1"]), Hold(kind, "work"))
+
+    def set_hold(self, bot_id, device, hold):
+        try:
+            self.core.holds.set(bot_id, device, hold, "olga", self.server.now)
+        except NotFound:
+            return
+        (self.rules.held.add if hold else self.rules.held.discard)((bot_id, device))
+        self.acknowledge()
+
+    def reserve(self):
+        bot_id, now = self.random.choice(self.bots).id, self.server.now
+        reservation = Reservation(self.random.choice(["demo", "demo", "other"]), now + self.random.uniform(5, 40))
+        try:
+            if self.chance(0.2):
+                self.core.holds.release(reservation.name, [bot_id], "olga", now)
+                reservation = Reservation("", 0)
+            else:
+                self.core.holds.reserve(reservation, [bot_id], "olga", now)
+        except (NotFound, NotReady):
+            return
+        self.rules.reservations[bot_id] = reservation
+        self.acknowledge()
+
+    # Bots
+
+    def poll(self, bot=None):
+        """Unless the bot is named, the reply may be lost."""
+        is_heard = bot or self.chance(0.93)
+        bot = bot or self.random.choice(self.bots)
+        if bot.stalled_until > self.server.now:
+            return
+        if not bot.session:
+            self.server.register(bot, bot if is_heard else None)
+        elif not self.server.update(bot.next_update(), bot if is_heard else None):
+            self.seen["expired session"] += 1
+            bot.crash()
+
+    def answer(self):
+        if waiting := list(self.server.woken or self.server.polls):
+            self.server.answer(self.random.choice(waiting))
+
+    def end_process(self):
+        if processes := [(bot, lease_id) for bot in self.bots for lease_id in bot.processes]:
+            bot, lease_id = self.random.choice(processes)
+            endings = [{}] * 8 + [
+                {"exit_code": 1},
+                {"code": Code.DEADLINE_EXCEEDED},
+                {"code": Code.FAILED_PRECONDITION},
+                {"code": Code.UNAVAILABLE, "handed_back": True},
+                *[{"code": Code.INTERNAL}] * (12 if bot.id == "b1" else 1),
+            ]
+            bot.end_process(lease_id, **self.random.choice(endings))
+
+    def crash(self):
+        bot = self.random.choice(self.bots)
+        bot.crash()
+        self.server.hang_up(bot.id)
+
+    def stall(self):
+        self.random.choice(self.bots).stalled_until = self.server.now + self.random.choice([10, 30, 70])
+
+    def repeat(self):
+        """An old update arrives again, and nobody waits for its reply."""
+        bot = self.random.choice(self.bots)
+        if bot.sent:
+            update = self.random.choice(bot.sent[-6:])
+            bot.has_misled = bot.has_misled or update is not bot.sent[-1]
+            self.server.update(update, None)
+
+    def change_hardware(self):
+        bot = self.random.choice(self.bots)
+        full = bot.full_hardware
+        bot.hardware = full._replace(
+            host=full.host.replace("cpu=4", "cpu=2").replace("15.4", "15.0") if self.chance(0.2) else full.host,
+            devices=tuple(
+                (handle, text + (" out-of-service=flat" if self.chance(0.15) else ""))
+                for handle, text in full.devices
+                if self.chance(0.8)
+            ),
+        )
+
+    def change_status(self):
+        self.random.choice(self.bots).status = self.random.choice([BotStatus.OK] * 12 + list(BotStatus))
+
+    # The server
+
+    def pass_time(self):
+        self.server.pass_time(self.random.uniform(0, 4))
+
+    def restart(self):
+        is_all_committed = self.chance(0.7)
+        if is_all_committed:
+            self.server.commit()
+        before = picture(self.core)
+        self.server.restart()
+        if is_all_committed:
+            assert picture(self.core) == before
+        self.rules.note_jobs(self.core.jobs.live.values())
+        self.server.pass_time(0)
+        self.seen["lease kept over a restart"] += self.core.queue.running
+
+    def heal(self):
+        """The faults stop, and everything has to end."""
+        for bot in self.bots:
+            bot.hardware, bot.status, bot.stalled_until = bot.full_hardware, BotStatus.OK, 0
+        for _ in range(200):
+            for bot_id, holds in list(self.core.holds.by_bot.items()):
+                self.seen["automatic quarantine"] += bool(holds.bot and "automatic" in holds.bot.reason)
+                for device in [*holds.devices, *[""] * bool(holds.bot)]:
+                    self.set_hold(bot_id, device, None)
+            for bot in self.bots:
+                for lease_id in list(bot.processes):
+                    bot.end_process(lease_id)
+                self.poll(bot)
+            while self.server.woken:
+                self.answer()
+            self.server.pass_time(5)
+            if not (self.core.jobs.live or self.core.queue.running):
+                break
+        self.server.commit()
+        self.server.fold()
+
+
+def run(seed):
+    farm = Farm(seed)
+    try:
+        farm.run()
+        stored = dict(farm.server.tables.execute("SELECT id, state FROM jobs"))
+    finally:
+        farm.server.tables.connection.close()
+    return farm, stored
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_farm_with_faults(seed):
+    farm, stored = run(seed)
+    core, endings = farm.core, farm.rules.endings
+    assert {job.id: core.jobs.explain(job, farm.server.now).summary for job in core.jobs.live.values()} == {}
+    assert sorted(endings) == list(range(1, farm.last_id + 1))
+    assert stored == {job.id: job.state for job in endings.values()}
+    succeeded = {lease_id for bot in farm.bots for lease_id in bot.succeeded}
+    assert all(job.attempts[-1].lease_id in succeeded for job in endings.values() if job.state == State.COMPLETED)
+    assert not (core.queue.users or core.jobs.batches)
+    for bot in core.fleet.bots.values():
+        assert not (bot.leases or bot.busy_devices or any(bot.used.values()) or bot.exclusive or bot.saving_for)
+
+
+def test_the_farms_meet_every_ending_and_mishap():
+    seen = Counter()
+    for seed in range(20):
+        farm, _ = run(seed)
+        seen += farm.seen
+        for job in farm.rules.endings.values():
+            seen.update([job.reason.name, job.state.name])
+            seen["pair"] += bool(job.follows and job.attempts)
+            seen["dependent"] += bool(job.after and job.attempts)
+            seen["reserved"] += bool(job.demand.reservation and job.attempts)
+            seen["merged"] += len(job.callers) > 1
+    reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
+    mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}
+    kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "reserved", "merged"}
+    assert set(+seen) == reasons | mishaps | kinds
+
+
+def test_a_seed_replays_exactly():
+    def story(farm):
+        return [(job.id, job.ended_at, job.attempts, job.outcome) for job in farm.rules.endings.values()]
+
+    assert story(run(1)[0]) == story(run(1)[0])
