@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..addresses import Address
 from ..engine.parts import Parts
 from .timings import RpcTimings
+
+if TYPE_CHECKING:
+    from ..access.gate import Gate
 
 
 @dataclass(frozen=True)
@@ -17,3 +21,6 @@ class Site:
     trouble: Callable[[], str]  # Why the server cannot serve just now, or nothing.
     timings: RpcTimings
     address: Address  # Where gRPC listens.
+    gate: "Gate | None" = None  # None while authentication is off.
+    tls: tuple[Path, Path] | None = None  # The certificate and its key.
+    http_host: str = ""  # The host named by --http.
