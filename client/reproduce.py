@@ -42,7 +42,7 @@ def _within_root(*parts: str) -> str:
 
 
 def _environment(job: Job, command: re_pb.Command) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     if job.submitted:
         variables |= {"MATCHYARD_JOB_ID": str(job.id), "MATCHYARD_BOT_ID": job.bot}
     return variables | {variable.name: variable.value for variable in command.environment_variables}
