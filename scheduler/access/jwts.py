@@ -1,0 +1,100 @@
+"""Checking a JWT, and reading an identity from its claims. No message quotes any part of one."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jwt
+
+from ...common.errors import BadRequest, Unauthenticated
+from ...common.text import clip
+from .identity import Identity, Role, check_identity
+from .keys import Keys
+
+CLOCK_SKEW_SECONDS = 30
+REMEMBERED_MAX = 20_000
+REMEMBERED_SECONDS = 60.0
+
+_STRONGEST_FIRST = (Role.OPERATOR, Role.CACHE_WRITER, Role.CLIENT, Role.BOT, Role.VIEWER)
+_FAULTS = {
+    jwt.ExpiredSignatureError: "the JWT has expired",
+    jwt.ImmatureSignatureError: "the JWT is not valid yet",
+    jwt.InvalidAudienceError: "the JWT is meant for another audience",
+}
+
+
+@dataclass(frozen=True)
+class Issuer:
+    name: str
+    audience: str
+    keys: Keys
+    name_claim: str
+    role_claim: str
+    instances_claim: str
+    roles: Mapping[str, Role]  # By the value of the role claim.
+    default_role: Role | None
+
+    def identity(self, claims: Mapping[str, Any]) -> Identity:
+        name = claims.get(self.name_claim)
+        if not isinstance(name, str):
+            raise Unauthenticated(f"the JWT has no name in its claim '{clip(self.name_claim)}'")
+        granted = {self.roles.get(value) for value in _texts(claims, self.role_claim) or ()}
+        role = next((role for role in _STRONGEST_FIRST if role in granted), self.default_role)
+        if role is None:
+            raise Unauthenticated(f"the JWT's claim '{clip(self.role_claim)}' grants no role")
+        instances = _texts(claims, self.instances_claim)
+        try:
+            return check_identity(Identity(name, role, None if instances is None else frozenset(instances)))
+        except BadRequest as error:
+            raise Unauthenticated(f"the JWT's claims cannot be used: {error}") from None
+
+
+def _texts(claims: Mapping[str, Any], claim: str) -> list[str] | None:
+    if claim not in claims:
+        return None
+    values = claims[claim] if isinstance(claims[claim], list) else [claims[claim]]
+    if not all(isinstance(value, str) for value in values):
+        raise Unauthenticated(f"the JWT's claim '{clip(claim)}' has to be text, or a list of texts")
+    return values
+
+
+class JwtChecker:
+    def __init__(self, issuers: Mapping[str, Issuer]) -> None:
+        self._issuers = issuers
+        self._remembered: dict[bytes, tuple[Identity, float]] = {}
+
+    async def identify(self, token: str, digest: bytes) -> Identity:
+        if (known := self._remembered.get(digest)) and time.time() < known[1]:
+            return known[0]
+        try:
+            issuer, claims = await self._verify(token)
+        except jwt.MissingRequiredClaimError as error:
+            raise Unauthenticated(f"the JWT lacks the claim '{error.claim}'") from None
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise Unauthenticated(_FAULTS.get(type(error), "the token is not a well-formed token or JWT")) from None
+        identity = issuer.identity(claims)
+        if len(self._remembered) >= REMEMBERED_MAX:
+            self._remembered.clear()
+        self._remembered[digest] = identity, min(int(claims["exp"]), time.time() + REMEMBERED_SECONDS)
+        return identity
+
+    async def _verify(self, token: str) -> tuple[Issuer, dict[str, Any]]:
+        unverified = jwt.decode_complete(token, options={"verify_signature": False})
+        issuer = self._issuers.get(unverified["payload"].get("iss"))
+        if issuer is None:
+            raise Unauthenticated("the server does not trust the JWT's issuer: see [[jwt]] in its configuration")
+        for key in await issuer.keys.find(unverified["header"].get("kid")):
+            try:
+                return issuer, jwt.decode(
+                    token,
+                    key.material,
+                    key.algorithms,
+                    {"require": ["exp"]},
+                    issuer=issuer.name,
+                    audience=issuer.audience,
+                    leeway=CLOCK_SKEW_SECONDS,
+                )
+            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
+                continue
+        raise Unauthenticated("the JWT's signature is not by a key of its issuer")

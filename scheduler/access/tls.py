@@ -1,0 +1,53 @@
+"""The server's certificate and key, checked here because gRPC would say only that it cannot listen."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from ...common.errors import SetupError
+from ...common.limits import MIB
+
+FILE_BYTES_MAX = 4 * MIB
+
+
+def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
+    """With `client_ca`, every caller has to show a certificate that it signed."""
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise SetupError("TLS needs both --tls-cert and --tls-key")
+    chain, (own, *_) = _certificates(cert, "--tls-cert")
+    if own.not_valid_after_utc < datetime.now(UTC):
+        raise SetupError(f"--tls-cert: {cert} expired on {own.not_valid_after_utc:%Y-%m-%d}")
+    key_pem = _read(key, "--tls-key")
+    try:
+        public = load_pem_private_key(key_pem, None).public_key()
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise SetupError(f"--tls-key: {key} has to hold a private key in PEM, with no passphrase") from None
+    if public != own.public_key():
+        raise SetupError(f"--tls-key: {key} is not the key of the first certificate in {cert}")
+    roots = _certificates(client_ca, "--tls-client-ca")[0] if client_ca else None
+    return grpc.ssl_server_credentials([(key_pem, chain)], roots, require_client_auth=roots is not None)
+
+
+def _read(path: Path, flag: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES_MAX + 1)
+    except OSError as error:
+        raise SetupError(f"{flag}: cannot read {path}: {error.strerror}") from None
+    if len(data) > FILE_BYTES_MAX:
+        raise SetupError(f"{flag}: {path} is over the limit of 4 MiB")
+    return data
+
+
+def _certificates(path: Path, flag: str) -> tuple[bytes, list[x509.Certificate]]:
+    pem = _read(path, flag)
+    try:
+        return pem, x509.load_pem_x509_certificates(pem)
+    except ValueError:
+        raise SetupError(f"{flag}: {path} has to hold certificates in PEM") from None

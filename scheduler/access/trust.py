@@ -1,0 +1,94 @@
+"""Whom the configuration file trusts: its `[[jwt]]` and `[certificates]` sections."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from ...common.errors import BadRequest
+from ...common.limits import MIB
+from ..toml_file import Node
+from .identity import Identity, Role, check_identity
+from .jwts import Issuer
+from .keys import FixedKeys, Keys, PublishedKeys, parse_jwks, parse_public_key, parse_secret
+
+_KEY_FILES = {"key": parse_public_key, "secret": parse_secret, "jwks": parse_jwks}
+_CLAIMS = {"name-claim": "sub", "role-claim": "matchyard_role", "instances-claim": "matchyard_instances"}
+
+
+@dataclass(frozen=True)
+class Trust:
+    issuers: Mapping[str, Issuer] = field(default_factory=dict)
+    # What a client certificate is granted. Each name is a pattern, and the first that matches counts.
+    certificates: tuple[Identity, ...] = (Identity("*", Role.CLIENT),)
+
+
+def read_trust(jwt: Node | None, certificates: Node | None) -> Trust:
+    issuers: dict[str, Issuer] = {}
+    for node in [] if jwt is None else jwt.items() if isinstance(jwt.value, list) else [jwt]:
+        issuer = _issuer(node)
+        if issuers.setdefault(issuer.name, issuer) is not issuer:
+            raise node.error("this issuer is listed twice")
+    if certificates is None:
+        return Trust(issuers)
+    return Trust(issuers, tuple(_grant(pattern, node) for pattern, node in certificates.table().items()))
+
+
+def _role(node: Node) -> Role:
+    try:
+        return Role(node.text())
+    except ValueError:
+        raise node.error(f"this is not a role: use {', '.join(Role)}") from None
+
+
+def _required(table: Node, key: str) -> Node:
+    if (node := table.table().get(key)) is None or not node.text():
+        raise table.error(f"`{key}` is missing")
+    return node
+
+
+def _grant(pattern: str, table: Node) -> Identity:
+    given = table.table(("role", "instances"))
+    instances = frozenset(node.text() for node in given["instances"].items()) if "instances" in given else None
+    try:
+        return check_identity(Identity(pattern, _role(_required(table, "role")), instances))
+    except BadRequest as error:
+        raise table.error(str(error)) from None
+
+
+def _issuer(table: Node) -> Issuer:
+    given = table.table(("issuer", "audience", *_KEY_FILES, *_CLAIMS, "roles", "default-role"))
+    name, audience = _required(table, "issuer").text(), _required(table, "audience").text()
+    sources = [key for key in _KEY_FILES if key in given]
+    if len(sources) != 1:
+        raise table.error("give exactly one of `jwks`, `key` and `secret`")
+    claims = [given[key].text() if key in given else default for key, default in _CLAIMS.items()]
+    roles = {str(role): role for role in Role}
+    if "roles" in given:
+        roles = {value: _role(node) for value, node in given["roles"].table().items()}
+    default_role = _role(given["default-role"]) if "default-role" in given else None
+    keys = _keys(sources[0], given[sources[0]], name)
+    return Issuer(name, audience, keys, claims[0], claims[1], claims[2], roles, default_role)
+
+
+def _keys(source: str, node: Node, issuer: str) -> Keys:
+    if source == "jwks" and "://" in node.text():
+        if not _is_safe_url(node.text()):
+            raise node.error("write an https:// URL with no password in it, or a file; http:// is only for localhost")
+        return PublishedKeys(node.text(), issuer)
+    try:
+        with (node.file.parent / node.text()).open("rb") as file:
+            return FixedKeys(_KEY_FILES[source](file.read(MIB)))
+    except (OSError, ValueError) as error:
+        # The value is left out: it may be the secret itself, where its file's name belongs.
+        raise node.error(f"cannot read the file named here: {getattr(error, 'strerror', 'not a path')}") from None
+    except BadRequest as error:
+        raise node.error(str(error)) from None
+
+
+def _is_safe_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+    except ValueError:
+        return False
+    is_local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
+    return bool(url.hostname) and "@" not in url.netloc and (url.scheme == "https" or is_local)
