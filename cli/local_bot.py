@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,24 +11,37 @@ import click
 
 from ..common.errors import SetupError
 from ..scheduler.server import Running
+from ..scheduler.settings import Settings
 
 STOP_SECONDS = 10.0
 
 
 class LocalBot:
-    def __init__(self, work_dir: Path, flags: Sequence[str]) -> None:
-        self._flags = ["--work-dir", str(work_dir), *flags]
+    def __init__(self, settings: Settings, flags: Sequence[str]) -> None:
+        self._settings = settings
+        self._flags = ["--work-dir", str(settings.data_dir / "bot"), *flags]
 
     async def run(self, server: Running) -> None:
         address = server.address._replace(host="localhost") if server.address.is_wildcard else server.address
-        command = [sys.executable, "-P", "-m", "matchyard.cli", "bot", "--remote", str(address), *self._flags]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "matchyard.cli",
+            "bot",
+            "--remote",
+            str(server.bot_address),
+            *self._flags,
+        ]
+        if server.bot_token:
+            command += ["--auth-token", str(_write_secret(self._settings.data_dir / "bot-token", server.bot_token))]
         # Settings meant for another server must not reach it.
         environment = {key: value for key, value in os.environ.items() if not key.startswith("MATCHYARD_")}
         bot = await asyncio.create_subprocess_exec(
             *command, "--exit-with-stdin", stdin=asyncio.subprocess.PIPE, env=environment, start_new_session=True
         )
         assert bot.stdin
-        click.echo(_welcome(str(address), server.web_url))
+        click.echo(_welcome(str(address), server.web_url, self._settings))
         try:
             code = await bot.wait()
         except asyncio.CancelledError:
@@ -40,10 +54,25 @@ class LocalBot:
         raise SetupError(f"the local bot exited with code {code}; its reason is above")
 
 
-def _welcome(address: str, web_url: str) -> str:
+def _write_secret(path: Path, text: str) -> Path:
+    path.unlink(missing_ok=True)
+    path.touch(mode=0o600)
+    path.write_text(text)
+    return path
+
+
+def _welcome(address: str, web_url: str, settings: Settings) -> str:
+    executor = address if address.startswith("unix:") else f"grpc{'s' if settings.tls_cert else ''}://{address}"
+    address = executor if settings.tls_cert else address
     remote = "" if address == "127.0.0.1:50051" else f" --remote {address}"
-    executor = address if address.startswith("unix:") else f"grpc://{address}"
+    create = ""
+    if settings.auth:
+        store = "--store URL" if settings.store else f"--data-dir {shlex.quote(str(settings.data_dir))}"
+        create = f"matchyard token create {store} --role operator NAME > token"
+        remote += " --auth-token token"
+        executor += ' --remote_header="authorization=Bearer $(cat token)"'
     rows = {
+        "Make a token": create,
         "Dashboard": web_url,
         "Run a command": f"matchyard{remote} execute command . -- uname -a",
         "Build": f"bazel build --remote_executor={executor} //...",

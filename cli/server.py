@@ -32,6 +32,10 @@ def _with_default(flag: str, default: str, help_text: str, **options: Any) -> An
     return click.option(flag, default=default, show_default=True, help=help_text, **options)
 
 
+def _file(flag: str, help_text: str) -> Any:
+    return click.option(flag, type=click.Path(path_type=Path), metavar="FILE", help=help_text)
+
+
 def _timeout(flag: str, default: str, help_text: str) -> Any:
     return _with_default(flag, default, help_text, type=Parsed("duration", _parse_timeout))
 
@@ -60,16 +64,18 @@ _server_options = together(
     _with_default("--http", "127.0.0.1:8980", "For the dashboard and metrics.", metavar="HOST:PORT|off"),
     click.option("--public-url", default="", metavar="URL", help="The dashboard as users reach it, if not at --http."),
     data_dir_option,
-    click.option(
-        "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of presets, aliases and caps."
-    ),
+    _file("--config", "A TOML file of presets, aliases, caps, JWT issuers and certificates' roles."),
     max_storage_option,
     _timeout("--unmatched-timeout", "60s", "Fail an action that no known bot could run after this long."),
     _timeout("--unwatched-timeout", "60s", "Cancel an action whose client has been gone for this long."),
     _timeout("--bot-timeout", "30s", "Take a bot for dead after this much silence."),
     _timeout("--job-retention", "30d", "Forget jobs that ended this long ago."),
     click.option("--fsync", is_flag=True, help="Lose nothing even in a power cut, at a cost in speed."),
-    click.option("--insecure", is_flag=True, help="Listen beyond this machine without protection."),
+    click.option("--auth", is_flag=True, help="Demand a token, a JWT or a client certificate of every caller."),
+    _file("--tls-cert", "Serve TLS, for gRPC and HTTP, with this certificate chain."),
+    _file("--tls-key", "The private key of --tls-cert."),
+    _file("--tls-client-ca", "Demand of every gRPC caller a certificate that this authority signed."),
+    click.option("--insecure", is_flag=True, help="Listen beyond this machine without both --auth and TLS."),
     store_option,
     blobs_option,
     click.option(
@@ -116,4 +122,4 @@ def up(log_format: str, slots: int | None, sandbox: str, **given: Any) -> None:
     start_logging(log_format, service=True)
     settings = Settings(**given)
     flags = ["--sandbox", sandbox, "--log-format", log_format, *(["--slots", str(slots)] if slots else [])]
-    serve(settings, LocalBot(settings.data_dir / "bot", flags).run)
+    serve(settings, LocalBot(settings, flags).run)

@@ -3,9 +3,10 @@
 import getpass
 import os
 import random
+import ssl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,13 +15,16 @@ import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ..common.errors import Code, MatchyardError, SetupError, Unavailable, error_for
-from ..common.limits import MESSAGE_BYTES_MAX
+from ..common.limits import MESSAGE_BYTES_MAX, MIB
 from ..common.text import checked_text, clip
 from ..protos import dialect
 from ..protos.methods import methods_of
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_SECONDS = 120.0
+TOKEN_READ_EVERY_SECONDS = 1.0
+TOKEN_CHARS_MAX = 8000  # gRPC servers cap all headers together at 8 KiB.
+FILE_BYTES_MAX = 4 * MIB
 T = TypeVar("T")
 
 _SCHEMES = {"grpc": (False, 50051), "http": (False, 80), "grpcs": (True, 443), "https": (True, 443)}
@@ -88,26 +92,53 @@ def parse_address(address: str) -> tuple[str, bool | None]:
 
 
 def _read(path: Path | None, what: str) -> bytes | None:
+    if path is None:
+        return None
     try:
-        return path.read_bytes() if path else None
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES_MAX + 1)
     except OSError as error:
+        if str(path).startswith(("myd_", "eyJ", "Bearer ", "-----BEGIN")):
+            raise SetupError(f"give the name of the {what}, not what it holds") from None
         raise SetupError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if len(data) > FILE_BYTES_MAX:
+        raise SetupError(f"the {what} {path} is over the limit of 4 MiB")
+    return data
 
 
-def _open_channel(address: str, remote: Remote) -> grpc.Channel:
-    target, tls = parse_address(checked_text(address, "the server's address"))
+def _tls_credentials(remote: Remote) -> grpc.ChannelCredentials:
+    roots = _read(remote.server_cert, "server certificate file")
+    key, chain = _read(remote.client_key, "client key file"), _read(remote.client_cert, "client certificate file")
+    # Tried with `ssl` first, because grpc reports a bad file as a server that cannot be reached.
+    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if roots is not None:
+            trial.load_verify_locations(cadata=roots.decode("ascii", errors="ignore"))
+    except (ssl.SSLError, ValueError):
+        raise SetupError(f"{remote.server_cert} has to hold certificates in PEM") from None
+    try:
+        if remote.client_cert and remote.client_key and remote.client_cert.is_file() and remote.client_key.is_file():
+            trial.load_cert_chain(remote.client_cert, remote.client_key, password="")
+    except ssl.SSLError:
+        raise SetupError(
+            f"{remote.client_cert} and {remote.client_key} have to hold a certificate and its private key, "
+            "in PEM and with no passphrase"
+        ) from None
+    return grpc.ssl_channel_credentials(roots, key, chain)
+
+
+def _open_channels(remote: Remote) -> list[grpc.Channel]:
     if bool(remote.client_key) != bool(remote.client_cert):
         raise SetupError("mutual TLS needs both --client-key and --client-cert")
-    if tls is None:
-        tls = bool(remote.server_cert or remote.client_cert)
-    if not tls:
-        return grpc.insecure_channel(target, _OPTIONS)
-    credentials = grpc.ssl_channel_credentials(
-        _read(remote.server_cert, "server certificate"),
-        _read(remote.client_key, "client key"),
-        _read(remote.client_cert, "client certificate"),
-    )
-    return grpc.secure_channel(target, credentials, _OPTIONS)
+    channels, credentials = [], None
+    for address in checked_text(remote.address, "the server's address").split(","):
+        target, tls = parse_address(address.strip())
+        if tls or (tls is None and (remote.server_cert or remote.client_cert)):
+            credentials = credentials or _tls_credentials(remote)
+            channels.append(grpc.secure_channel(target, credentials, _OPTIONS))
+        else:
+            channels.append(grpc.insecure_channel(target, _OPTIONS))
+    return channels
 
 
 def _token(path: Path) -> str:
@@ -115,6 +146,8 @@ def _token(path: Path) -> str:
     token = (_read(path, "token file") or b"").decode("utf-8-sig", errors="replace").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise SetupError(f"the token file {path} has to hold one token, on one line")
+    if len(token) > TOKEN_CHARS_MAX:
+        raise SetupError(f"the token in {path} is over the limit of {TOKEN_CHARS_MAX:,} characters")
     return token
 
 
@@ -137,14 +170,23 @@ class Connection:
         self.instance_name = checked_text(remote.instance_name, "the instance's name")
         self.patience_seconds = patience_seconds
         self.has_answered = False
-        self.metadata: tuple[tuple[str, str | bytes], ...] = (
-            (dialect.USER_HEADER, _user_name().encode(errors="replace")),
-        )
-        if remote.auth_token:
-            self.metadata += (("authorization", "Bearer " + _token(remote.auth_token)),)
-        self._channels = [_open_channel(part.strip(), remote) for part in remote.address.split(",")]
+        self._user_header = (dialect.USER_HEADER, _user_name().encode(errors="replace"))
+        self._token = _token(remote.auth_token) if remote.auth_token else ""
+        self._token_read_at = time.monotonic()
+        self._channels = _open_channels(remote)
         self._current = 0
         self._callables: dict[tuple[int, str, str], Any] = {}
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str | bytes], ...]:
+        """The headers for a call. The token's file is read again, so that it can be replaced under a running bot."""
+        if not (path := self.remote.auth_token):
+            return (self._user_header,)
+        if time.monotonic() - self._token_read_at > TOKEN_READ_EVERY_SECONDS:
+            self._token_read_at = time.monotonic()
+            with suppress(SetupError, OSError):  # It may be half written.
+                self._token = _token(path) if path.is_file() else self._token
+        return self._user_header, ("authorization", "Bearer " + self._token)
 
     def method(self, service: ServiceDescriptor, name: str) -> Any:
         """grpc's callable for one RPC on the current replica. Pass it `metadata=self.metadata`."""

@@ -10,6 +10,7 @@ from ..common.limits import NAME_CHARS_MAX, SLOTS_MAX
 from ..protos import dialect
 from ..storage.digests import FUNCTION_NAMES
 from ..storage.resources import check_instance_name
+from .access.trust import Trust, read_trust
 from .core.model import Bot, Policy, UserLimits
 from .core.needs import check_property, parse_needs
 from .core.offers import Offer, parse_offer
@@ -19,7 +20,7 @@ from .toml_file import Node, read_toml
 Pairs = list[tuple[str, str]]
 COUNT_MAX = 100_000_000
 
-_SECTIONS = ("pass-through", "aliases", "presets", "on-demand", "scheduling", "users")
+_SECTIONS = ("pass-through", "aliases", "presets", "on-demand", "scheduling", "users", "jwt", "certificates")
 # Key in [scheduling]: the policy's field, and its range.
 _SCHEDULING = {
     "attempts": ("attempts", 1, 100),
@@ -35,6 +36,7 @@ class Config:
     presets: Mapping[str, Pairs] = field(default_factory=dict)
     on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
     policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
+    trust: Trust = field(default_factory=Trust)
 
     def on_demand_bots(self) -> list[Bot]:
         return [Bot(name, instance, offer, on_demand=True) for name, (instance, offer) in self.on_demand.items()]
@@ -52,6 +54,7 @@ def read_config(path: Path) -> Config:
         presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
         on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
         policy=_policy(sections.get("scheduling"), table("users")),
+        trust=read_trust(sections.get("jwt"), sections.get("certificates")),
     )
 
 

@@ -28,12 +28,20 @@ _OPTIONS = [
 
 def listen(address: Address, credentials: grpc.ServerCredentials | None) -> tuple[grpc.aio.Server, Address]:
     """A server that is bound but not started, and its address with any port 0 filled in."""
-    address.check_free()
     server = grpc.aio.server(options=_OPTIONS)
+    return server, listen_also(server, address, credentials)
+
+
+def listen_also(server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None) -> Address:
+    if credentials and address.port is None:
+        raise SetupError(
+            f"with TLS, {address.flag} takes HOST:PORT: a Unix socket has no name for a certificate to hold"
+        )
+    address.check_free()
     try:
         port = (
             server.add_secure_port(str(address), credentials) if credentials else server.add_insecure_port(str(address))
         )
     except RuntimeError:
         raise SetupError(f"cannot listen on {address}: choose another address with {address.flag}") from None
-    return server, address if address.port is None else address._replace(port=port)
+    return address if address.port is None else address._replace(port=port)

@@ -30,7 +30,7 @@ def serve(settings: Settings, companion: Companion | None = None) -> None:
 
 async def _serve(settings: Settings, companion: Companion | None) -> None:
     stop = asyncio.Event()
-    async with open_server(settings) as running:
+    async with open_server(settings, with_local_bot=companion is not None) as running:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         ours = [asyncio.ensure_future(work) for work in [stop.wait(), *([companion(running)] if companion else [])]]

@@ -3,12 +3,19 @@
 import asyncio
 import logging
 import socket
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..common.errors import SetupError
+from .access.gate import open_gate
+from .access.guard import guard
+from .access.identity import Identity, Role
+from .access.tls import server_credentials
+from .access.trust import Trust
 from .addresses import Address, parse_listen
 from .config import Config, read_config
 from .content import open_content
@@ -17,7 +24,7 @@ from .engine.cache import ActionCache
 from .engine.parts import Parts
 from .engine.spool import Spool
 from .engine.tally import Tally
-from .listening import listen
+from .listening import listen, listen_also
 from .services.action_cache import ActionCacheService
 from .services.blobs import BlobsService
 from .services.bytestream import ByteStreamService
@@ -37,6 +44,7 @@ from .web.timings import RpcTimings
 log = logging.getLogger(__name__)
 
 STOP_GRACE_SECONDS = 1.0
+LOCAL_BOT = Identity("matchyard up", Role.BOT)
 
 
 @dataclass(frozen=True)
@@ -44,57 +52,75 @@ class Running:
     address: Address
     web_url: str
     task: "asyncio.Future[Any]"  # Ends only if the server cannot go on.
+    # For the bot of `matchyard up`: an address without TLS, and a token if it needs one.
+    bot_address: Address
+    bot_token: str
 
 
 @asynccontextmanager
-async def open_server(settings: Settings) -> AsyncIterator[Running]:
+async def open_server(settings: Settings, *, with_local_bot: bool = False) -> AsyncIterator[Running]:
     config = read_config(settings.config) if settings.config else Config()
     address = parse_listen(settings.listen, "--listen")
     http = None if settings.http == "off" else parse_listen(settings.http, "--http")
+    credentials = server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
     _check_exposure(settings, [address, *filter(None, [http])])
+    if config.trust != Trust() and not settings.auth:
+        raise SetupError(f"{settings.config} says whom to let in, but everyone would be: pass --auth")
     if settings.store and not settings.blobs:
         log.warning("without --blobs each replica has blobs of its own, so run only one")
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
         # Bound first, so that callers wait for a server that is starting, and are not refused.
-        server, address = listen(address, None)
+        server, address = listen(address, credentials)
         stack.push_async_callback(server.stop, 0)
+        bot_address = address._replace(host="localhost") if address.is_wildcard else address
+        if with_local_bot and tls:
+            # The bot has no certificate, and ours need not name this host. Only our user can enter the folder.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="matchyard-"))
+            bot_address = listen_also(server, Address(f"{folder}/bot", None, "TMPDIR"), None)
         listener, web_url = None, settings.public_url.rstrip("/")
         if http:
             listener = stack.enter_context(http.bind())
-            web_url = web_url or _web_url(http._replace(port=listener.getsockname()[1]))
+            web_url = web_url or _web_url("https" if tls else "http", http._replace(port=listener.getsockname()[1]))
         database = await stack.enter_async_context(
             open_database(settings.data_dir, settings.store, fsync=settings.fsync)
         )
+        gate = await stack.enter_async_context(open_gate(database, config.trust)) if settings.auth else None
         parts = await stack.enter_async_context(_open_parts(settings, config, database, web_url))
         # After scheduling has ended, which sends its callers away with an error that they retry.
         stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, parts, database, address))
         services, timings = _services(parts, scheduling), RpcTimings()
         for service in services:
-            add_service(server, service, timings.observe)
-        if listener:
-            site = Site(
-                parts, {service.DESCRIPTOR.name: service for service in services}, scheduling.trouble, timings, address
-            )
+            add_service(server, service, timings.observe, partial(guard, gate) if gate else None)
+        if http and listener:
+            by_name = {service.DESCRIPTOR.name: service for service in services}
+            site = Site(parts, by_name, scheduling.trouble, timings, address, gate=gate, tls=tls, http_host=http.host)
             await stack.enter_async_context(open_web(listener, site))
         await server.start()
         log.info("serving on %s, with data in %s", address, settings.data_dir)
-        yield Running(address, web_url, scheduling.task)
+        bot_token = gate.tokens.lend(LOCAL_BOT) if gate and with_local_bot else ""
+        yield Running(address, web_url, scheduling.task, bot_address, bot_token)
         log.info("stopping")
 
 
-def _web_url(http: Address) -> str:
-    return f"http://{http._replace(host=socket.gethostname()) if http.is_wildcard else http}"
+def _web_url(scheme: str, http: Address) -> str:
+    return f"{scheme}://{http._replace(host=socket.gethostname()) if http.is_wildcard else http}"
 
 
 def _check_exposure(settings: Settings, addresses: list[Address]) -> None:
+    if settings.insecure or (settings.auth and settings.tls_cert):
+        return
     for address in addresses:
-        if not (settings.insecure or address.is_local):
-            raise SetupError(
-                f"anyone who can reach {address} could run commands on your bots: "
-                f"listen on 127.0.0.1, or pass --insecure if you trust the network"
-            )
+        if address.is_local:
+            continue
+        if settings.auth:
+            risk, cure = f"tokens sent to {address} could be read on the way", "--tls-cert and --tls-key"
+        else:
+            risk = f"anyone who can reach {address} could run commands on your bots"
+            cure = "--auth" if settings.tls_cert else "--auth, --tls-cert and --tls-key"
+        raise SetupError(f"{risk}: listen on 127.0.0.1, or add {cure}, or pass --insecure if you trust the network")
 
 
 @asynccontextmanager

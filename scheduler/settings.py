@@ -20,6 +20,10 @@ class Settings:
     job_retention: float
     fsync: bool
     insecure: bool
+    auth: bool
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
     store: str
     blobs: str
     peer_listen: str

@@ -18,6 +18,7 @@ class BlobsService:
 
     async def CheckBlobs(self, request: reports_pb2.CheckBlobsRequest, call: Call) -> reports_pb2.CheckBlobsResponse:
         check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
         if len(request.digests) > CHECKED_MAX:
             raise BadRequest(f"{len(request.digests):,} blobs to check are over the limit of {CHECKED_MAX:,} a call")
         missing = await self._content.check(

@@ -45,6 +45,7 @@ class ByteStreamService:
 
     async def Read(self, request: bs_pb.ReadRequest, call: Call) -> AsyncIterator[bytes]:
         resource = parse_read_name(request.resource_name)
+        call.check_instance(resource.instance)
         if resource.compressed and request.read_limit:
             raise BadRequest("a compressed read cannot have a read limit")
         encoder = compression.compressor() if resource.compressed else None
@@ -71,6 +72,7 @@ class ByteStreamService:
         if (request := await anext(requests, None)) is None:
             raise BadRequest("the write ended before its first message")
         resource = parse_write_name(request.resource_name)
+        call.check_instance(resource.instance)
         digest = resource.digest
         self._content.check_size(digest)
         if request.finish_write and not request.write_offset and digest.size <= SMALL_BYTES_MAX:
@@ -135,6 +137,7 @@ class ByteStreamService:
     ) -> bs_pb.QueryWriteStatusResponse:
         """An unknown upload is at 0 rather than NOT_FOUND, which some clients cannot recover from."""
         resource = parse_write_name(request.resource_name)
+        call.check_instance(resource.instance)
         offset = await self._content.uploads.progress(resource)
         if await self._content.missing([resource.digest]):
             return bs_pb.QueryWriteStatusResponse(committed_size=offset)

@@ -4,6 +4,7 @@ from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, PRIORITY_MAX, PRIO
 from ...protos import remote_execution_pb2 as re_pb
 from ...protos.semver_pb2 import SemVer
 from ...storage.digests import FUNCTION_NAMES, SHA256
+from ..access.rules import CACHE_WRITERS
 from .rpc import Call
 
 
@@ -11,12 +12,14 @@ class CapabilitiesService:
     DESCRIPTOR = re_pb.DESCRIPTOR.services_by_name["Capabilities"]
 
     async def GetCapabilities(self, request: re_pb.GetCapabilitiesRequest, call: Call) -> re_pb.ServerCapabilities:
+        call.check_instance(request.instance_name)
+        may_update = call.identity is None or call.identity.role in CACHE_WRITERS
         priorities = re_pb.PriorityCapabilities()
         priorities.priorities.add(min_priority=PRIORITY_MIN, max_priority=PRIORITY_MAX)
         return re_pb.ServerCapabilities(
             cache_capabilities=re_pb.CacheCapabilities(
                 digest_functions=FUNCTION_NAMES,
-                action_cache_update_capabilities=re_pb.ActionCacheUpdateCapabilities(update_enabled=True),
+                action_cache_update_capabilities=re_pb.ActionCacheUpdateCapabilities(update_enabled=may_update),
                 cache_priority_capabilities=priorities,
                 max_batch_total_size_bytes=BATCH_BYTES_MAX,
                 max_cas_blob_size_bytes=BLOB_BYTES_MAX,

@@ -1,6 +1,7 @@
 """ContentAddressableStorage. All instances share one store."""
 
 import asyncio
+import functools
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
@@ -19,7 +20,7 @@ from ...storage.store import batches
 from ..content import Content
 from ..content.listings import too_large
 from .rpc import Call
-from .wire import field
+from .wire import field, field_start
 
 BATCH_BLOBS_MAX = 100_000
 # How many entries are handled before other calls get a turn.
@@ -27,11 +28,21 @@ _TURN = 2000
 _PAGE_BYTES = 2 * MIB
 _ZSTD = re_pb.Compressor.ZSTD
 _IS_ZSTD = re_pb.BatchReadBlobsResponse.Response(compressor=_ZSTD).SerializeToString()
+_READ_OK = field(3, b"")
 _Item = re_pb.BatchUpdateBlobsRequest.Request
 
 
 def _status(error: MatchyardError) -> bytes:
     return status_pb2.Status(code=error.code, message=str(error)).SerializeToString()
+
+
+@functools.lru_cache(maxsize=8192)
+def _read_frame(size: int) -> tuple[bytes, bytes]:
+    """In a batch read's reply, what comes before a plain blob's hash, and from there to its data."""
+    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
+    to_hash = field_start(1, 66 + len(size_field)) + field_start(1, 64)
+    to_data = size_field + _READ_OK + field_start(2, size)
+    return field_start(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
 
 
 def _check_batch(sizes: list[int]) -> None:
@@ -83,6 +94,7 @@ class CasService:
 
     async def FindMissingBlobs(self, request: re_pb.FindMissingBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
         function, reply = digest_function(request.digest_function), []
         for start in range(0, len(request.blob_digests), 5 * _TURN):
             if start:
@@ -96,6 +108,7 @@ class CasService:
 
     async def BatchUpdateBlobs(self, request: re_pb.BatchUpdateBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
         function, items = digest_function(request.digest_function), request.requests[: BATCH_BLOBS_MAX + 1]
         # A plain item counts as what was sent, so that a wrong size is that item's error alone.
         _check_batch([item.digest.size_bytes if item.compressor else len(item.data) for item in items])
@@ -125,6 +138,7 @@ class CasService:
 
     async def BatchReadBlobs(self, request: re_pb.BatchReadBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
         function, messages = digest_function(request.digest_function), request.digests[: BATCH_BLOBS_MAX + 1]
         _check_batch([message.size_bytes for message in messages])
         digests: Sequence[Digest | BadRequest]
@@ -135,22 +149,25 @@ class CasService:
             valid = [digest for digest in digests if isinstance(digest, Digest)]
         found = await self._content.read_many(valid)
         packed = await asyncio.to_thread(_compress, found) if _ZSTD in request.acceptable_compressors else {}
-        reply, ok = [], field(3, b"")
+        reply: list[bytes] = []
         for message, digest in zip(messages, digests, strict=True):
             if isinstance(digest, BadRequest):
                 rest = field(3, _status(digest))
             elif (data := found.get(digest)) is None:
                 rest = field(3, _status(NotFound("not in the store")))
             elif packed and digest in packed:
-                rest = field(2, packed[digest]) + ok + _IS_ZSTD
+                rest = field(2, packed[digest]) + _READ_OK + _IS_ZSTD
             else:
-                rest = field(2, data) + ok
+                to_hash, to_data = _read_frame(digest.size)
+                reply += to_hash, digest.hash.encode(), to_data, data
+                continue
             reply.append(field(1, field(1, message.SerializeToString()) + rest))
         return b"".join(reply)
 
     async def GetTree(self, request: re_pb.GetTreeRequest, call: Call) -> AsyncIterator[bytes]:
         """A page token is the number of directories already sent."""
         check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
         root = Digest.from_proto(request.root_digest, digest_function(request.digest_function))
         token = request.page_token or "0"
         if not (token.isascii() and token.isdigit() and len(token) < 10):

@@ -39,13 +39,14 @@ class Service(Protocol):
 class Call:
     """Who is calling and how. Without a gRPC context, it is a call from within this process."""
 
-    __slots__ = ("_headers", "_user", "context", "identity")
+    __slots__ = ("_headers", "_user", "before_reply", "context", "identity")
 
     def __init__(
         self, context: Context | None = None, user: str | None = None, identity: Identity | None = None
     ) -> None:
         self.context = context
         self.identity = identity  # None while authentication is off.
+        self.before_reply: Callable[[], None] | None = None  # Raises if the caller has lost its access meanwhile.
         self._user = user
         self._headers: dict[str, Any] | None = None
 
@@ -127,9 +128,13 @@ def _behaviour(
                 replies: AsyncGenerator[Message | bytes] = handler(request, call)
                 async with aclosing(replies):
                     async for item in replies:
+                        if call.before_reply:
+                            call.before_reply()
                         await context.write(item)
             else:
                 reply = await handler(request, call)
+                if call.before_reply:
+                    call.before_reply()
             code = Code.OK
             return reply
         except MatchyardError as error:
