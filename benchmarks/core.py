@@ -20,7 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from matchyard.protos import records_pb2
-from matchyard.scheduler.core.model import Bot, Caller, Job, LeaseState, Outcome, Policy, Report
+from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
 from matchyard.scheduler.core.needs import parse_needs
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
@@ -48,6 +48,8 @@ class Size(NamedTuple):
     jobs: int  # Queued. With none, every bot is idle, and each job has to find one.
     bots: int
     invocations: int = 10
+    stuck: int = 0  # More invocations, first in line, whose jobs fit no bot.
+    has_records: bool = False  # Each job also has what the server keeps outside the core.
 
 
 class Farm:
@@ -63,10 +65,13 @@ class Farm:
             self._bots.append(self.core.sessions.register(Bot(f"bot-{i}", "", offer, f"session-{i}"), NOW))
             self.core.sessions.update(self._bots[-1], None, None, (), NOW)
         self.core.settle(NOW)
+        for i in range(size.stuck):
+            demand = Demand(parse_needs([("pool", f"absent-{i % 100}")], VOCABULARY))
+            self.core.jobs.submit([Job(next(self._ids), demand, user=f"stuck-{i}", submitted=True)], NOW)
         self.submit(size.bots if size.jobs else 0)
 
     def _new_job(self) -> Job:
-        """With all that the server keeps for a build tool's action. Invocations share no shapes, the hard case."""
+        """A build tool's action. Invocations share no shapes, so a bot has to pass over most of them."""
         job_id = next(self._ids)
         shape = job_id * 919 % len(NEEDS)
         invocation = shape % self._size.invocations
@@ -77,10 +82,13 @@ class Farm:
             action=bytes(200),
             cacheable=True,
         )
+        origin.needs.properties.add(name="OSFamily", value="linux")
         origin.spec.group = f"{invocation:036}"
         origin.spec.action_digest.hash, origin.spec.action_digest.size_bytes = f"{job_id:064x}", 200
         job = new_job(job_id, origin, NEEDS[shape])
         job.callers = (Caller(f"{job_id:016x}", job.user, watchers=1),)
+        if not self._size.has_records:
+            job.payload = None
         return job
 
     def submit(self, jobs: int) -> None:
@@ -173,7 +181,7 @@ def show(title: str, sizes: Sequence[Size], rounds: int) -> Measure:
     """Returns the last size's measure."""
     print(f"\n{title}\n{'queued jobs':>12} {'bots':>7} {'invocations':>12} {'µs/decision':>12} {'ratio':>6}")
     for measure in compare(sizes, rounds):
-        jobs, bots, invocations = measure.size
+        jobs, bots, invocations = measure.size.jobs, measure.size.bots, measure.size.invocations + measure.size.stuck
         print(f"{jobs:12,} {bots:7,} {invocations:12,} {measure.seconds * 1e6:12.1f} {measure.ratio:6.2f}", flush=True)
     return measure
 
@@ -187,10 +195,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     large = show("A busy farm, 1,000 shapes", [Size(1000, 100), Size(jobs, bots)], rounds)
     print(f"ratio {large.ratio:.2f} (target: at most {RATIO_MAX:g})")
     print(f"{large.bytes_per_job:,.0f} bytes of resident memory per queued job (target: at most {BYTES_PER_JOB_MAX:,})")
+    [whole] = compare([Size(max(jobs // 10, 1000), 100, has_records=True)], 1)
+    print(f"{whole.bytes_per_job:,.0f} with the action and the stored record, which the server keeps beside the core")
     print(f"a full garbage collection of the large farm takes {large.collection_seconds:.2f} s")
     show("An idle farm", [Size(0, 100), Size(0, bots)], rounds)
-    sizes = [Size(max(jobs // 20, 1000), max(bots // 10, 100), invocations) for invocations in (1, 10, 100, 1000)]
-    show("More invocations", sizes, rounds)
+    medium = Size(max(jobs // 20, 1000), max(bots // 10, 100))
+    show("More invocations", [medium._replace(invocations=number) for number in (1, 10, 100, 1000)], rounds)
+    stuck = [medium._replace(invocations=1, stuck=number - 1) for number in (1, 10, 100, 1000)]
+    show("The worst case: all invocations but one are first in line and fit no bot", stuck, rounds)
     return large.ratio > RATIO_MAX or large.bytes_per_job > BYTES_PER_JOB_MAX
 
 

@@ -30,12 +30,13 @@ FETCH_SECONDS = 1.0
 ACTIONS_IN_FLIGHT = 500  # For one build, like Bazel's --jobs.
 WORKDAY_SECONDS = 3600
 
+PLAIN_HOST, GPU_HOST = "os=linux resources:cpu=8", "os=linux resources:cpu=8 gpu=a100 resources:gpu=1"
+MAC_HOST = "os=macos resources:cpu=4"
 # How many bots, their properties, and their slots.
-FLEET = [
-    (12, "os=linux resources:cpu=8", 8),
-    (2, "os=linux resources:cpu=8 gpu=a100 resources:gpu=1", 8),
-    (2, "os=macos resources:cpu=4", 4),
-]
+FLEETS = {
+    "16 bots, packed by cores": [(12, PLAIN_HOST, 8), (2, GPU_HOST, 8), (2, MAC_HOST, 4)],
+    "120 bots of one slot": [(110, PLAIN_HOST, 1), (2, GPU_HOST, 1), (8, MAC_HOST, 1)],
+}
 LINUX, MAC = "os=linux resources:cpu=1", "os=macos resources:cpu=1"
 WHOLE_HOST, GPU = "os=linux resources:cpu=8", "gpu=a100 resources:gpu=1 resources:cpu=4"
 
@@ -105,13 +106,13 @@ def workload(seed: int) -> Iterator[Build]:
 
 
 class Simulation:
-    def __init__(self, seed: int, is_fair: bool) -> None:
+    def __init__(self, fleet: str, seed: int, is_fair: bool) -> None:
         self.builds = list(workload(seed))
         self._is_fair, self._now, self._numbers = is_fair, 0.0, count(1)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._core = Scheduler(Policy(), lambda: str(next(self._numbers)))
         self._warm: set[tuple[str, str]] = set()
-        hosts = [(properties, slots) for number, properties, slots in FLEET for _ in range(number)]
+        hosts = [(properties, slots) for number, properties, slots in FLEETS[fleet] for _ in range(number)]
         for i, (properties, slots) in enumerate(random.Random(seed).sample(hosts, len(hosts))):
             offer = parse_offer(_pairs(properties), Vocabulary(), configs=[("capacity", str(slots))])
             bot = self._core.sessions.register(Bot(f"bot-{i}", "", offer, f"session-{i}"), 0)
@@ -164,7 +165,7 @@ class Simulation:
         self._advance(job.payload[0])
 
 
-def measure(off: Collection[str], seeds: int) -> dict[str, float]:
+def measure(fleet: str, off: Collection[str], seeds: int) -> dict[str, float]:
     """Seconds, over all the seeds' builds."""
     times, waits = defaultdict(list), defaultdict(list)
     with ExitStack() as stack:
@@ -172,7 +173,7 @@ def measure(off: Collection[str], seeds: int) -> dict[str, float]:
             if name in off:
                 stack.enter_context(patch.object(owner, method, lambda *_, answer=answer: answer))
         for seed in range(seeds):
-            simulation = Simulation(seed, FAIR_SHARE not in off)
+            simulation = Simulation(fleet, seed, FAIR_SHARE not in off)
             simulation.run()
             for build in simulation.builds:
                 times[build.kind].append(build.ends_at - build.starts_at)
@@ -192,12 +193,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=5, help="how many simulated hours")
     seeds = max(parser.parse_args(arguments).seeds, 1)
     variants = {"first fit": POLICIES, "Matchyard": [], **{f"  without {name}": [name] for name in POLICIES}}
-    print("Simulated seconds: a build's mean total time, and an action's wait in the queue.\n")
-    for row, (name, off) in enumerate(variants.items()):
-        figures = measure(off, seeds)
-        if not row:
-            print(" " * 32 + "".join(f"{column:>16}" for column in figures))
-        print(f"{name:32}" + "".join(f"{figure:16.2f}" for figure in figures.values()), flush=True)
+    print("Simulated seconds: a build's mean total time, and an action's wait in the queue.")
+    for fleet in FLEETS:
+        for row, (name, off) in enumerate(variants.items()):
+            figures = measure(fleet, off, seeds)
+            if not row:
+                print(f"\n{fleet:32}" + "".join(f"{column:>16}" for column in figures))
+            print(f"{name:32}" + "".join(f"{figure:16.2f}" for figure in figures.values()), flush=True)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ class Fleet:
 
     # Classes
 
-    def _join_class(self, bot: Bot) -> None:
+    def _join_class(self, bot: Bot, fitting: Iterable[Shape] | None = None) -> None:
+        """`fitting` has the unpinned shapes that fit the bot, if they are known already."""
         offer = bot.offer
         properties = {key: values for key, values in offer.host.items() if key in self._named_keys}
         key = (bot.instance, offer.functions, offer.forbids_network, *properties.items())
@@ -100,8 +101,10 @@ class Fleet:
             bot_class = self.classes[key] = BotClass(
                 next(self._numbers), key, bot.instance, offer.functions, offer.forbids_network, properties
             )
-            for shape in self._unpinned:
-                _link_if_fits(shape, bot_class)
+            if fitting is None:
+                fitting = [shape for shape in self._unpinned if not class_refusal(shape.demand, bot_class)]
+            for shape in fitting:
+                _link(shape, bot_class)
         bot_class.bots[bot] = None
         bot.bot_class = bot_class
 
@@ -114,9 +117,10 @@ class Fleet:
                 shape.classes.remove(bot_class)
 
     def _reclassify(self, keys: Iterable[str]) -> None:
+        """No linked shape names these keys, so each bot goes on fitting the shapes that it did."""
         for bot in {bot: None for key in keys for bot in self.bots_by_key.get(key, ())}:
             self._leave_class(bot)
-            self._join_class(bot)
+            self._join_class(bot, bot.bot_class.shapes)
             self._on_reclassified(bot)
 
     # Shapes
@@ -144,7 +148,8 @@ class Fleet:
         if pinned is None:
             self._unpinned[shape] = None
             for bot_class in self.classes.values():
-                _link_if_fits(shape, bot_class)
+                if not class_refusal(demand, bot_class):
+                    _link(shape, bot_class)
         for bot_id in pinned or ():
             self.pinned.setdefault(bot_id, {})[shape] = None
         self._find_witness(shape, now)
@@ -155,6 +160,10 @@ class Fleet:
         self._unused.pop(shape, None)
         if not shape.jobs:
             self._unused[shape] = now
+
+    def limit_unused_shapes(self, now: float) -> None:
+        if len(self._unused) > UNUSED_SHAPES_MAX:
+            self.drop_unused_shapes(now)
 
     def drop_unused_shapes(self, now: float) -> None:
         while self._unused:
@@ -216,10 +225,9 @@ def _keys_of(shape: Shape) -> list[str]:
     return list(dict.fromkeys(clause.key for clause in shape.demand.needs.host))
 
 
-def _link_if_fits(shape: Shape, bot_class: BotClass) -> None:
-    if not class_refusal(shape.demand, bot_class):
-        shape.classes.add(bot_class)
-        bot_class.shapes.add(shape)
+def _link(shape: Shape, bot_class: BotClass) -> None:
+    shape.classes.add(bot_class)
+    bot_class.shapes.add(shape)
 
 
 def _discard(index: dict[str, dict[_T, None]], key: str, member: _T) -> None:

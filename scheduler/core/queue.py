@@ -22,6 +22,7 @@ Rank = tuple[float, int, Any]  # Two numbers that no sibling shares, then the th
 class Share:
     """What one user, or one group of one user, has of the farm."""
 
+    name: str
     turn: int  # When it last started or finished a job. Among equals, the longest ago goes first.
     running_max: int | None = None
     running: int = 0
@@ -90,6 +91,7 @@ class Queue:
 
     def add(self, job: Job, shape: Shape, expected_seconds: float) -> None:
         user, group = self._shares(job)
+        job.user, job.group = user.name, group.name  # One copy of each name, however many jobs wait.
         node = group.nodes.get(job.priority) or self._grow(job.priority, user, group)
         lane = node.lanes.get(shape)
         if lane is None:
@@ -172,23 +174,23 @@ class Queue:
                 if not here:
                     break
 
-    def fronts_of(self, user: str) -> list[Job]:
-        """The first job of each of a user's lanes, best first."""
+    def fronts_of(self, user: str) -> Iterator[Job]:
+        """The first job of each of a user's lanes, best first. Change nothing meanwhile."""
         nodes = self.users[user].nodes if user in self.users else {}
-        return [
+        return (
             lane.tickets[0][2]
             for priority in sorted(nodes)
             for _, _, group in nodes[priority].ranking
             for _, _, lane in group.ranking
-        ]
+        )
 
     def _shares(self, job: Job) -> tuple[Share, Share]:
         user = self.users.get(job.user)
         if user is None:
-            user = self.users[job.user] = Share(next(self._turns), self._policy.limits(job.user).running)
+            user = self.users[job.user] = Share(job.user, next(self._turns), self._policy.limits(job.user).running)
         group = user.groups.get(job.group)
         if group is None:
-            group = user.groups[job.group] = Share(next(self._turns))
+            group = user.groups[job.group] = Share(job.group, next(self._turns))
         return user, group
 
     def _drop_idle_shares(self, job: Job, user: Share, group: Share) -> None:

@@ -63,11 +63,12 @@ class Scheduler:
         if self.fleet.changes and now - self._rescored_at > RESCORE_SECONDS_PER_BOT * len(self.fleet.bots):
             self._rescored_at = now
             self.placement.rescore()
+        self.fleet.drop_unused_shapes(now)
         return self._agenda.run_due(now, TIMERS_PER_TICK_MAX)
 
     def settle(self, now: float) -> Effects:
         """Makes every decision that the events since the last call allow."""
         self.jobs.settle(now)
         self.placement.settle(now)
-        self.fleet.drop_unused_shapes(now)
+        self.fleet.limit_unused_shapes(now)
         return self._agenda.take_effects()

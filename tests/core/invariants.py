@@ -132,7 +132,7 @@ class Invariants:
     def _check_nothing_could_start(self, bot, jobs, now):
         leases = list(bot.leases.values())
         if bot.saving_for:
-            assert leases, "an idle bot is saving room"
+            assert leases or bot.strays, "an idle bot is saving room"
             assert any(self._fits(job, bot) for job in bot.saving_for.jobs.values()), "a bot is saving room for nothing"
         if bot.strays or len(leases) >= bot.offer.slots:
             return
