@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, so that `--help` is quick."""
 
+import difflib
 import importlib
 import io
 import os
@@ -25,6 +26,8 @@ COMMANDS = {
     "job": ("job", "job", "Submit, follow and manage jobs."),
     "fleet": ("fleet", "fleet", "See and steer bots and their devices."),
     "cas": ("cas", "cas", "Upload, download and check blobs."),
+    "migrate": ("migrate", "migrate", "Move a server's data to PostgreSQL and S3."),
+    "token": ("token", "token", "Create, list and revoke access tokens."),
     "completion": ("completion", "completion", "Print the script that completes commands in your shell."),
 }
 
@@ -40,6 +43,14 @@ class LazyGroup(click.Group):
         command: click.Command = getattr(importlib.import_module(f".{module}", __package__), attribute)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            for near in difflib.get_close_matches(args[0], COMMANDS, n=1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, _, summary) in COMMANDS.items()])
@@ -53,6 +64,12 @@ class LazyGroup(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(EXIT_INTERRUPTED)
+        except click.MissingParameter:
+            raise
+        except click.BadParameter as error:
+            # The command was well formed, so its usage would be of no help.
+            click.echo(f"Error: {printable(error.format_message())}", err=True)
+            ctx.exit(error.exit_code)
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

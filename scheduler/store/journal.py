@@ -7,6 +7,8 @@ or when a query needs them. A short job is thus indexed once, not once for each 
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -45,7 +47,9 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 class Journal:
     def __init__(self, database: Database, unfolded_results: dict[bytes, bytes]) -> None:
-        self.failure: MatchyardError | None = None  # While commits fail. They are tried again until one works.
+        # By `time.monotonic`. After it another replica may be scheduling, so even what is stored may be stale.
+        self.trusted_until = math.inf
+        self._failure: MatchyardError | None = None
         self._unfolded_results = unfolded_results  # The action cache's newest entries.
         self._database = database
         self._changes: Effects | None = None
@@ -68,10 +72,17 @@ class Journal:
         changes.batches |= effects.batches
         changes.events += effects.events
 
+    @property
+    def failure(self) -> MatchyardError | None:
+        """Why nothing can be promised just now. A commit that fails is tried again until it works."""
+        if not self._failure and time.monotonic() > self.trusted_until:
+            return Unavailable("this replica cannot confirm that it still schedules: try again")
+        return self._failure
+
     def check(self) -> None:
         """Before a change: refuses it while it could not be stored."""
-        if self.failure:
-            raise type(self.failure)(str(self.failure))
+        if failure := self.failure:
+            raise type(failure)(str(failure))
 
     async def committed(self) -> None:
         """Returns once all that has been recorded would survive a kill."""
@@ -137,16 +148,16 @@ class Journal:
             except Deposed:
                 raise
             except (Exhausted, Unavailable) as error:
-                if not self.failure:
+                if not self._failure:
                     log.error("cannot store changes: %s", error)
                 self._fail(error)
                 await asyncio.sleep(RETRY_AFTER_SECONDS)
-        if self.failure:
+        if self._failure and not isinstance(self._failure, Deposed):
             log.warning("changes are being stored again")
-            self.failure = None
+            self._failure = None
 
     def _fail(self, error: MatchyardError) -> None:
-        self.failure = error
+        self._failure = error
         for waiters in (self._for_next, self._for_current, self._for_fold):
             waiters.wake(error)
 

@@ -1,0 +1,72 @@
+"""The right to schedule: one row in PostgreSQL, held for a few seconds at a time, by PostgreSQL's clock.
+
+Each change of holder raises the fence, and every write of a scheduler checks its own against the row.
+Every step here is one statement, so a replica that freezes holds no lock.
+"""
+
+from typing import NamedTuple
+
+from ..core.model import State
+from ..store.postgres import Postgres, writer_name
+
+
+class Card(NamedTuple):
+    """How to reach a replica. Only those who can read the database learn it."""
+
+    address: str
+    certificate: bytes
+    secret: str
+
+
+class Seat(NamedTuple):
+    fence: int
+    is_free: bool
+    holder: Card
+
+
+class Election:
+    def __init__(self, database: Postgres, card: Card) -> None:
+        self._database, self._card = database, card
+
+    async def _execute(self, sql: str, *parameters: object) -> list[tuple[int, ...]]:
+        return await self._database.read(lambda session: session.execute(sql, parameters))
+
+    async def look(self) -> Seat:
+        sql = "SELECT fence, expires_at < clock_timestamp(), address, certificate, secret FROM leadership"
+        [(fence, is_free, *card)] = await self._database.read(lambda session: session.execute(sql))
+        return Seat(fence, is_free, Card(*card))
+
+    async def claim(self, free: Seat, seconds: float) -> bool:
+        """If it succeeds, our fence is one above that of `free`."""
+        # A holder that froze in the middle of a write would keep the row locked.
+        await self._execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE application_name = ? AND datname = current_database() AND usename = current_user",
+            writer_name(free.fence),
+        )
+        sql = (
+            "UPDATE leadership SET fence = fence + 1, expires_at = clock_timestamp() + make_interval(secs => ?), "
+            "address = ?, certificate = ?, secret = ? WHERE fence = ? AND expires_at < clock_timestamp() RETURNING 1"
+        )
+        return bool(await self._execute(sql, seconds, *self._card, free.fence))
+
+    async def renew(self, fence: int, seconds: float) -> bool:
+        """Succeeds, however late, unless another has claimed the seat."""
+        sql = (
+            "UPDATE leadership SET expires_at = greatest(expires_at, clock_timestamp() + make_interval(secs => ?)) "
+            "WHERE fence = ? RETURNING 1"
+        )
+        return bool(await self._execute(sql, seconds, fence))
+
+    async def resign(self, fence: int) -> None:
+        await self._execute("UPDATE leadership SET expires_at = '-infinity' WHERE fence = ?", fence)
+
+    async def count_unfinished_jobs(self) -> int:
+        sql = f"SELECT count(*) FROM jobs WHERE state IN ({State.PENDING:d}, {State.RUNNING:d})"
+        return (await self._execute(sql))[0][0]
+
+
+async def own_host(database: Postgres) -> str:
+    """This machine's address as PostgreSQL sees it, which other replicas can most likely reach too."""
+    rows = await database.read(lambda session: session.execute("SELECT host(inet_client_addr())"))
+    return str(rows[0][0] or "localhost")

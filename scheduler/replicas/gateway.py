@@ -1,0 +1,90 @@
+"""The scheduling services of a replica: each call goes to whichever replica schedules, and waits out a takeover."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Protocol
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from ...common.errors import Unavailable
+from ...protos import jobs_pb2
+from ...protos import remote_execution_pb2 as re_pb
+from ...protos.methods import Method, methods_of
+from ..services.rpc import Call
+from ..term import Term
+
+RETRY_SECONDS = 0.1
+_WAIT_EXECUTION = next(
+    method for method in methods_of(re_pb.DESCRIPTOR.services_by_name["Execution"]) if method.name == "WaitExecution"
+)
+
+
+class Target(Protocol):
+    async def unary(self, method: Method, request: Any, call: Call) -> Any: ...
+    def stream(self, method: Method, request: Any, call: Call) -> AsyncGenerator[Any]: ...
+
+
+class Here:
+    """This replica's own term, as a target."""
+
+    def __init__(self, term: Term) -> None:
+        self._services = {service.DESCRIPTOR.full_name: service for service in term.services.values()}
+        self._journal = term.engine.journal
+
+    def unary(self, method: Method, request: Any, call: Call) -> Any:
+        self._journal.check()
+        return getattr(self._services[method.service], method.name)(request, call)
+
+    stream = unary
+
+
+class Gateway:
+    """One service. `target` raises `Unavailable` while there is none; `patience` is how long to hold a caller then."""
+
+    def __init__(
+        self, descriptor: ServiceDescriptor, target: Callable[[], Target], patience: Callable[[], float]
+    ) -> None:
+        self.DESCRIPTOR = descriptor
+        self._target, self._patience = target, patience
+        for method in methods_of(descriptor):
+            setattr(self, method.name, partial(self._stream if method.streams_responses else self._unary, method))
+
+    async def _unary(self, method: Method, request: Any, call: Call) -> Any:
+        # The other calls are safe to repeat as they are.
+        if isinstance(request, jobs_pb2.SubmitJobsRequest | jobs_pb2.RetryJobsRequest) and not request.request_id:
+            request.request_id = uuid.uuid4().hex
+        held_since = None
+        while True:
+            try:
+                return await self._target().unary(method, request, call)
+            except Unavailable:
+                if not await self._hold(held_since := held_since or time.monotonic(), call):
+                    raise
+
+    async def _stream(self, method: Method, request: Any, call: Call) -> AsyncGenerator[Any]:
+        held_since, can_resume = None, True
+        while True:
+            try:
+                async with aclosing(self._target().stream(method, request, call)) as replies:
+                    async for reply in replies:
+                        # A log's reader knows best how far it has got.
+                        held_since, can_resume = None, method.name != "ReadLog"
+                        if method.name == "Execute":
+                            method, request = _WAIT_EXECUTION, re_pb.WaitExecutionRequest(name=reply.name)
+                        yield reply
+                return
+            except Unavailable:
+                if not (can_resume and await self._hold(held_since := held_since or time.monotonic(), call)):
+                    raise
+
+    async def _hold(self, since: float, call: Call) -> bool:
+        """Pauses before another try, unless it is time for the caller to be told."""
+        seconds_left = call.seconds_left
+        if time.monotonic() - since >= self._patience() or (seconds_left is not None and seconds_left < 0.5):
+            return False
+        await asyncio.sleep(RETRY_SECONDS)
+        return True

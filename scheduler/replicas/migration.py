@@ -1,0 +1,100 @@
+"""Moving an embedded installation to PostgreSQL and S3. The source keeps all that it had."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from ...common.errors import SetupError
+from ...common.units import SIZE_MAX
+from ..content import Copied, copy_blobs, open_content
+from ..data_dir import locked
+from ..store import entries, sqlite
+from ..store.database import Database, Session, insert
+from ..store.opening import open_database
+
+ROWS_PER_STEP = 2000
+# These stand in place of a scheduler's address while the database is being filled, and once it has been.
+MIGRATING, MIGRATED = "migrating", "migrated"
+
+# Each table's columns, and how many of the first ones are its key.
+_TABLES = {
+    "jobs": ("id, state, submitted_at, ended_at, origin, progress, result", 1),
+    "job_labels": ("label, job", 2),
+    "facts": ("kind, key, value", 2),
+    "bot_events": ("id, bot, at, event", 1),
+    "action_cache": ("key, used_at, result", 1),
+    "tokens": ("name, hash, grant_json, created_at", 1),
+}
+
+
+class Migrated(NamedTuple):
+    jobs: int
+    cached_results: int
+    tokens: int
+    blobs: int
+    damaged_blobs: int  # Left behind.
+
+
+def _begin(session: Session) -> None:
+    """Keeps servers from scheduling on the target, and clears what an earlier try left there."""
+    [(address, is_free)] = session.execute("SELECT address, expires_at < clock_timestamp() FROM leadership FOR UPDATE")
+    if address not in (MIGRATING, MIGRATED):
+        if not is_free:
+            raise SetupError("a server is running on that database: stop it, and migrate before you use it")
+        if session.execute("SELECT 1 FROM jobs UNION ALL SELECT 1 FROM journal LIMIT 1"):
+            raise SetupError("that database already has jobs of its own: migrate to an empty one")
+    session.execute("UPDATE leadership SET fence = fence + 1, address = ?, expires_at = 'infinity'", [MIGRATING])
+    session.execute("TRUNCATE jobs, job_labels, facts, bot_events")
+
+
+def _finish(session: Session) -> None:
+    session.execute("UPDATE leadership SET address = ?, expires_at = '-infinity'", [MIGRATED])
+
+
+def _page(table: str, after: Sequence[Any], session: Session) -> list[Any]:
+    columns, key_length = _TABLES[table]
+    key = ", ".join(columns.split(", ")[:key_length])
+    where = f"WHERE ({key}) > ({', '.join('?' * key_length)})" if after else ""
+    return session.execute(f"SELECT {columns} FROM {table} {where} ORDER BY {key} LIMIT {ROWS_PER_STEP}", after)
+
+
+def _store(table: str, rows: Sequence[Any], session: Session) -> None:
+    if table == "bot_events":  # The target numbers them itself.
+        insert(session, "bot_events (bot, at, event)", [row[1:] for row in rows])
+    else:
+        insert(session, f"{table} ({_TABLES[table][0]})", rows, "ON CONFLICT DO NOTHING")
+
+
+async def _copy_table(table: str, source: Database, target: Database) -> int:
+    copied, after = 0, ()
+    while rows := await source.read(partial(_page, table, after)):
+        await target.write(partial(_store, table, rows))
+        copied, after = copied + len(rows), rows[-1][: _TABLES[table][1]]
+    return copied
+
+
+async def _copy_blobs(data_dir: Path, store: str, blobs: str, say: Callable[[str], None]) -> Copied:
+    opening = partial(open_content, max_bytes=SIZE_MAX, fsync=False)
+    with TemporaryDirectory(prefix="matchyard-migrate-") as cache:
+        async with opening(data_dir / "blobs") as local, opening(Path(cache), remote=blobs, ledger=store) as remote:
+            return await copy_blobs(local, remote, lambda done, total: say(f"copying blobs: {done:,} of {total:,}"))
+
+
+async def migrate(data_dir: Path, store: str, blobs: str, say: Callable[[str], None]) -> Migrated:
+    """Safe to run again: the tables are copied afresh, and blobs that have arrived are not sent twice."""
+    if not (data_dir / sqlite.FILE_NAME).is_file():
+        raise SetupError(f"{data_dir} is not a server's data folder: name the one to move with --data-dir")
+    with locked(data_dir):
+        async with open_database(data_dir) as source, open_database(data_dir, store) as target:
+            await source.write(entries.recover)
+            await target.write(_begin)
+            copied = await _copy_blobs(data_dir, store, blobs, say) if blobs else Copied()
+            rows = {}
+            for table in _TABLES:
+                say(f"copying {table.replace('_', ' ')}")
+                rows[table] = await _copy_table(table, source, target)
+            await target.write(_finish)
+    intact = copied.copied + copied.already_there
+    return Migrated(rows["jobs"], rows["action_cache"], rows["tokens"], intact, copied.damaged)

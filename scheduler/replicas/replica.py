@@ -1,0 +1,175 @@
+"""One replica's part in the election: it follows, claims the seat when that is free, and leads until deposed."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ...common.errors import Exhausted, Unavailable
+from ..addresses import Address, parse_listen
+from ..engine.parts import Parts
+from ..listening import listen
+from ..services.rpc import add_service
+from ..settings import Settings
+from ..store.database import Database
+from ..store.journal import Deposed
+from ..store.postgres import Postgres
+from ..term import SERVICES, Term, open_term
+from .election import Card, Election, Seat, own_host
+from .gateway import Gateway, Here, Target
+from .migration import MIGRATING
+from .peers import Peer, new_credentials, peer_guard
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 4.0
+RENEW_EVERY_SECONDS = 0.5
+LOOK_EVERY_SECONDS = 0.25
+# Restoring a queue keeps the event loop too busy to renew.
+RESTORE_SECONDS_PER_JOB = 100e-6
+# How long callers are held: through a takeover, and through a database's restart.
+TAKEOVER_PATIENCE_SECONDS = 15.0
+OUTAGE_PATIENCE_SECONDS = 5.0
+
+
+class Replica:
+    def __init__(self, parts: Parts, database: Postgres, election: Election) -> None:
+        self._parts, self._database, self._election = parts, database, election
+        self._here: Here | None = None
+        self._peer: Peer | None = None
+        self._followed = 0
+        self._trouble = ""
+        self._trusted_until = 0.0
+        self.has_looked = asyncio.Event()
+        self.services: dict[str, Any] = {
+            kind.DESCRIPTOR.name: Gateway(kind.DESCRIPTOR, self._target, self._patience) for kind in SERVICES
+        }
+        self.task: asyncio.Future[Any] = asyncio.create_task(self._run())
+
+    def trouble(self) -> str:
+        return self._trouble
+
+    def own_term(self) -> Target:
+        if self._here is None:
+            raise Unavailable(self._trouble or "no replica is scheduling just now: try again")
+        return self._here
+
+    def _target(self) -> Target:
+        return self._peer or self.own_term()
+
+    def _patience(self) -> float:
+        return 0 if self.task.done() else OUTAGE_PATIENCE_SECONDS if self._trouble else TAKEOVER_PATIENCE_SECONDS
+
+    def _set_trouble(self, trouble: str) -> None:
+        if bool(trouble) != bool(self._trouble):
+            log.warning("%s", trouble or "the database can be used again")
+        self._trouble = trouble
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._step(await self._election.look())
+                except Deposed:
+                    log.warning("another replica has taken over")
+                except (Unavailable, Exhausted) as error:
+                    self._set_trouble(str(error))
+                self.has_looked.set()
+                await asyncio.sleep(LOOK_EVERY_SECONDS)
+        finally:
+            self.has_looked.set()
+            await self._follow(None)
+
+    async def _step(self, seat: Seat) -> None:
+        if seat.holder.address == MIGRATING:
+            raise Unavailable("a migration to this database is unfinished: run `matchyard migrate` to its end")
+        self._set_trouble("")
+        if not seat.is_free:
+            if seat.fence != self._followed:
+                await self._follow(seat)
+                log.info("forwarding to the replica at %s", seat.holder.address)
+            return
+        seconds = LEASE_SECONDS + RESTORE_SECONDS_PER_JOB * await self._election.count_unfinished_jobs()
+        self._trusted_until = time.monotonic() + seconds
+        if await self._election.claim(seat, seconds):
+            await self._follow(None)
+            self._followed = seat.fence + 1
+            await self._lead(seat.fence + 1)
+
+    async def _follow(self, seat: Seat | None) -> None:
+        old, self._peer = self._peer, Peer(seat.holder) if seat else None
+        self._followed = seat.fence if seat else self._followed
+        if old:
+            await old.close()
+
+    async def _lead(self, fence: int) -> None:
+        database = self._database.another(fence)
+        try:
+            async with open_term(self._parts, database) as term:
+                term.engine.journal.trusted_until = self._trusted_until
+                self._here = Here(term)
+                self.has_looked.set()
+                log.info("this replica now schedules")
+                while await self._renew(fence, term):
+                    if (await asyncio.wait([term.task], timeout=RENEW_EVERY_SECONDS))[0]:
+                        term.task.result()
+                term.engine.journal.close()
+                raise Deposed
+        finally:
+            self._here = None
+            with contextlib.suppress(Unavailable, Exhausted, TimeoutError):
+                await asyncio.wait_for(self._election.resign(fence), 1)
+            await database.close()
+
+    async def _renew(self, fence: int, term: Term) -> bool:
+        """False once deposed. While the database is away the term goes on, but can store and so promise nothing."""
+        asked_at = time.monotonic()
+        try:
+            if not await self._election.renew(fence, LEASE_SECONDS):
+                return False
+        except (Unavailable, Exhausted) as error:
+            self._set_trouble(str(error))
+        else:
+            term.engine.journal.trusted_until = asked_at + LEASE_SECONDS
+            self._set_trouble(term.trouble())
+        return True
+
+
+async def _advertised(given: str, bound: Address, database: Postgres) -> Address:
+    if not given:
+        return bound._replace(host=await own_host(database)) if bound.is_wildcard else bound
+    has_port = ":" in given.rpartition("]")[2]
+    return parse_listen(given if has_port else f"{given}:{bound.port}", "--advertise")
+
+
+@contextlib.asynccontextmanager
+async def open_replica(
+    settings: Settings, parts: Parts, database: Database, address: Address
+) -> AsyncIterator[Replica]:
+    assert isinstance(database, Postgres)
+    default = Address("127.0.0.1" if address.port is None else address.host, 0, "--peer-listen")
+    credentials, certificate = new_credentials()
+    server, bound = listen(
+        parse_listen(settings.peer_listen, "--peer-listen") if settings.peer_listen else default, credentials
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(server.stop, 0)
+        card = Card(str(await _advertised(settings.advertise, bound, database)), certificate, secrets.token_hex(32))
+        # Its own connection, so that no query can make a renewal late.
+        own = database.another(readers=1)
+        stack.push_async_callback(own.close)
+        replica = Replica(parts, database, Election(own, card))
+        try:
+            for kind in SERVICES:
+                add_service(
+                    server, Gateway(kind.DESCRIPTOR, replica.own_term, lambda: 0), guard=peer_guard(card.secret)
+                )
+            await server.start()
+            await replica.has_looked.wait()
+            yield replica
+        finally:
+            replica.task.cancel()
+            await asyncio.wait([replica.task])
