@@ -24,9 +24,14 @@ TRAILERS_MAX = 36
 _STATUSES = {int(status): status for status in BotStatus}
 
 
+def _may_speak_for(bot: Bot, call: Call) -> bool:
+    is_in_reach = call.sees(bot.instance) if bot.instance else call.instances is None
+    return is_in_reach and (not bot.owner or call.may_act_for(bot.owner))
+
+
 def find_session(engine: Engine, name: str, call: Call) -> Bot:
     bot = engine.core.sessions.find(name)
-    if bot.owner and not call.may_act_for(bot.owner):
+    if not _may_speak_for(bot, call):
         raise Denied(f"the session '{clip(name)}' belongs to another identity")
     return bot
 
@@ -47,7 +52,7 @@ class BotsService:
             raise Denied(f"{clip(call.user)} is limited to some instances: name the one to serve with --parent")
         call.check_instance(instance)
         old = engine.core.fleet.bots.get(session.bot_id)
-        if old and old.session and old.owner and not call.may_act_for(old.owner):
+        if old and old.session and not _may_speak_for(old, call):
             raise Denied(f"the bot id '{clip(old.id)}' is in use by another identity: give each bot its own id")
         new = Bot(
             session.bot_id,
