@@ -1,6 +1,7 @@
 """The flags that `execute`, `explain`, `job` and `fleet` have in common."""
 
 import os
+import shlex
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -81,6 +82,25 @@ def _gather_need(ctx: click.Context, param: click.Parameter, value: object) -> N
     ctx.meta[f"needs {param.name}"] = value
 
 
+def _gather_properties(ctx: click.Context, param: click.Parameter, pairs: tuple[tuple[str, str], ...]) -> None:
+    # Either mistake would swallow the next word, and leave a job waiting for a bot that cannot exist.
+    for key, value in pairs:
+        if "=" in key:
+            raise click.BadParameter(f"write the key and the value apart: -p {clip(shlex.join(key.split('=', 1)))}")
+        if value == "--":
+            raise click.BadParameter(f"'{clip(key)}' lacks its value: write -p KEY VALUE")
+    _gather_need(ctx, param, pairs)
+
+
+def list_option(flag: str, name: str, metavar: str, help_text: str) -> Callable[[F], F]:
+    """Repeatable, and each value may be a list with commas between."""
+
+    def flatten(ctx: click.Context, param: click.Parameter, lists: tuple[str, ...]) -> list[str]:
+        return [item.strip() for listed in lists for item in listed.split(",")]
+
+    return click.option(flag, name, multiple=True, callback=flatten, metavar=f"{metavar},...", help=help_text)
+
+
 def job_ids_option(flag: str, name: str, help_text: str) -> Callable[[F], F]:
     """Repeatable, and each value may be a list: `--after 3,4`, or `--after "$(matchyard job submit --each …)"`."""
     ids = Parsed("id", lambda text: [_parse_job_id(part) for part in text.replace(",", " ").split() or [text]])
@@ -91,13 +111,25 @@ def job_ids_option(flag: str, name: str, help_text: str) -> Callable[[F], F]:
     return click.option(flag, name, type=ids, multiple=True, callback=flatten, metavar="JOB", help=help_text)
 
 
-_NEED: dict[str, Any] = {"multiple": True, "expose_value": False, "callback": _gather_need}
+_NEED: dict[str, Any] = {"multiple": True, "expose_value": False}
 
 # The command reads these with `needs`.
 need_options = together(
-    click.option("-p", "--platform-property", nargs=2, metavar="KEY VALUE", help="A need. Repeatable.", **_NEED),
-    click.option("--preset", metavar="NAME", help="Needs named in the server's configuration.", **_NEED),
-    click.option("--pool", metavar="NAME", help="The need pool=NAME; several are alternatives.", **_NEED),
+    click.option(
+        "-p",
+        "--platform-property",
+        nargs=2,
+        metavar="KEY VALUE",
+        help="A need. Repeatable.",
+        callback=_gather_properties,
+        **_NEED,
+    ),
+    click.option(
+        "--preset", metavar="NAME", help="Needs named in the server's configuration.", callback=_gather_need, **_NEED
+    ),
+    click.option(
+        "--pool", metavar="NAME", help="The need pool=NAME; several are alternatives.", callback=_gather_need, **_NEED
+    ),
 )
 reporting_options = together(json_option, connection_options, verbose_option)
 run_options = together(
@@ -126,7 +158,7 @@ job_options = together(
     click.option("--deadline", type=DURATION, help="Fail a job that has not started within this long."),
     click.option("--max-attempts", type=POSITIVE, metavar="N", help="Tries when a bot is lost or cannot launch it."),
     click.option("--reservation", default="", metavar="NAME", help="Run on the bots of this reservation."),
-    click.option("--bot", "bots", multiple=True, metavar="ID", help="Use only these bots. Repeatable."),
+    list_option("--bot", "bots", "ID", "Use only these bots. Repeatable."),
     click.option("--exclusive", is_flag=True, help="Take the whole bot."),
 )
 

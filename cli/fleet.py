@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ..client import Bot
     from ..client.fleet import Fleet
 
+HISTORY_MAX = 1000
+
 _some_bots = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 _device = click.option("--device", default="", metavar="HANDLE", help="Only this device of the bot.")
 
@@ -73,15 +75,24 @@ def devices(as_json: bool) -> None:
 @click.option(
     "--between", type=flags.JOB_ID, nargs=2, metavar="JOB JOB", help="From the start of one job to the end of another."
 )
-@click.option("--limit", type=flags.POSITIVE, metavar="N", help="The newest N jobs, and as many events.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, HISTORY_MAX),
+    default=100,
+    show_default=True,
+    metavar="N",
+    help="The newest N jobs, and as many events.",
+)
 @flags.reporting_options
-def history(bot_id: str, between: tuple[int, int] | None, limit: int | None, as_json: bool) -> None:
+def history(bot_id: str, between: tuple[int, int] | None, limit: int, as_json: bool) -> None:
     """Show what ran on a bot and what happened to it, oldest first."""
-    found = open_client().fleet.history(bot_id, between=between, limit=limit or 0)
+    found = open_client().fleet.history(bot_id, between=between, limit=limit)
     if as_json:
         print_json(found)
     else:
         views.print_history(bot_id, found)
+    if limit in (len(found.jobs), len(found.events)):
+        note(f"Only the newest {limit:,} are shown: raise --limit, or see `matchyard job list --bot`.")
 
 
 def _hold(ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"]) -> None:

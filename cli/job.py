@@ -3,7 +3,6 @@
 import codecs
 import json
 import shlex
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from . import flags, views
 from .job_submit import submit
 from .options import DURATION, connection_options, open_client, verbose_option
 from .output import note, print_ids, print_json, print_json_list, relay, say
-from .progress import follow
+from .progress import exit_as, follow
 
 if TYPE_CHECKING:
     from ..client import LogChunk
@@ -49,15 +48,15 @@ job.add_command(submit)
 @click.option("--tag", multiple=True, metavar="TAG", help="With this tag, and all others given.")
 @click.option("--pool", multiple=True, metavar="NAME", help="That asked for this pool.")
 @click.option("--reservation", multiple=True, metavar="NAME", help="In this reservation.")
-@click.option("--bot", multiple=True, metavar="ID", help="That ran on this bot, or is pinned to it.")
-@click.option("--state", multiple=True, metavar="STATE", help="PENDING, RUNNING, COMPLETED, FAILED or CANCELLED.")
+@flags.list_option("--bot", "bot", "ID", "That ran on this bot, or is pinned to it.")
+@flags.list_option("--state", "state", "STATE", "PENDING, RUNNING, COMPLETED, FAILED or CANCELLED.")
 @click.option("--since", type=flags.PAST, help="Submitted from then on: 2031-05-17T18:30, or 2h for that long ago.")
 @click.option("--until", type=flags.PAST, help="Submitted up to then.")
 @click.option("--limit", type=flags.POSITIVE, default=100, metavar="N", show_default=True, help="Jobs on a page.")
 @click.option("--page", default="", metavar="TOKEN", help="Go on from an earlier page.")
 @click.option("--all", "everything", is_flag=True, help="Print every page.")
 @flags.reporting_options
-def list_jobs(limit: int, page: str, everything: bool, state: tuple[str, ...], as_json: bool, **filters: Any) -> None:
+def list_jobs(limit: int, page: str, everything: bool, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first, of every instance unless one is named.
 
     A filter given several times takes any of its values, except that all tags have to be there.
@@ -65,7 +64,6 @@ def list_jobs(limit: int, page: str, everything: bool, state: tuple[str, ...], a
     if everything and page:
         raise click.UsageError("give --all or --page, not both")
     client = open_client()
-    filters["state"] = [name.strip() for listed in state for name in listed.split(",")]
     show = print_json_list if as_json else views.print_jobs
     if everything:
         show(client.jobs.list(**filters))
@@ -111,6 +109,7 @@ def why(job_id: int, as_json: bool) -> None:
 def logs(job_id: int, keep_following: bool, as_json: bool) -> None:
     """Print a job's stdout to stdout and its stderr to stderr, while it runs or afterwards.
 
+    A terminal gets colours but no other control codes; a pipe or file gets every byte.
     With --json, each piece is one JSON object on a line.
     """
     chunks = open_client().jobs.logs(job_id, follow=keep_following)
@@ -149,8 +148,6 @@ def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], tim
 
     A job that timed out counts as 124; one that was cancelled or could not be run, as 1.
     """
-    from ..client.values import worst_exit_status
-
     if not (ids or group or tag):
         raise click.UsageError("say which jobs to wait for: by id, --group or --tag")
     client = open_client()
@@ -161,7 +158,7 @@ def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], tim
     jobs = follow(client, ids, group=group[0] if len(group) == 1 and not tag else "", timeout=timeout)
     if as_json:
         print_json(client.jobs.get_many(ids))
-    sys.exit(worst_exit_status(jobs))
+    exit_as(jobs)
 
 
 @job.command()
@@ -204,12 +201,10 @@ def cancel(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], a
 @flags.reporting_options
 def retry(ids: tuple[int, ...], keep_waiting: bool, as_json: bool) -> None:
     """Submit ended jobs again, without their dependencies, and print the new ids."""
-    from ..client.values import worst_exit_status
-
     client = open_client()
     print_ids(new_ids := client.jobs.retry(ids), as_json)
     if keep_waiting:
-        sys.exit(worst_exit_status(follow(client, new_ids)))
+        exit_as(follow(client, new_ids))
 
 
 @job.command()

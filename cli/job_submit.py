@@ -1,22 +1,24 @@
 """`matchyard job submit`."""
 
+import contextlib
 import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..common.errors import BadRequest
+from ..common.errors import BadRequest, MatchyardError
 from ..common.text import clip, count
 from . import flags
 from .options import Parsed, open_client
 from .output import note, print_ids
-from .progress import follow
+from .progress import exit_as, follow
 
 if TYPE_CHECKING:
     from ..client import Digest
+
+JOBS_DESCRIBED_MAX = 20
 
 
 def _split_words(text: str) -> list[str]:
@@ -72,8 +74,7 @@ def submit(
       matchyard job submit --each device:phone:model -- bench
       matchyard job submit -p device:phone:model pixel-8 --then 'bench new' -- bench old
     """
-    from ..client import Command
-    from ..client.values import worst_exit_status
+    from ..client import Command, Reason
 
     if folder and input_digest:
         raise click.UsageError("give --input or --input-digest, not both")
@@ -89,14 +90,23 @@ def submit(
         timeout=timeout,
         cache=cache,
     )
-    group = ""
     if each or then:
         commands = [first, *(replace(first, arguments=words) for words in then)]
         ids = client.jobs.submit_group(commands, each=each, back_to_back=bool(then), **options)
-        print_ids(ids, as_json)
-        group = client.jobs.get(ids[0]).group
-        note(f"{count(len(ids), 'job')} in group {group}")
     else:
-        print_ids(ids := [client.jobs.submit(first, **options)], as_json)
+        ids = [client.jobs.submit(first, **options)]
+    print_ids(ids, as_json)
+    group = ""
+    # The jobs are queued, so a failure from here on must not make a script submit them again.
+    with contextlib.suppress(MatchyardError):
+        jobs = client.jobs.get_many(ids[:JOBS_DESCRIBED_MAX])
+        if each or then:
+            group = jobs[0].group
+            note(f"{count(len(ids), 'job')} in group {group}")
+        for job in jobs:
+            for value in job.needs.get(each, ()):
+                note(f"job {job.id} is for {each}={value}")
+            if job.reason is Reason.NO_MATCHING_BOT and not wait:
+                note(f"Warning: job {job.id} waits for a bot that fits: {client.jobs.why(job.id).summary}")
     if wait:
-        sys.exit(worst_exit_status(follow(client, ids, group=group)))
+        exit_as(follow(client, ids, group=group))

@@ -1,6 +1,8 @@
 """Tables, records and JSON. Every text passes through `printable`, so that none can act on a terminal."""
 
+import atexit
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -8,11 +10,12 @@ import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
 from ..common.text import printable
+from .screen import Screen
 
 # A long listing is printed as it arrives, so its columns are measured this many rows at a time.
 ROWS_MEASURED = 1000
@@ -39,10 +42,20 @@ def note(text: str) -> None:
 
 
 def relay(stream: str, data: bytes) -> None:
-    """A command's own output, byte for byte."""
+    """A command's own output: byte for byte, except to a terminal."""
     target = sys.stderr if stream == "stderr" else sys.stdout
-    target.buffer.write(data)
-    target.buffer.flush()
+    if target.isatty():
+        target.write(_screen(target).filter(data))
+    else:
+        target.buffer.write(data)
+    target.flush()
+
+
+@functools.cache
+def _screen(terminal: TextIO) -> Screen:
+    screen = Screen()
+    atexit.register(lambda: terminal.write(screen.finish()))
+    return screen
 
 
 def plain(value: Any) -> Any:

@@ -1,11 +1,12 @@
 """Reports on stderr while a command waits for jobs."""
 
 import shlex
+import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from .output import note
-from .views import outcome
+from .views import leased, outcome
 
 if TYPE_CHECKING:
     from ..client import Client, Job
@@ -33,18 +34,35 @@ def follow(
             is_alone = len(ids) == 1
             if job.has_ended:
                 ended[job.id] = job
-                bot = job.bot or (job.allowed_bots[0] if len(job.allowed_bots) == 1 else "")
                 lead = "" if is_alone else f"[{len(ended)}/{len(ids)}] "
-                note(f"{lead}job {job.id}{bot and ' on ' + bot}: {outcome(job)}")
+                note(f"{lead}job {job.id}{_place(job)}: {outcome(job)}")
                 on_end(job)
             elif job.state is JobState.PENDING and reasons_left and (is_alone or job.reason is not Reason.DEPENDENCY):
-                if (why := client.jobs.why(job.id)).state is JobState.PENDING:
+                why = client.jobs.why(job.id)
+                if why.state is JobState.PENDING:
                     reasons_left -= 1
                     note(f"job {job.id} waits: {why.summary}")
     except KeyboardInterrupt:
         note(f"The work goes on. {how_to_follow([i for i in ids if i not in ended], group)}")
         raise
     return [ended[job_id] for job_id in ids]
+
+
+def _place(job: "Job") -> str:
+    """' on lab-1 (phone=R5CT10)'; for a job that never started, the one bot that it was meant for."""
+    if not job.attempts:
+        return f" on {job.allowed_bots[0]}" if len(job.allowed_bots) == 1 else ""
+    devices = leased(job.attempts[-1])
+    return f" on {job.bot}" + (f" ({devices})" if devices else "")
+
+
+def exit_as(jobs: Sequence["Job"]) -> NoReturn:
+    """With the worst of the jobs' codes, after saying where to read about it."""
+    from ..client.values import worst_exit_status
+
+    if ran := [job for job in jobs if job.exit_code]:
+        note(f"For the output, run `matchyard job logs {max(ran, key=lambda job: job.exit_status).id}`.")
+    sys.exit(worst_exit_status(jobs))
 
 
 def how_to_follow(ids: Sequence[int], group: str) -> str:

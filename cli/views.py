@@ -10,7 +10,7 @@ from ..common.units import format_duration, format_size
 from .output import local_time, print_record, print_table, say
 
 if TYPE_CHECKING:
-    from ..client import Bot, Device, Explanation, History, Job, Output, Resource
+    from ..client import Attempt, Bot, Device, Explanation, History, Job, Output, Resource
 
 # A listing leads with what tells bots apart; `fleet show` has the rest.
 _LONG_PROPERTIES = ("isa", "ISA", "Arch")
@@ -34,6 +34,10 @@ def outcome(job: "Job") -> str:
     if job.exit_code:
         text += f", exit code {job.exit_code}"
     return f"{text}: {job.message}" if job.message else text
+
+
+def leased(attempt: "Attempt") -> str:
+    return " ".join(f"{label}={handle}" for label, handle in attempt.devices.items())
 
 
 def print_explanation(explanation: "Explanation") -> None:
@@ -105,10 +109,9 @@ def print_job(job: "Job") -> None:
         say("")
         rows = []
         for number, attempt in enumerate(job.attempts, start=1):
-            devices = " ".join(f"{label}={handle}" for label, handle in attempt.devices.items())
             times = local_time(attempt.started_at), _span(attempt.started_at, attempt.ended_at)
             rows.append(
-                (number, attempt.bot, devices, *times, attempt.cause or ("" if attempt.ended_at else "running"))
+                (number, attempt.bot, leased(attempt), *times, attempt.cause or ("" if attempt.ended_at else "running"))
             )
         print_table(("ATTEMPT", "BOT", "DEVICES", "STARTED", "TIME", "CAUSE"), rows, indent="  ")
     if job.outputs:
@@ -182,6 +185,7 @@ def print_history(bot_id: str, history: "History") -> None:
             if attempt.bot == bot_id:
                 is_final = attempt is job.attempts[-1] and (job.has_ended or not attempt.ended_at)
                 text = outcome(job) if is_final else attempt.cause
+                text += f" ({leased(attempt)})" if attempt.devices else ""
                 took = _span(attempt.started_at, attempt.ended_at)
                 entries.append((attempt.started_at, f"job {job.id}", took, f"{name}: {text}" if name else text))
     entries.sort(key=lambda entry: entry[0].timestamp() if entry[0] else 0)

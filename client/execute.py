@@ -6,6 +6,7 @@ failure to get them is passed over: the stored output then supplies whatever was
 
 import contextlib
 import queue
+import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -189,7 +190,7 @@ def execute(
         stream: _Shown(stream, blobs, on_output or (lambda name, data: kept[name].extend(data))) for stream in kept
     }
 
-    execution = Execution(connection, upload, action, priority=priority)
+    execution = Execution(connection, upload, action, shlex.join(command.arguments), priority=priority)
     with contextlib.closing(_Watch(connection, execution, with_output=on_output is not None)) as watch:
         response = _await_response(watch, shown, on_progress)
 

@@ -1,13 +1,16 @@
 """Batch jobs: submitting, finding, following and ending them."""
 
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from ..common.errors import BadRequest, NotReady, TimedOut, Unavailable
+from ..common.limits import JOBS_PER_REQUEST_MAX
 from ..common.text import checked_text, clip, count
 from ..common.units import format_duration
 from ..protos import jobs_pb2
@@ -28,6 +31,8 @@ from .values import Explanation, Job, JobPage, JobState, LogChunk
 PAGE_SIZE = 500
 # Full records carry their results, so many of them would pass the limit on a message.
 IDS_PER_GET_MAX = 200
+# A shorter timeout might pass before a stream had told of the jobs that have ended already.
+FIRST_ANSWER_SECONDS = 5.0
 
 
 class JobFilter(TypedDict, total=False):
@@ -131,24 +136,33 @@ class Jobs:
     def watch(self, ids: int | Iterable[int], timeout: float | None = None) -> Iterator[Job]:
         """Yields each job as it is now, and again whenever its state, reason or attempt changes, until all end."""
         seen: dict[int, object] = dict.fromkeys(job_ids(ids))
-        if not seen:
-            return
-        replies = Replies(self._connection, JOBS, lambda: ("WatchJobs", jobs_pb2.JobIds(ids=seen)), timeout=timeout)
+        ends_at = None if timeout is None else time.monotonic() + timeout
+
+        def news(records: Iterable[jobs_pb2.Job]) -> Iterator[Job]:
+            for job in map(decode.job, records):
+                if job.id in seen and seen[job.id] != (standing := (job.state, job.reason, len(job.attempts))):
+                    seen[job.id] = standing
+                    if job.has_ended:
+                        del seen[job.id]
+                    yield job
+
+        def request() -> tuple[str, jobs_pb2.JobIds]:
+            return "WatchJobs", jobs_pb2.JobIds(ids=islice(seen, JOBS_PER_REQUEST_MAX))
+
+        if timeout is not None and timeout < FIRST_ANSWER_SECONDS:
+            yield from news(self._records(list(seen)))
         try:
-            for reply in replies:
-                for job in map(decode.job, reply.jobs):
-                    if job.id in seen and seen[job.id] != (standing := (job.state, job.reason, len(job.attempts))):
-                        seen[job.id] = standing
-                        if job.has_ended:
-                            del seen[job.id]
-                        yield job
-                if not seen:
-                    return
+            while unfinished := len(seen):
+                for reply in Replies(self._connection, JOBS, request, ends_at=ends_at):
+                    yield from news(reply.jobs)
+                    if not seen:
+                        return
+                if len(seen) == unfinished:
+                    raise Unavailable(f"the server stopped reporting on {count(unfinished, 'job')}: wait again")
         except TimedOut:
             if timeout is None:
                 raise
             raise TimedOut(f"{count(len(seen), 'job')} had not ended after {format_duration(timeout)}") from None
-        raise Unavailable(f"the server stopped reporting on {count(len(seen), 'job')}: wait again")
 
     def wait(self, job_id: int, timeout: float | None = None) -> Job:
         """The job, once it has ended in any way. After `timeout` seconds, raises `TimedOut`; the job goes on."""

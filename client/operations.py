@@ -9,19 +9,22 @@ from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import error_details_pb2, status_pb2
 
 from ..common.errors import Code, MatchyardError, NotFound, NotReady, Unavailable, error_for
+from ..common.text import clip
 from ..protos import dialect
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import SHA256, Digest
 from .command import Upload
 from .connection import Connection
 from .needs import Needs
-from .streams import Replies
+from .streams import Headers, Replies
 from .values import Operation
 
 # How often one action is sent again, after its blobs were evicted or its operation was forgotten.
 RESENDS_MAX = 3
 CANCEL_TIMEOUT_SECONDS = 5.0
 DUMMIES_AT_ONCE = 16
+# What listings call an action. It travels in a header, where room is scarce.
+TITLE_CHARS_MAX = 200
 
 _EXECUTION = re_pb.DESCRIPTOR.services_by_name["Execution"]
 _OPERATIONS = operations_pb.DESCRIPTOR.services_by_name["Operations"]
@@ -31,7 +34,14 @@ class Execution:
     """`name` is set once the server has accepted the action, and `response` once it has ended."""
 
     def __init__(
-        self, connection: Connection, upload: Upload, action: Digest, *, priority: int = 0, detached: bool = False
+        self,
+        connection: Connection,
+        upload: Upload,
+        action: Digest,
+        title: str,
+        *,
+        priority: int = 0,
+        detached: bool = False,
     ) -> None:
         self.name = ""
         self.response: re_pb.ExecuteResponse | None = None
@@ -40,7 +50,10 @@ class Execution:
         self._request.execution_policy.priority = priority
         if action.function != SHA256:
             self._request.digest_function = action.function
-        headers = ((dialect.DETACHED_HEADER, "true"),) if detached else ()
+        metadata = re_pb.RequestMetadata(target_id=clip(title, TITLE_CHARS_MAX))
+        headers: Headers = ((dialect.REQUEST_METADATA_HEADER, metadata.SerializeToString()),)
+        if detached:
+            headers += ((dialect.DETACHED_HEADER, "true"),)
         self._replies = Replies(connection, _EXECUTION, self._next_call, headers=headers)
         self._is_abandoned = False
 
@@ -123,7 +136,7 @@ def request_dummies(connection: Connection, number: int, needs: Needs, *, wait: 
     upload = Upload(connection)
     action = upload.add_dummy(needs)
     upload.send()
-    executions = [Execution(connection, upload, action, detached=True) for _ in range(number)]
+    executions = [Execution(connection, upload, action, "dummy", detached=True) for _ in range(number)]
 
     def start(execution: Execution) -> None:
         next(execution.updates(), None)

@@ -68,7 +68,7 @@ def _script(job: Job, command: re_pb.Command) -> str:
         "set -e",
         f'CDPATH= cd -- "$(dirname -- "$0")/{INPUTS}"',
         *(f"mkdir -p {shlex.quote(path)}" for path in folders),
-        f"cd {shlex.quote(start)}",
+        *([f"cd {shlex.quote(start)}"] if start != "./." else []),
         " \\\n  ".join(['exec env -i PATH="$PATH"', *words, shlex.join(arguments)]),
     ]
     return "\n".join(lines) + "\n"

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ..common.errors import Code, MatchyardError, Unavailable
 from .connection import Connection, Unreachable
+
+Headers: TypeAlias = tuple[tuple[str, str | bytes], ...]
 
 # A stream that lasted this long was served, even if it had nothing to say.
 SERVED_AFTER_SECONDS = 2.0
@@ -26,12 +28,12 @@ class Replies:
         service: ServiceDescriptor,
         resume: Callable[[], tuple[str, Any]],
         *,
-        headers: tuple[tuple[str, str], ...] = (),
-        timeout: float | None = None,
+        headers: Headers = (),
+        ends_at: float | None = None,
     ) -> None:
         self._connection, self._service, self._resume = connection, service, resume
         self._metadata = connection.metadata + headers
-        self._ends_at = None if timeout is None else time.monotonic() + timeout
+        self._ends_at = ends_at  # On the monotonic clock.
         self._cancelled = threading.Event()
         self._call: Any = None
 

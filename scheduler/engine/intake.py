@@ -37,7 +37,7 @@ def describe_action(engine: Engine, opened: OpenAction, origin: records_pb2.JobO
         seconds = action.timeout.seconds + action.timeout.nanos / 1e9
         if not 0 <= seconds <= ACTION_TIMEOUT_MAX_SECONDS:
             limit = format_duration(ACTION_TIMEOUT_MAX_SECONDS)
-            raise BadRequest(f"the action's timeout is {seconds:g} seconds; it can be from 0 to {limit}")
+            raise BadRequest(f"the action's timeout is {seconds:,.15g} seconds; it can be from 0 to {limit}")
     platform = action.platform if action.platform.properties else command.platform
     needs = engine.needs(platform)
     origin.needs.CopyFrom(platform)

@@ -15,18 +15,22 @@ CHECK_EVERY_SECONDS_MAX = 600.0
 UNUSED_RESULT_SECONDS = 90 * 86400.0
 
 
-async def _in_steps(engine: Engine, prune: Callable[[Session, float, int], int], before: float) -> int:
-    total = 0
-    while True:
+async def _in_steps(engine: Engine, prune: Callable[[Session, float, int], int], before: float) -> None:
+    pruned = ROWS_PER_STEP
+    while pruned == ROWS_PER_STEP:
         pruned = await engine.database.write(lambda session: prune(session, before, ROWS_PER_STEP))
-        total += pruned
-        if pruned < ROWS_PER_STEP:
-            return total
 
 
 async def prune_jobs(engine: Engine, ended_before: float) -> int:
+    """With what is left of their live logs."""
     await engine.journal.folded()
-    return await _in_steps(engine, history.prune_jobs, ended_before)
+    total = 0
+    while pruned := await engine.database.write(lambda db: history.prune_jobs(db, ended_before, ROWS_PER_STEP)):
+        total += len(pruned)
+        for job in pruned:
+            for attempt in job.attempts:
+                engine.parts.spool.discard(attempt.lease_id)
+    return total
 
 
 async def keep_pruning(engine: Engine) -> None:

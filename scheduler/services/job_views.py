@@ -1,5 +1,6 @@
 """Jobs and explanations as the Jobs and Fleet services show them."""
 
+from ...common.text import natural_key
 from ...common.units import format_duration
 from ...protos import jobs_pb2
 from ..core.explain import Explanation
@@ -42,7 +43,8 @@ def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False)
 def explanation_view(explanation: Explanation) -> jobs_pb2.Explanation:
     view = jobs_pb2.Explanation(summary=explanation.summary, hints=explanation.hints, jobs_ahead=explanation.jobs_ahead)
     for row in explanation.rows:
-        view.rows.add(verdict=row.verdict, count=row.count, text=row.text, key=row.key, example_bots=row.examples)
+        examples = sorted(row.examples, key=natural_key)
+        view.rows.add(verdict=row.verdict, count=row.count, text=row.text, key=row.key, example_bots=examples)
     return view
 
 

@@ -107,7 +107,7 @@ def bot_events(session: Session, bot_id: str, since: float, until: float, limit:
     return [BotEvent.FromString(event) for (event,) in reversed(rows)]
 
 
-def prune_jobs(session: Session, ended_before: float, limit: int) -> int:
+def prune_jobs(session: Session, ended_before: float, limit: int) -> list[records_pb2.JobProgress]:
     rows: Sequence[tuple[int, bytes, bytes]] = session.execute(
         "SELECT id, origin, progress FROM jobs WHERE submitted_at <= ? AND ended_at > 0 AND ended_at <= ? "
         "ORDER BY submitted_at LIMIT ?",
@@ -124,7 +124,7 @@ def prune_jobs(session: Session, ended_before: float, limit: int) -> int:
     for one, ids in jobs_by_label.items():
         session.execute(f"DELETE FROM job_labels WHERE label = ? AND job IN {listed(ids)}", [one])
     session.execute(f"DELETE FROM jobs WHERE id IN {listed(row[0] for row in rows)}")
-    return len(rows)
+    return [records_pb2.JobProgress.FromString(progress) for _, _, progress in rows]
 
 
 def prune_events(session: Session, before: float, limit: int) -> int:
