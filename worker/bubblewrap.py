@@ -63,7 +63,7 @@ class _Bubblewrap(Sandbox):
 
     def prepare(self, launch: Launch) -> Spawn:
         env = environment(launch, b"/tmp")
-        options = [*_ISOLATION, b"--cap-drop", b"ALL", b"--hostname", b"localhost"]
+        options = [*_ISOLATION, b"--new-session", b"--cap-drop", b"ALL", b"--hostname", b"localhost"]
         options += [b"--json-status-fd", b"%d" % _STATUS_FD, b"--chdir", launch.view.inside(launch.cwd)]
         options += [] if launch.network else [b"--unshare-net"]
         options += [] if launch.uid is None else [b"--uid", b"%d" % launch.uid]

@@ -30,6 +30,7 @@ class Cache:
     def __init__(self, folder: Path, bytes_max: int) -> None:
         self._folder = os.fsencode(folder)
         self._bytes_max = bytes_max
+        self.reservable_bytes = bytes_max // 2
         self._lock = threading.Lock()
         self._ctimes: OrderedDict[Digest, int] = OrderedDict()
         self._bytes = self._reserved = 0
@@ -135,7 +136,7 @@ class Cache:
 
     def reserve(self, size: int) -> bool:
         with self._lock:
-            if self._reserved + size > self._bytes_max // 2:
+            if self._reserved + size > self.reservable_bytes:
                 return False
             self._reserved += size
             self._evict(self._bytes_max)

@@ -33,6 +33,7 @@ class Wrapper(Sandbox):
     """Hands the command to a program of the operator's, which does the isolating."""
 
     name = "wrapper"
+    is_supervised = False
 
     def __init__(self, template: str) -> None:
         try:

@@ -29,7 +29,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 16
 
 
-def send(channel: socket.socket, message: tuple[object, ...], descriptors: list[int]) -> None:
+def send(channel: socket.socket, message: tuple[bytes | float, ...], descriptors: list[int]) -> None:
     """An empty message stops the command that is running, if one is."""
     data = marshal.dumps(tuple(message))
     data = len(data).to_bytes(8) + data

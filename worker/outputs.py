@@ -15,6 +15,7 @@ from ..common.units import format_size
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import EMPTY, Digest, Function, new_hasher
 from .cache import Cache
+from .disk import Stamp, stamp_of
 from .paths import Escape, Parts, View, normalize, shown
 
 NODE_PROPERTIES = ("mtime", "unix_mode")
@@ -72,7 +73,7 @@ class Collector:
         self._check = check
         self._bytes = self._held_bytes = self._entries = 0
         self._root = b""
-        self._files: dict[Digest, bytes] = {}
+        self._files: dict[Digest, tuple[bytes, Stamp]] = {}
 
     def add_stream(self, path: bytes) -> re_pb.Digest:
         size = os.lstat(path).st_size
@@ -101,8 +102,11 @@ class Collector:
 
     def offer_to(self, cache: Cache) -> None:
         """The next action often reads what this one wrote. Takes the files out of the tree."""
-        for digest, path in self._files.items():
-            cache.adopt(digest, path)
+        for digest, (path, stamp) in self._files.items():
+            # Something outside the action, such as a container's daemon, may have gone on writing.
+            with contextlib.suppress(OSError):
+                if cache.wants(digest) and stamp_of(os.lstat(path)) == stamp:
+                    cache.adopt(digest, path)
 
     def _add_link(self, view: View, output: Output, path: bytes, result: re_pb.ActionResult) -> None:
         link = re_pb.OutputSymlink(path=output.path, target=self._text(os.readlink(path), path))
@@ -165,7 +169,7 @@ class Collector:
             os.chmod(path, stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
         digest = self._hash(path, status.st_size)
         if status.st_nlink == 1:
-            self._files[digest] = path
+            self._files[digest] = path, stamp_of(status)
         node.digest.hash, node.digest.size_bytes = digest.hash, digest.size
         node.is_executable = bool(status.st_mode & stat.S_IXUSR)
         if "mtime" in self._properties:

@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 import queue
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -44,6 +45,8 @@ RESULT_BYTES_MAX = MESSAGE_BYTES_MAX // 2
 # How long a lease waits for a blob store that is away.
 OUTAGE_SECONDS_MAX = 600.0
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+# A command that fails with less than this left is taken to have failed for that reason.
+_FREE_BYTES_MIN = MIB
 
 
 class Runner:
@@ -160,7 +163,11 @@ class Runner:
                 needs_adb=loan.needs_adb,
             )
             times.execution_start_timestamp.FromNanoseconds(time.time_ns())
+            tree.is_reusable = False
             ending = self._execute(task, plan, sandbox, launch, loan)
+            tree.is_reusable = sandbox.is_supervised or ending.cause == launcher.EXITED
+            task.check()
+            self._explain(plan, sandbox, launch, ending)
             times.execution_completed_timestamp.FromNanoseconds(time.time_ns())
             if ending.number:
                 self._devices.blame(task)
@@ -194,6 +201,9 @@ class Runner:
             task.launch(lambda: process.start(request, loan.locks), process.stop)
             with self._live_logs.following(task, stdout, stderr):
                 ending = process.wait()
+            if ending.survivors:
+                process.close()
+                raise MatchyardError("a process that the command started cannot be killed")
         except LauncherLost:
             kill_strays([Path(os.fsdecode(folder)) for folder in folders])
             raise
@@ -203,19 +213,21 @@ class Runner:
         if sys.platform != "linux":
             # Nowhere else can the launcher adopt a process that has left its group.
             kill_strays([Path(os.fsdecode(folder)) for folder in folders])
-        if ending.survivors:
-            raise MatchyardError("a process that the command started cannot be killed")
-        task.check()
+        return ending
+
+    def _explain(self, plan: Plan, sandbox: Sandbox, launch: Launch, ending: launcher.Ending) -> None:
+        """Raises if the ending is not the command's own doing."""
         if ending.cause == launcher.UNWRITABLE:
             raise OSError(ending.number, os.strerror(ending.number))
+        if ending.number and shutil.disk_usage(self._work_dir.run).free < _FREE_BYTES_MIN:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         sandbox.conclude(launch, ending)
         if ending.cause == launcher.TOO_MUCH_OUTPUT:
             limit = format_size(self._settings.output_bytes_max)
             raise NotReady(f"the command printed more than the bot's limit of {limit} (--max-output)")
         if ending.cause == launcher.OUT_OF_MEMORY:
-            with open(stderr, "a") as file:
+            with open(launch.scratch + b"/stderr", "a") as file:
                 file.write(f"matchyard: killed for using more than its {format_size(plan.memory_bytes)} of memory\n")
-        return ending
 
     def _deliver(
         self, task: Task, plan: Plan, launch: Launch, ending: launcher.Ending, blobs: Blobs, result: re_pb.ActionResult

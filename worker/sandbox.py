@@ -77,6 +77,8 @@ class Sandbox:
 
     name = "none"
     caps_memory = False
+    # Whether the command runs below the launcher, which can then be sure that it has gone.
+    is_supervised = True
 
     def view(self, root: bytes) -> View:
         return View(root, root)

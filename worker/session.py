@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..client.connection import Connection
-from ..common.errors import Code, MatchyardError, SetupError
+from ..common.errors import Code, Exhausted, MatchyardError, SetupError
 from ..common.limits import MESSAGE_BYTES_MAX
 from ..common.text import clip, count
 from ..protos import bots_pb2
 from .settings import Settings
-from .task import Task
+from .task import Task, status
 
 log = logging.getLogger(__name__)
 
@@ -145,12 +145,12 @@ class Session:
         return reply
 
     def _register(self) -> None:
-        settings, worker, status = self._settings, self._description.worker, self._status()
+        settings, worker, told = self._settings, self._description.worker, self._status()
         version = "matchyard " + importlib.metadata.version("matchyard")
-        session = bots_pb2.BotSession(bot_id=settings.id, status=status, worker=worker, version=version)
+        session = bots_pb2.BotSession(bot_id=settings.id, status=told, worker=worker, version=version)
         request = bots_pb2.CreateBotSessionRequest(parent=settings.parent, bot_session=session)
         if reply := self._call("CreateBotSession", request, lambda: False):
-            self._name, self._told_worker, self._told_status = reply.name, worker, status
+            self._name, self._told_worker, self._told_status = reply.name, worker, told
             log.info("registered with %s", clip(settings.remote.address), extra={"bot": settings.id})
             self._take(reply, session)
 
@@ -167,12 +167,17 @@ class Session:
             session.worker.CopyFrom(worker)
             request.update_mask.paths.append("worker")
         has_news = has_results or worker is not self._told_worker or session.status != self._told_status
-        if has_news and session.HasField("worker"):
+        if session.HasField("worker"):
             # If the reply is lost, we cannot know which description the server has.
             self._told_worker = None
         sent_at = time.monotonic()
         # Only an update that says nothing may be overtaken by the next.
-        reply = self._call("UpdateBotSession", request, lambda: not has_news and self._has_news())
+        try:
+            reply = self._call("UpdateBotSession", request, lambda: not has_news and self._has_news())
+        except Exhausted as error:
+            if "larger than max" in str(error):
+                self._fail_largest_result(error)
+            raise
         if reply is None:
             return
         self._told_worker, self._told_status = worker, session.status
@@ -181,6 +186,12 @@ class Session:
             self._wait(self._has_news, min(FULL_BOT_DELAY_SECONDS, self._period))
         elif not (has_news or has_new_work):
             self._wait(self._has_news, sent_at + self._period - time.monotonic())
+
+    def _fail_largest_result(self, error: Exhausted) -> None:
+        """A server with a lower message limit than ours would refuse this update for ever."""
+        if sizes := {task: task.report.ByteSize() for task in self._tasks.values() if task.report}:
+            too_large = status(Code.FAILED_PRECONDITION, f"the server refused the result: {error}")
+            max(sizes, key=sizes.__getitem__).finish(too_large, None)
 
     def _list_leases(self, session: bots_pb2.BotSession) -> bool:
         """Returns whether any has ended. A result that does not fit this message goes in the next."""

@@ -67,6 +67,8 @@ class Tree:
         self.home = path
         self.root = path + b"/root"
         self.inputs: Inputs | None = None
+        # False while a process that could write to it may be alive.
+        self.is_reusable = True
         self._cache = cache
         self._spares = spares
         self._top = _Folder()

@@ -53,15 +53,9 @@ class Trees:
     def put_back(self, tree: Tree) -> None:
         """Never raises."""
         assert tree.inputs is not None
-        try:
-            tree.sweep()
-        except OSError:
+        if not (tree.is_reusable and _swept(tree) and self._make_room(tree.inputs.disk_bytes)):
             tree.discard()
             return
-        while not self._spares.make_room(tree.inputs.disk_bytes):
-            if not self._drop_oldest():
-                tree.discard()
-                return
         with self._lock:
             self._idle[tree] = tree.inputs
         while self._too_many() and self._drop_oldest():
@@ -71,6 +65,14 @@ class Trees:
         while self._drop_oldest() or self._spares.drop_oldest():
             pass
         self._cache.halve()
+
+    def _make_room(self, size: int) -> bool:
+        if size > self._cache.reservable_bytes:
+            return False
+        while not self._spares.make_room(size):
+            if not self._drop_oldest():
+                return False
+        return True
 
     def _too_many(self) -> bool:
         with self._lock:
@@ -99,3 +101,11 @@ class Trees:
             self._cache.release(self._idle.pop(tree).disk_bytes)
         tree.discard()
         return True
+
+
+def _swept(tree: Tree) -> bool:
+    try:
+        tree.sweep()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,196 @@
+"""Attached devices: finding them, lending them, and losing them."""
+
+import json
+import os
+import socket
+import threading
+
+import pytest
+
+from matchyard.client import Command
+from matchyard.common.errors import BadRequest
+from matchyard.worker.probes import parse_devices
+from tests.harness import lacking, wait_until
+from tests.worker.rig import need_bwrap, sleepers, unique_sleep
+
+PHONE = [("device:phone:model", "pixel-8")]
+ADB = """#!/bin/sh
+case "$*" in
+devices) printf 'List of devices attached\\nS1\\tdevice\\nS2\\tunauthorized\\n\\n' ;;
+"-s S1 shell getprop") printf '[ro.product.model]: [Pixel 8]\\r\\n[ro.build.version.sdk]: [34]\\r\\n'
+    printf '[ro.product.cpu.abilist]: [arm64-v8a,armeabi]\\r\\n[sys.boot_completed]: [1]\\r\\n' ;;
+*) exit 1 ;;
+esac
+"""
+NVIDIA_SMI = """#!/bin/sh
+echo 'GPU-aa, 0, 00000000:07:00.0, 81920, 550.54.15, 8.0, NVIDIA A100-SXM4-80GB'
+echo 'GPU-bb, 1, 00000000:0F:00.0, [N/A], 550.54.15, 7.5, Tesla T4'
+"""
+
+
+class Shelf:
+    """A file of devices, for `cat` to be the probe of."""
+
+    def __init__(self, folder, *handles):
+        self.path = folder / "devices.json"
+        self.hold(*handles)
+
+    def hold(self, *handles):
+        self.write(json.dumps([{"handle": handle, "properties": {"model": "pixel-8"}} for handle in handles]))
+
+    def write(self, text):
+        self.path.with_suffix(".new").write_text(text)
+        self.path.with_suffix(".new").replace(self.path)
+
+
+def devices(yard):
+    return {device.handle: device for device in yard.client.fleet.get(yard.bot.id).devices}
+
+
+def submit(yard, script):
+    return yard.client.jobs.submit(Command(["sh", "-c", script], needs=PHONE), bots=yard.bot.id)
+
+
+def test_the_built_in_probes_and_what_an_action_sees(yard, tmp_path):
+    for name, text in (("adb", ADB), ("nvidia-smi", NVIDIA_SMI)):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    probes = ["--device-probe", "adb", "--device-probe", "nvidia-smi", "--device", "S1", "rack=3"]
+    yard.start_bot(*probes, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    found = devices(yard)
+    assert found["S1"].properties["abi"] == ("arm64-v8a", "armeabi")
+    assert found["S1"].properties["rack"] == ("3",)
+    assert "unauthorized" in found["S2"].reason
+    assert "memory" not in found["GPU-bb"].properties
+
+    show = "echo $MATCHYARD_DEVICE_PHONE $MATCHYARD_DEVICE_BIG_GPU $ANDROID_SERIAL ${CUDA_VISIBLE_DEVICES-unset}"
+    gpus = [("device:big-gpu:model", "a100"), ("device:big-gpu:memory", ">=80GiB"), ("device:small:model", "t4")]
+    done = yard.run(show, needs=[*PHONE, ("device:phone:api", ">=34"), *gpus])
+    assert done.ok().stdout == "S1 GPU-aa S1 GPU-aa,GPU-bb\n"
+    assert yard.run(show).ok().stdout == "\n"
+
+
+def test_devices_come_and_go_and_a_job_moves(yard, tmp_path):
+    shelf, seconds = Shelf(tmp_path, "A"), unique_sleep()
+    bot = yard.start_bot("--device-probe", f"cat {shelf.path}", "--probe-period", "50ms")
+    job = submit(yard, f"test $MATCHYARD_DEVICE_PHONE = B || sleep {seconds}")
+    wait_until(lambda: sleepers(seconds))
+    shelf.write("[")
+    wait_until(lambda: "not JSON" in bot.log)
+    assert sleepers(seconds)
+    shelf.hold("B")
+    ended = yard.client.jobs.wait(job, 20)
+    assert (ended.exit_code, [attempt.devices["phone"] for attempt in ended.attempts]) == (0, ["A", "B"])
+    assert "device A has vanished" in ended.attempts[0].cause
+    assert not sleepers(seconds)
+
+
+def test_a_failure_is_put_down_to_a_device_that_went_between_probes(yard, tmp_path):
+    shelf = Shelf(tmp_path, "A")
+    yard.start_bot("--device-probe", f"cat {shelf.path}", "--probe-period", "1h", "--device-grace", "1h")
+    failed = yard.client.jobs.wait(submit(yard, "exit 7"), 20)
+    assert (failed.exit_code, len(failed.attempts)) == (7, 1)
+    job = submit(yard, f"test $MATCHYARD_DEVICE_PHONE = B || {{ sed -i.old s/A/B/ {shelf.path}; exit 7; }}")
+    assert yard.client.jobs.wait(job, 20).exit_code == 0
+
+
+def test_a_device_may_reboot_within_its_grace(yard, tmp_path):
+    shelf, seconds = Shelf(tmp_path, "A"), unique_sleep()
+    yard.start_bot("--device-probe", f"cat {shelf.path}", "--probe-period", "50ms", "--device-grace", "1h")
+    job = submit(yard, f"sleep {seconds}; true")
+    (sleeper,) = wait_until(lambda: sleepers(seconds))
+    shelf.hold()
+    wait_until(lambda: not devices(yard))
+    shelf.hold("A")
+    wait_until(lambda: devices(yard))
+    sleeper.kill()
+    ended = yard.client.jobs.wait(job, 20)
+    assert (ended.exit_code, len(ended.attempts)) == (0, 1)
+
+
+def test_lease_commands_reset_a_device_or_take_it_out_of_service(yard, tmp_path):
+    def hook(name):
+        return f"! cat {tmp_path}/{name}-fails 2>/dev/null && echo {name} $MATCHYARD_DEVICE >> {tmp_path}/record"
+
+    hooks = ["--before-lease", hook("before"), "--after-lease", hook("after"), "--recovery-period", "50ms"]
+    yard.start_bot("--device", "A", "model=pixel-8", *hooks)
+    yard.run("true").ok()
+    yard.run(f"echo job >> {tmp_path}/record", needs=PHONE).ok()
+    assert (tmp_path / "record").read_text() == "before A\njob\nafter A\n"
+
+    (tmp_path / "before-fails").write_text("no power")
+    job = submit(yard, f"echo stuck > {tmp_path}/after-fails")
+    wait_until(lambda: "before-lease command exited with 1: no power" in devices(yard)["A"].reason)
+    (tmp_path / "before-fails").unlink()
+    ended = yard.client.jobs.wait(job, 20)
+    assert (ended.exit_code, [attempt.handed_back for attempt in ended.attempts]) == (0, [True, False])
+    assert "after-lease command exited with 1: stuck" in devices(yard)["A"].reason
+
+
+def test_two_bots_share_a_device_in_turn_and_a_stopping_bot_hands_back(yard):
+    seconds = unique_sleep()
+    yard.start_bot("--device", "A", "model=pixel-8")
+    submit(yard, f"sleep {seconds}")
+    (sleeper,) = wait_until(lambda: sleepers(seconds))
+    second = yard.start_bot("--device", "A", "model=pixel-8")
+    job = submit(yard, f"! kill -0 {sleeper.pid}")
+    wait_until(lambda: list(second.work_dir.glob("run/*/tmp")), "the lease to be staged")
+    assert second.stop() == 0
+    assert [attempt.handed_back for attempt in yard.client.jobs.get(job).attempts] == [True]
+    second.start()
+    sleeper.kill()
+    assert yard.client.jobs.wait(job, 20).exit_code == 0
+
+
+def test_a_sandbox_has_only_its_leased_devices(yard):
+    need_bwrap()
+    if not os.path.exists("/usr/bin/python3"):
+        lacking("/usr/bin/python3 is not installed")
+    # Any entry that a sandbox lacks will do, since it is only listed.
+    (node, *_) = [
+        f"/dev/{name}" for name in ("fuse", "kmsg", "loop-control", "mqueue") if os.path.exists(f"/dev/{name}")
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as adb:
+        flags = ["--device", "A", "model=pixel-8,kind=android", "--device", "B", f"model=board,node={node}"]
+        yard.start_bot("--sandbox", "bwrap", *flags, env={"ANDROID_ADB_SERVER_PORT": str(adb.getsockname()[1])})
+
+        def answer():
+            with adb.accept()[0] as connection:
+                connection.sendall(connection.recv(100).upper())
+
+        threading.Thread(target=answer, daemon=True).start()
+        talk = (
+            "import os, socket; s = socket.socket(socket.AF_UNIX); "
+            "s.connect(os.environ['ADB_SERVER_SOCKET'].removeprefix('localfilesystem:')); "
+            "s.send(b'host:version'); print(s.recv(100).decode())"
+        )
+        assert yard.run(["/usr/bin/python3", "-c", talk], needs=PHONE).ok().stdout == "HOST:VERSION\n"
+    look = f"ls -d {node} /dev/matchyard/adb"
+    assert yard.run(look).stdout == ""
+    assert yard.run(look, needs=[("device:b:model", "board")]).stdout == f"{node}\n"
+
+
+def test_a_probes_values_are_kept_as_written():
+    text = '[{"handle": 7, "properties": {"ios": 15.10, "tags": ["a", true], "none": null, "out-of-service": false}}]'
+    assert parse_devices(text) == {"7": [("ios", "15.10"), ("tags", "a"), ("tags", "true")]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "{}",
+        "[" * 100_000,
+        "[1]",
+        '[{"handle": ""}]',
+        '[{"handle": "a", "model": "x"}]',
+        '[{"handle": "a"}, {"handle": "a"}]',
+        '[{"handle": "a", "properties": {"k": {}}}]',
+        '[{"handle": "a", "properties": {"": "v"}}]',
+        '[{"handle": "\\ud800"}]',
+    ],
+    ids=lambda text: text[:50],
+)
+def test_a_probes_nonsense_is_refused(text):
+    with pytest.raises(BadRequest):
+        parse_devices(text)

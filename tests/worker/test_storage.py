@@ -1,0 +1,170 @@
+"""The cache, staged trees and the work folder."""
+
+import os
+import random
+
+import psutil
+import pytest
+
+from matchyard.client.blobs import Blobs
+from matchyard.common.errors import BadRequest, SetupError
+from matchyard.common.limits import MIB, TREE_DEPTH_MAX
+from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.storage.digests import EMPTY, SHA256, Digest, MissingBlobs
+from matchyard.worker.cache import Cache
+from matchyard.worker.disk import WorkDir
+from matchyard.worker.listings import Listings
+from tests.harness import wait_until
+from tests.worker.rig import Link, Program
+
+
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_any_tree_can_follow_any_other(yard):
+    """Few names and contents, so that each tree overlaps the one that it is made from."""
+    chance = random.Random(1)
+    contents = ["", "x", "y" * 200_000, "z" * 200_000]
+
+    def folder(depth):
+        kinds = [
+            lambda: chance.choice(contents),
+            lambda: Program(chance.choice(contents)),
+            lambda: Link(chance.choice("ab")),
+            *[lambda: folder(depth - 1)] * depth,
+        ]
+        return {name: chance.choice(kinds)() for name in chance.sample("abcd", chance.randint(0, 4))}
+
+    yard.start_bot("--slots", "1")
+    harms = ["true", "echo 1 >> a", "rm -rf b", "mv a c", "chmod -R u+x .", "mkdir d; touch d/a d/new", "ln a new"]
+    for _ in range(40):
+        inputs = folder(3)
+        done = yard.run("true", inputs, output_paths=["."], output_directory_format=re_pb.Command.DIRECTORY_ONLY).ok()
+        assert done.result.output_directories[0].root_directory_digest == done.input_root
+        yard.run(chance.choice(harms), inputs)
+
+
+def test_an_untouched_input_is_not_copied_again(yard):
+    yard.start_bot()
+    tool = random.Random(2).randbytes(2 * MIB)
+    first = yard.run("ls -i tool", {"tool": tool, "source": "1"}).ok().stdout
+    # Were it copied, the new files would take the number that it had freed.
+    yard.run("touch 1 2 3", {"other": "2"}).ok()
+    assert yard.run("cd bin; ls -i tool", {"bin": {"a": "3", "tool": tool}}).ok().stdout == first
+
+
+def test_the_work_folder_stays_within_its_bound(yard):
+    bot, chance = yard.start_bot("--max-storage", "2MiB"), random.Random(3)
+    for size in [300_000] * 10 + [5 * MIB]:
+        data = chance.randbytes(size)
+        assert yard.run("cat a b/c > o", {"a": data, "b": {"c": data}}, output_paths=["o"]).files == {"o": 2 * data}
+        assert sum(path.stat().st_size for path in files_in(bot.work_dir)) <= 2 * MIB
+    assert len(files_in(bot.work_dir / "cache")) > 1
+
+
+@pytest.mark.parametrize("while_stopped", [False, True])
+def test_damage_to_the_work_folder_reaches_no_action(yard, while_stopped):
+    bot, inputs = yard.start_bot(), {"small": "good", "large": "good" * 100_000}
+    before = yard.run("cksum *", inputs).ok().stdout
+    if while_stopped:
+        bot.kill()
+    damaged = [path for path in files_in(bot.work_dir) if path.read_bytes().startswith(b"good")]
+    assert len(damaged) >= 4
+    for path in damaged:
+        times = path.stat()
+        with path.open("r+b") as file:
+            file.write(b"evil")
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    if while_stopped:
+        bot.start()
+        wait_until(lambda: bot.log.count("registered") == 2)
+    assert yard.run("cksum *", inputs).ok().stdout == before
+
+
+def test_a_full_disk_is_the_bots_fault_and_it_recovers(yard):
+    yard.start_bot("--sandbox", "none", disk_bytes=4 * MIB)
+    chance = random.Random(4)
+    for script, inputs in [
+        ("cat /dev/zero > o", {}),
+        ("cat /dev/zero", {}),
+        ("true", {"a": chance.randbytes(5 * MIB)}),
+    ]:
+        assert "the bot's disk is full" in yard.run(script, inputs).message
+    # The cache may grow past this disk, and has to give way.
+    for _ in range(8):
+        yard.run("true", {"a": chance.randbytes(MIB)}).ok()
+
+
+def test_large_blobs_stream(yard):
+    bot, size = yard.start_bot("--max-storage", "1MiB"), 160 * MIB
+    process = psutil.Process(bot.pid)
+    made = yard.run(f"head -c {size} /dev/zero").ok().result.stdout_digest
+    wait = yard.start("wc -c < big", {"big": re_pb.FileNode(name="big", digest=made)})
+    assert wait().ok().stdout.strip() == str(size)
+    peak = process.memory_info().rss
+    if os.path.exists(status := f"/proc/{bot.pid}/status"):
+        with open(status) as lines:
+            peak = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+    assert peak < size
+
+
+def test_the_cache_evicts_what_was_least_recently_used(tmp_path):
+    (folder := tmp_path / "cache").mkdir()
+    cache = Cache(folder, 3 * 4096)
+
+    def add(data):
+        (tmp_path / "new").write_bytes(data)
+        assert cache.adopt(Digest.of(data), bytes(tmp_path / "new"))
+
+    def has(cache, data):
+        if (descriptor := cache.open(Digest.of(data))) is not None:
+            os.close(descriptor)
+        return descriptor is not None
+
+    for data in (b"a", b"b", b"c"):
+        add(data)
+    assert has(cache, b"a")
+    add(b"d")
+    for reader in (cache, Cache(folder, 3 * 4096)):
+        assert [has(reader, data) for data in (b"a", b"b", b"c", b"d")] == [True, False, True, True]
+    Cache(folder, 4096)
+    assert len(files_in(folder)) == 1
+
+
+def store_chain(blobs, depth, width):
+    digest, sources = EMPTY[SHA256], {}
+    for _ in range(depth):
+        nodes = [re_pb.DirectoryNode(name=str(number), digest=digest.to_proto()) for number in range(width)]
+        data = re_pb.Directory(directories=nodes).SerializeToString()
+        sources[digest := Digest.of(data)] = data
+    blobs.upload(sources)
+    return digest
+
+
+def test_the_bot_checks_trees_itself(yard):
+    """Our server refuses these first; another may not."""
+    blobs, listings = Blobs(yard.client.connection), Listings()
+    assert listings.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX, 1), [])[0].entries == TREE_DEPTH_MAX
+    for reader in (listings, Listings()):
+        with pytest.raises(BadRequest, match="folders deep"):
+            reader.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX + 1, 1), [])
+    with pytest.raises(BadRequest, match="more than 2,000,000"):
+        listings.fetch(blobs, store_chain(blobs, 12, 10), [])
+    with pytest.raises(MissingBlobs):
+        listings.fetch(blobs, Digest.of(b"never stored"), [])
+
+
+def test_a_work_folder_has_one_owner_and_a_version(tmp_path):
+    (tmp_path / "project" / "run").mkdir(parents=True)
+    with pytest.raises(SetupError, match="no bot made"):
+        WorkDir(tmp_path / "project")
+    assert (tmp_path / "project" / "run").exists()
+
+    first = WorkDir(tmp_path / "work")
+    with pytest.raises(SetupError, match="another bot"):
+        WorkDir(tmp_path / "work")
+    first.close()
+    (tmp_path / "work" / "matchyard-bot").write_text("2\n")
+    with pytest.raises(SetupError, match="newer"):
+        WorkDir(tmp_path / "work")
