@@ -53,13 +53,16 @@ class Evictor:
                 f"blob {digest} is larger than the whole store, {format_size(self.max_bytes)}: raise --max-storage"
             )
 
+    def is_tight(self, size: int, blobs: int) -> bool:
+        """Whether so many new bytes and blobs would have to evict others."""
+        return self.active and self._filled() + self._arriving + size + blobs * OVERHEAD_BYTES > self.max_bytes
+
     async def room(self, size: int, blobs: int = 1) -> contextlib.AbstractContextManager[None]:
         """Makes room for new blobs. Write them within what this returns."""
         size += blobs * OVERHEAD_BYTES
-        if self.active and self._filled() + self._arriving + size > self.max_bytes:
+        if self.is_tight(size, 0):
             async with self._one_pass:
-                # Blobs that are still arriving cannot be evicted, so they are no reason to refuse these.
-                if self._filled() + self._arriving + size > self.max_bytes and not await self._evict(size):
+                if self.is_tight(size, 0) and not await self._evict(size):
                     raise Exhausted(
                         f"no room for {format_size(size)} more in a store of {format_size(self.max_bytes)}, "
                         "beside what queued and running jobs need: try again later, or raise --max-storage"
@@ -89,7 +92,7 @@ class Evictor:
         return self._store.size + self._store.blobs * OVERHEAD_BYTES
 
     async def _evict(self, wanted: int) -> bool:
-        """Whether `wanted` more bytes fit afterwards."""
+        """Whether `wanted` more bytes fit beside what is claimed. What is only in use just now can go later."""
         store, claims = self._store, self._claims
         target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self._arriving)
         kept_excess = await store.kept_bytes() - max(0, self.max_bytes - claims.claimed_bytes() - wanted) // 2

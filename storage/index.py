@@ -14,7 +14,7 @@ from pathlib import Path
 from ..common.errors import SetupError
 from ..common.limits import MIB
 from .digests import Digest
-from .store import KEY_BYTES, SMALL_BYTES_MAX, Entry, now, pack_keys, unpack_key
+from .store import KEY_BYTES, Entry, now, pack_keys, unpack_key
 
 VERSION = 1
 PAGE_BYTES = 8192
@@ -211,11 +211,12 @@ class Index:
         """Done beside the writer, this leaves it little to wait for when the log reaches its limit."""
         self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
-    def shrink(self) -> None:
+    def shrink(self) -> bool:
         """Gives some free pages back to the file system, if there are more than new blobs will soon fill."""
         (free,) = self._db.execute("PRAGMA freelist_count").fetchone()
-        if free * PAGE_BYTES > max(self._log_bytes, 8 * SMALL_BYTES_MAX):
-            self._db.executescript(f"PRAGMA incremental_vacuum({min(self._log_bytes, 16 * MIB) // PAGE_BYTES})")
+        if spare := free * PAGE_BYTES > self._log_bytes:
+            self._db.executescript(f"PRAGMA incremental_vacuum({MIB // PAGE_BYTES})")
+        return bool(spare)
 
     def faults(self) -> list[str]:
         """What is wrong with the database's own structure."""

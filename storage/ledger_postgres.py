@@ -108,8 +108,9 @@ class _Line:
     """One connection, made again whenever it has broken."""
 
     def __init__(self, url: str, settings: str = "") -> None:
-        # The planner guesses poorly at tables that grow from nothing, and every statement here has an index.
-        self._url, self._settings = url, f"SET jit = off; SET enable_seqscan = off; {settings}"
+        self._url = url
+        # A plan that was made for an empty table, or without its index, would be kept while the table grows.
+        self._settings = f"SET jit = off; SET enable_seqscan = off; SET plan_cache_mode = force_custom_plan; {settings}"
         self._connection: psycopg.AsyncConnection | None = None
         self._turn = asyncio.Lock()
         self._outage: psycopg.Error | None = None
@@ -117,7 +118,7 @@ class _Line:
     async def run(self, statement: str, parameters: Mapping[str, object] | None = None) -> list[Any]:
         try:
             return await asyncio.shield(detach(self._run(statement, parameters)))
-        except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction) as error:
+        except psycopg.Error as error:
             raise _failure(error) from error
 
     async def _run(self, statement: str, parameters: Mapping[str, object] | None) -> list[Any]:

@@ -23,7 +23,7 @@ from ..common.limits import KIB, MIB
 from .batching import Batcher, background, detach
 from .digests import Digest, MissingBlobs
 from .index import Index
-from .recent import Recent
+from .recent import Recent, RecentSet
 from .shelf import SHARDS, Shelf, sync_path
 from .spool import Spool
 from .store import CHUNK_BYTES, SMALL_BYTES_MAX, Entry, batches, disk_errors, now, slices
@@ -66,8 +66,9 @@ class LocalStore:
         self._janitor = ThreadPoolExecutor(1, "blob-janitor")
         self._puts = Batcher(self._commit, items_max=4096)
 
-        # Blobs known to be present: a tiny one's bytes, else b"".
-        self._known: Recent[Digest, bytes] = Recent(24 * MIB)
+        # Some of the blobs that are present, and the bytes of some tiny ones.
+        self._known: RecentSet[Digest] = RecentSet(60_000)
+        self._tiny: Recent[Digest, bytes] = Recent(16 * MIB)
         # Not in the index yet.
         self._used: dict[Digest, int] = {}
         self._kept_until: dict[Digest, int] = {}
@@ -80,13 +81,11 @@ class LocalStore:
         self._checks: dict[Digest, asyncio.Task[bool]] = {}
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
-        known = self._known
-        absent = unknown = [digest for digest in digests if digest not in known]
+        absent = unknown = self._known.lacking(digests)
         if unknown:
             with self._holding(digests):
                 found = await self._find(unknown)
-            for digest in found:
-                known.put(digest, b"", _ENTRY_BYTES)
+            self._known.update(found)
             absent = list(itertools.filterfalse(set(found).__contains__, unknown))
         if len(absent) < len(digests):
             present = list(itertools.filterfalse(set(absent).__contains__, digests)) if absent else digests
@@ -100,9 +99,9 @@ class LocalStore:
         for digest in digests:
             if digest.size > SMALL_BYTES_MAX:
                 large.append(digest)
-            elif digest.size <= _TINY_BYTES_MAX and (data := self._known.get(digest)):
+            elif digest.size <= _TINY_BYTES_MAX and (data := self._tiny.get(digest)):
                 found[digest] = data
-            elif digest not in self._doomed:
+            elif not self._doomed or digest not in self._doomed:
                 small.append(digest)
         if small or large:
             with self._holding(digests):
@@ -168,7 +167,7 @@ class LocalStore:
         self._doubtful.discard(digest)
         if not self._fsync:
             self._unsynced[digest] = time.monotonic()
-        self._known.put(digest, b"", _ENTRY_BYTES)
+        self._known.update([digest])
         self._use([digest])
 
     async def check(self, digests: Collection[Digest]) -> list[Digest]:
@@ -226,9 +225,14 @@ class LocalStore:
 
     def _remember(self, blobs: Mapping[Digest, bytes]) -> None:
         """Actions, Commands and Directories are mostly tiny, and are read right after they are written."""
+        self._known.update(blobs)
         for digest, data in blobs.items():
             if digest.size <= _TINY_BYTES_MAX:
-                self._known.put(digest, data, _ENTRY_BYTES + digest.size)
+                self._tiny.put(digest, data, _ENTRY_BYTES + digest.size)
+
+    def _forget(self, digest: Digest) -> None:
+        self._known.discard(digest)
+        self._tiny.discard(digest)
 
     async def _find(self, digests: list[Digest]) -> list[Digest]:
         if self._doomed:
@@ -253,7 +257,7 @@ class LocalStore:
             found = {digest: data for digest, data in found.items() if len(data) == digest.size}
         if len(found) < len(digests):
             for digest in set(digests).difference(found):
-                self._known.discard(digest)
+                self._forget(digest)
         self._remember(found)
         return found
 
@@ -306,14 +310,14 @@ class LocalStore:
     async def _drop(self, digests: list[Digest]) -> None:
         for digest in await self._remove(dict.fromkeys(digests, _ANY_TIME)):
             log.warning("blob %s was damaged on disk, and has been dropped", digest)
-            self._known.discard(digest)
+            self._forget(digest)
             self.losses += 1
 
     async def _remove(self, used_by: dict[Digest, int]) -> list[Digest]:
         if not used_by:
             return []
         for digest in used_by:
-            self._known.discard(digest)
+            self._forget(digest)
         self._doomed.update(used_by)
         removal = self._change(self._delete, used_by)
         removal.add_done_callback(lambda _: self._doomed.difference_update(used_by))
@@ -363,7 +367,9 @@ class LocalStore:
                 if tick % _NOTE_SECONDS == 0 or len(self._used) > _NOTES_MAX:
                     await self._note()
                 await self._run(self._janitor, self._index.checkpoint)
-                await self._run(self._writer, self._index.shrink)
+                for _ in range(32):
+                    if not await self._run(self._writer, self._index.shrink):
+                        break
                 await self._sync_files()
                 for _ in range(min(8, len(shards))):
                     await self._run(self._writer, self._remove_strays, shards.pop())

@@ -1,6 +1,7 @@
 """A bounded cache of what was used lately."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from itertools import filterfalse
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -24,9 +25,6 @@ class Recent(Generic[K, V]):
             return entry[0]
         return None
 
-    def __contains__(self, key: K) -> bool:
-        return key in self._young or key in self._old
-
     def put(self, key: K, value: V, weight: int) -> None:
         if weight > self._half:
             return
@@ -38,3 +36,24 @@ class Recent(Generic[K, V]):
     def discard(self, key: K) -> None:
         self._young.pop(key, None)
         self._old.pop(key, None)
+
+
+class RecentSet(Generic[K]):
+    """The same for keys alone, many at a time."""
+
+    def __init__(self, length_max: int) -> None:
+        self._half = length_max // 2
+        self._young: set[K] = set()
+        self._old: set[K] = set()
+
+    def lacking(self, keys: Iterable[K]) -> list[K]:
+        return list(filterfalse(self._old.__contains__, filterfalse(self._young.__contains__, keys)))
+
+    def update(self, keys: Iterable[K]) -> None:
+        self._young.update(keys)
+        if len(self._young) > self._half:
+            self._old, self._young = self._young, set()
+
+    def discard(self, key: K) -> None:
+        self._young.discard(key)
+        self._old.discard(key)

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import sqlite3
+import struct
 import time
+from binascii import unhexlify
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar, cast
@@ -18,6 +20,7 @@ T = TypeVar("T")
 SMALL_BYTES_MAX = 128 * KIB
 CHUNK_BYTES = MIB
 KEY_BYTES = 41
+_pack_key = struct.Struct(">32sBQ").pack
 _FULL = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
@@ -75,7 +78,7 @@ def now() -> int:
 
 def pack_keys(digests: Iterable[Digest]) -> bytes:
     """Each digest as KEY_BYTES bytes: hash, function, size."""
-    return bytes.fromhex("".join([hash_ + "%018x" % (function << 64 | size) for hash_, size, function in digests]))
+    return b"".join([_pack_key(unhexlify(hash_), function, size) for hash_, size, function in digests])
 
 
 def unpack_key(key: bytes) -> Digest:

@@ -135,7 +135,7 @@ class Postgres(_Service):
 
 
 class S3(_Service):
-    """SeaweedFS. `env` has the variables that point a client at it."""
+    """SeaweedFS. `env` has the variables that point a client at it. A restart takes about 17 s."""
 
     KEY, SECRET, REGION, BUCKET = "test-key", "test-secret", "us-east-1", "matchyard"
 
@@ -161,7 +161,6 @@ class S3(_Service):
             "s3.localSocket": self.folder / "s3.sock",
             "filer.localSocket": self.folder / "filer.sock",
             "master.telemetry": "false",
-            "master.electionTimeout": "1s",
             "master.volumeSizeLimitMB": 2048,
             "volume.max": 64,
             "volume.minFreeSpace": "100MiB",
@@ -171,8 +170,6 @@ class S3(_Service):
 
     def stop(self):
         self._signal(signal.SIGKILL)
-        # With its record of the last election, it would wait 20 s for that leader.
-        shutil.rmtree(self.folder / f"m{self._ports['master.port']}", ignore_errors=True)
         for name, port in self._ports.items():
             Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
@@ -198,6 +195,7 @@ class S3(_Service):
         for part in (*scope.split("/"), text):
             key = hmac.digest(key, part.encode(), "sha256")
         credential = f"Credential={self.KEY}/{scope}, SignedHeaders={signed}, Signature={key.hex()}"
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=20)) as connection:
+        # A request that comes while it is starting may never be answered.
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=2)) as connection:
             connection.request(method, path, body, headers | {"authorization": f"AWS4-HMAC-SHA256 {credential}"})
             return connection.getresponse().status

@@ -137,6 +137,8 @@ class Content:
         return digest
 
     async def write_verified(self, blobs: Mapping[Digest, bytes]) -> None:
+        if self._evictor.is_tight(sum(map(len, blobs.values())), len(blobs)):
+            blobs = {digest: blobs[digest] for digest in await self.missing(blobs)}
         if blobs := {digest: data for digest, data in blobs.items() if data}:
             with await self._evictor.room(sum(map(len, blobs.values())), len(blobs)):
                 await self.store.put(blobs)

@@ -4,15 +4,16 @@ import functools
 
 
 @functools.lru_cache(maxsize=8192)
-def varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
+def field_start(number: int, length: int) -> bytes:
+    """What comes before the data of a field of bytes, text or a message. `number` is under 16."""
+    encoded = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    encoded.append(length)
     return bytes(encoded)
 
 
 def field(number: int, data: bytes) -> bytes:
-    """A field of bytes, text or a message. Joined together, fields make a message."""
-    return b"%c%b%b" % (number << 3 | 2, varint(len(data)), data)
+    """Joined together, fields make a message."""
+    return field_start(number, len(data)) + data

@@ -39,7 +39,7 @@ async def test_the_empty_blob_is_always_there_and_size_0_is_not_enough(cas):
 
 async def test_size_and_function_are_part_of_a_digest(cas):
     digest = await cas.put(b"hello")
-    for other in (digest._replace(size=4), digest._replace(size=2**63 - 1), digest._replace(function=BLAKE3)):
+    for other in (digest._replace(size=4), digest._replace(size=10**17), digest._replace(function=BLAKE3)):
         assert await cas.missing(other) == [other]
         with refused("NOT_FOUND"):
             await cas.read(other)

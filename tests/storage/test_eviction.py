@@ -83,6 +83,7 @@ async def test_work_and_writes_are_refused_while_pins_fill_the_store(cas):
     cas.content.release(await cas.content.pin_inputs(opened))
     with refused("RESOURCE_EXHAUSTED", "--max-storage"):
         await cas.put(noise(2 * MIB))
+    await cas.put_batch(noise(3 * MIB))
     cas.content.release(pin)
     await cas.put(noise(2 * MIB))
 
