@@ -1,17 +1,21 @@
 """Runs the HTTP server on the gRPC server's event loop."""
 
 import asyncio
+import importlib
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse
-from starlette.routing import Route
 
+from .samples import Samples
 from .site import Site
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp, Receive, Scope, Send
+
+CONNECTIONS_MAX = 1000
 
 
 class _Server(uvicorn.Server):
@@ -21,19 +25,46 @@ class _Server(uvicorn.Server):
         yield
 
 
+class _LazyApp:
+    """Imports the pages at the first request, so that they add nothing to the server's start."""
+
+    def __init__(self, site: Site, samples: Samples) -> None:
+        self._site, self._samples = site, samples
+        self._app: ASGIApp | None = None
+
+    async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
+        if self._app is None:
+            module = await asyncio.to_thread(importlib.import_module, ".app", __package__)
+            self._app = self._app or module.App(self._site, self._samples)
+        await self._app(scope, receive, send)
+
+
 @asynccontextmanager
 async def open_web(listener: socket.socket, site: Site) -> AsyncIterator[None]:
-    async def healthz(request: Request) -> PlainTextResponse:
-        trouble = site.trouble()
-        return PlainTextResponse(f"{trouble or 'ok'}\n", 503 if trouble else 200)
-
-    app = Starlette(routes=[Route("/healthz", healthz)])
-    server = _Server(
-        uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1)
+    samples = Samples()
+    certificate, key = site.tls or (None, None)
+    config = uvicorn.Config(
+        _LazyApp(site, samples),
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        limit_concurrency=CONNECTIONS_MAX,
+        timeout_graceful_shutdown=1,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
     )
-    task = asyncio.create_task(server.serve([listener]))
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    sampling = asyncio.create_task(samples.keep_sampling(site))
     try:
         yield
     finally:
         server.should_exit = True
-        await task
+        sampling.cancel()
+        await serving
+        with suppress(asyncio.CancelledError):
+            await sampling

@@ -1,0 +1,164 @@
+"""Prometheus metrics. Nothing is kept for them on the hot path but plain counters, which a scrape reads."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from starlette.responses import Response
+
+from ...common.errors import Denied, MatchyardError
+from ...common.text import clip
+from ...protos import fleet_pb2
+from ..engine.tally import WAIT_BOUNDS_SECONDS
+from . import calls
+from .site import Site
+from .timings import BOUNDS_SECONDS
+from .visit import Visit
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+DEMANDS_MAX = 50
+DEMAND_KEPT_SECONDS = 3600
+NEEDS_CHARS_MAX = 200
+OTHER = "", "(other)"
+# Within Prometheus's default of 10 seconds for a scrape.
+PATIENCE_SECONDS = 3.0
+
+Labels = tuple[str, ...]
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"matchyard_{name}", meaning, value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(f"matchyard_{name}", meaning, value)
+
+
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    labels: Labels,
+    values: Mapping[Labels, float],
+) -> Metric:
+    family = kind(f"matchyard_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def _buckets(bounds: Sequence[float], counts: Iterable[int]) -> list[tuple[str, float]]:
+    return list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))
+
+
+class Demand:
+    """Queued jobs by their needs. Users choose those, so only so many get a label at a time.
+
+    A label stays for a while at 0, since an autoscaler takes a missing series for a fault.
+    """
+
+    def __init__(self) -> None:
+        self._last_queued: dict[Labels, float] = {}
+
+    def measure(self, farm: fleet_pb2.Overview, now: float) -> dict[Labels, float]:
+        known = {key: at for key, at in self._last_queued.items() if now - at < DEMAND_KEPT_SECONDS}
+        queued = Counter[Labels]()
+        for shape in farm.shapes:
+            needs = ",".join(sorted(f"{need.name}={need.value}" for need in shape.needs.properties))
+            key = shape.instance_name, clip(needs, NEEDS_CHARS_MAX)
+            if key in known or len(known) < DEMANDS_MAX:
+                known[key] = now
+                queued[key] += shape.queued
+        self._last_queued = known
+        # Where the overview left some shapes out, those that it does not name may not be at 0.
+        idle = dict.fromkeys(known, 0) if len(farm.shapes) == farm.shapes_total else {}
+        return {**idle, **queued, OTHER: farm.queued - queued.total()}
+
+
+class _Scrape:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._demand = Demand()
+        self._process = ProcessCollector(namespace="matchyard", registry=None)
+
+    async def serve(self, visit: Visit) -> Response:
+        if not visit.sees_all:
+            raise Denied("metrics cover every instance, so they take a token that is not limited to some")
+        site, farm = visit.site, None
+        with contextlib.suppress(MatchyardError):
+            request = fleet_pb2.GetOverviewRequest(shapes_max=DEMANDS_MAX)
+            farm = await calls.ask(site, "Fleet.GetOverview", request, visit.call, PATIENCE_SECONDS)
+        families = [
+            _gauge("healthy", "1 if this server can reach the scheduler.", farm is not None and not site.trouble()),
+            *(self._of_farm(farm) if farm is not None else ()),
+            *_of_jobs(site),
+            *_of_storage(site),
+            *_of_calls(site),
+            *self._process.collect(),
+        ]
+        registry = CollectorRegistry()
+        registry.register(_Scrape(families))
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE)
+
+    def _of_farm(self, farm: fleet_pb2.Overview) -> Iterator[Metric]:
+        now = time.time()
+        yield _gauge("queued_jobs", "Jobs that wait for a bot.", farm.queued)
+        yield _gauge("unmatched_jobs", "Queued jobs that no known bot could run.", farm.unmatched)
+        yield _gauge("blocked_jobs", "Jobs that wait for other jobs.", farm.blocked)
+        yield _gauge("running_jobs", "Jobs that a bot has a lease on.", farm.running)
+        since = min((shape.waiting_since for shape in farm.shapes), default=now)
+        yield _gauge("queue_age_seconds", "The age of the oldest job at the front of a queue.", max(now - since, 0))
+        demand = self._demand.measure(farm, now)
+        meaning = "Queued jobs by what they need."
+        yield _labelled(GaugeMetricFamily, "unmet_demand_jobs", meaning, ("instance_name", "needs"), demand)
+        yield _gauge("slots", "Slots of live bots.", farm.slots)
+        states = [name for name, state in fleet_pb2.Availability.items() if state]
+        bots: dict[Labels, float] = {(name.lower(),): farm.bots.get(name, 0) for name in states}
+        yield _labelled(GaugeMetricFamily, "bots", "Known bots.", ("state",), bots)
+
+
+def _of_jobs(site: Site) -> Iterator[Metric]:
+    tally = site.parts.tally
+    buckets = _buckets(WAIT_BOUNDS_SECONDS, tally.waits)
+    yield HistogramMetricFamily(
+        "matchyard_queue_wait_seconds", "From queueing to a lease.", buckets, tally.wait_seconds
+    )
+    yield _counter("leases", "Attempts handed to bots.", tally.leases)
+    yield _counter("retries", "Attempts after a job's first.", tally.retries)
+    yield _counter("merged_executions", "Executions that joined an identical one under way.", tally.merged)
+    ended: dict[Labels, float] = {
+        (state.name.lower(), reason.name if reason else ""): number for (state, reason), number in tally.ended.items()
+    }
+    yield _labelled(CounterMetricFamily, "jobs_ended", "Jobs that have ended.", ("state", "reason"), ended)
+    lookups: dict[Labels, float] = {("hit",): tally.cache_hits, ("miss",): tally.cache_misses}
+    yield _labelled(CounterMetricFamily, "cache_lookups", "Lookups in the action cache.", ("result",), lookups)
+
+
+def _of_storage(site: Site) -> Iterator[Metric]:
+    usage = site.parts.content.usage()
+    yield _gauge("storage_blobs", "Blobs in the store.", usage.blobs)
+    yield _gauge("storage_bytes", "The size of the store.", usage.bytes)
+    yield _gauge("storage_limit_bytes", "The store's limit, --max-storage.", usage.max_bytes)
+    yield _gauge("storage_pinned_bytes", "Inputs of unfinished jobs, which are not evicted.", usage.pinned_bytes)
+    yield _counter("storage_evictions", "Blobs evicted to make room.", usage.evicted)
+
+
+def _of_calls(site: Site) -> Iterator[Metric]:
+    timings = site.timings
+    ended: dict[Labels, float] = {(method, code.name): number for (method, code), number in timings.calls.items()}
+    yield _labelled(CounterMetricFamily, "rpcs", "RPCs that have ended.", ("method", "code"), ended)
+    latency = HistogramMetricFamily("matchyard_rpc_seconds", "From an RPC's start to its end.", labels=["method"])
+    for method, counts in timings.buckets.items():
+        latency.add_metric([method], _buckets(BOUNDS_SECONDS, counts), timings.seconds[method])
+    yield latency

@@ -1,0 +1,82 @@
+"""Templates, and the filters that they show values with."""
+
+import asyncio
+import re
+import shlex
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import jinja2
+from markupsafe import Markup, escape
+
+from ...common.text import clip, count, printable
+from ...common.units import format_duration, format_size
+from ...protos import fleet_pb2, jobs_pb2
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
+_SIZES = re.compile("memory|disk")
+# One thread, so that however many pages are open, they take turns and leave the default pool to storage.
+RENDERER = ThreadPoolExecutor(1, "render")
+
+
+def _finalize(value: object) -> object:
+    """No name can hold a control character, or turn the text beside it round."""
+    return printable(value) if type(value) is str else value
+
+
+def _lines(text: str) -> Markup:
+    """Text for a <pre>, which keeps its line ends and tabs."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    return escape("\n".join("\t".join(map(printable, line.split("\t"))) for line in lines))
+
+
+def _terminal(text: str) -> Markup:
+    """A log without its colours, and with only the last state of each line that was written over."""
+    lines = _TERMINAL_CODES.sub("", text).split("\n")
+    return _lines("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+
+
+def _brief(seconds: float) -> str:
+    """For a time that is still growing, where fractions would only flicker."""
+    return format_duration(round(seconds)) if seconds >= 1 else "0s"
+
+
+def _amount(value: float, key: str) -> str:
+    return format_size(value) if _SIZES.search(key) else f"{value:,.3f}".rstrip("0").removesuffix(".")
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_finalize,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters.update(
+    amount=_amount,
+    availability=lambda state: fleet_pb2.Availability.Name(state).lower(),
+    brief=_brief,
+    clip=clip,
+    counted=count,
+    duration=format_duration,
+    iso=lambda at: datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"),
+    lines=_lines,
+    number="{:,.0f}".format,
+    reason=jobs_pb2.JobReason.Name,
+    sentence=lambda text: text[:1].upper() + text[1:],
+    shell=shlex.join,
+    size=format_size,
+    state=lambda state: jobs_pb2.JobState.Name(state).lower(),
+    terminal=_terminal,
+    utc=lambda at: datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
+)
+
+
+async def render(template: str, **values: object) -> str:
+    """Off the event loop, so `values` must not change meanwhile."""
+    return await asyncio.wrap_future(
+        RENDERER.submit(lambda: _templates.get_template(template).render(values, now=time.time()))
+    )
