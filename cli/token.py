@@ -1,5 +1,6 @@
 """`matchyard token`: works on the server's database itself, whether or not the server runs."""
 
+import re
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -94,8 +95,10 @@ def list_tokens(data_dir: Path, store: str, as_json: bool) -> None:
 @_store_options
 def revoke(name: str, data_dir: Path, store: str) -> None:
     """Revoke the token of NAME. Running servers refuse it within a second."""
+    from ..scheduler.access.tokens import PREFIX
     from ..scheduler.store.tokens import remove
 
-    checked_text(name)
+    if re.fullmatch(PREFIX + "[0-9a-f]{64}", checked_text(name)):
+        raise SetupError("give the token's name, from `matchyard token list`, and not the token itself")
     _in_store(data_dir, store, lambda database: database.write(lambda session: remove(session, name)))
     note(f"Revoked the token of {name}.")

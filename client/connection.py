@@ -250,6 +250,11 @@ class Connection:
                     f"TLS with {clip(self.remote.address)} failed: check that it serves TLS, and --server-cert "
                     f"({clip(details.rpartition('last error: ')[2], 200)})"
                 )
+            if "Socket closed" in details or "reset by peer" in details or "Broken pipe" in details:
+                return Unreachable(
+                    f"{clip(self.remote.address)} hung up: if it serves TLS, use grpcs:// and --server-cert, "
+                    "and for mutual TLS a --client-cert that it trusts"
+                )
             return Unreachable(
                 f"cannot reach a server at {clip(self.remote.address)}: start one with `matchyard up`, "
                 "or name yours with --remote"

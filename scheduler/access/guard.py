@@ -29,7 +29,7 @@ async def guard(gate: Gate, method: Method, call: Call) -> None:
 def _certificate_name(call: Call) -> str:
     properties = call.context.auth_context() if call.context else {}
     for key in _NAME_PROPERTIES:
-        for name in properties.get(key, ()):
+        for name in filter(None, properties.get(key, ())):
             return name.decode(errors="replace")
     raise Unauthenticated(
         "this server needs a token: pass --auth-token FILE, or to Bazel --remote_header='authorization=Bearer TOKEN'"

@@ -1,5 +1,6 @@
 """Choosing between the embedded database and PostgreSQL."""
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -17,6 +18,9 @@ async def open_database(data_dir: Path, url: str = "", *, fsync: bool = False) -
         database = await Sqlite.open(data_dir, fsync=fsync)
     elif not url.startswith(("postgresql://", "postgres://")):
         raise SetupError("--store takes a URL such as postgresql://USER@HOST/DATABASE")
+    elif "@" in re.sub(r"^[^@/]*@", "", url.partition("://")[2]):
+        # Part of the password would be taken for a host or a port, and be quoted in errors.
+        raise SetupError("in --store, write a password's / as %2F, and every @ but the one before the host as %40")
     else:
         try:
             from .postgres import Postgres
