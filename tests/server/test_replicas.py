@@ -1,0 +1,180 @@
+"""Several servers on one PostgreSQL and one bucket."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+
+import grpc
+import pytest
+
+from matchyard.protos import bots_pb2, jobs_pb2
+from matchyard.scheduler.store.journal import Deposed
+from matchyard.scheduler.store.postgres import Postgres
+from tests.harness import MATCHYARD, wait_until
+from tests.server.wire import Code, Wire, active, completed, refusal, response
+
+pytestmark = pytest.mark.xdist_group("server-replicas")
+LEADS = "this replica now schedules"
+
+
+@pytest.fixture
+def store(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def flags(store, s3, farm):
+    farm.env |= s3.env
+    return ["--store", store, "--blobs", s3.new_bucket()]
+
+
+@pytest.fixture
+def pair(farm, flags):
+    leader, follower = farm.start_server(*flags, name="leader"), farm.start_server(*flags, name="follower")
+    assert LEADS in leader.log and LEADS not in follower.log
+    with Wire(leader.address, "") as near, Wire(follower.address, "") as far:
+        yield leader, follower, near, far
+
+
+def test_callers_of_another_replica_ride_out_the_schedulers_death(pair):
+    leader, follower, near, far = pair
+    (running, name), (queued, _) = far.start(near.action()), far.start()
+    bot = far.bot()
+    lease = bot.take()
+    leader.kill()
+    # One call, which the follower holds until it has taken over.
+    [following] = bot.update([completed(lease, exit_code=3)], deadline=30)
+    assert LEADS in follower.log
+    bot.update([completed(following)])
+    assert (response(running).result.exit_code, response(queued).status.code) == (3, 0)
+    assert len(far.job(name).attempts) == 1
+
+    leader.start()
+    assert near.job(name).exit_code == 3 and leader.log.count(LEADS) == 1
+
+
+def test_a_frozen_scheduler_that_returns_can_neither_lease_nor_write(pair):
+    leader, follower, near, far = pair
+    idle = near.bot({"kind": "idle"})
+    stream, name = far.start(far.action({"kind": "*"}))
+    os.kill(leader.pid, signal.SIGSTOP)
+    # The frozen replica still has the job queued, and will find this update waiting when it wakes.
+    stale = near.pool.submit(idle.update, deadline=14)
+    taker = far.bot({"kind": "taker"})
+    lease = taker.take()
+    assert LEADS in follower.log
+    os.kill(leader.pid, signal.SIGCONT)
+    wait_until(lambda: "forwarding to" in leader.log, "the old scheduler to follow")
+    assert [told.state for told in taker.update([active(lease)])] == [bots_pb2.ACTIVE]
+    taker.update([completed(lease)])
+    assert response(stream).status.code == 0
+    later, _ = near.start(near.action({"kind": "idle"}))
+    with contextlib.suppress(grpc.RpcError):
+        stale.result()
+    idle.run()
+    assert response(later).status.code == 0
+    assert [attempt.bot for attempt in near.job(name).attempts] == [taker.id]
+
+
+async def test_a_write_under_an_old_fence_changes_nothing(postgres, store):
+    database = await Postgres.open(store)
+    old, new = database.another(0), database.another(1)
+    await old.append(1, b"accepted")
+    postgres.execute(store, "UPDATE leadership SET fence = 1")
+    with pytest.raises(Deposed):
+        await old.append(2, b"refused")
+    with pytest.raises(Deposed):
+        await old.write(lambda session: session.execute("DELETE FROM journal"))
+    await new.append(3, b"new")
+    assert postgres.execute(store, "SELECT entry FROM journal ORDER BY number") == [(b"accepted",), (b"new",)]
+    for each in (old, new, database):
+        await each.close()
+
+
+def test_service_resumes_by_itself_after_postgresql_was_away(pair, postgres):
+    leader, follower, near, far = pair
+    _stream, name = far.start(metadata=[("matchyard-detached", "1")])
+    bot, action = far.bot(), far.action()
+    lease = bot.take()
+    with postgres.stopped():
+        calls = [
+            near.pool.submit(refusal, Code.UNAVAILABLE, wire.Execute, action_digest=action) for wire in (near, far)
+        ]
+        refusal(Code.UNAVAILABLE, bot.update, [completed(lease, exit_code=2)])
+        for call in calls:
+            call.result()
+        assert not leader.is_serving() and not follower.is_serving()
+    wait_until(lambda: leader.is_serving() and follower.is_serving(), "both to serve again")
+    bot.update([completed(lease, exit_code=2)])
+    assert response(near.WaitExecution(name=name)).result.exit_code == 2
+    assert len(far.job(name).attempts) == 1
+
+
+def test_a_scheduler_that_stops_cleanly_hands_over(pair):
+    leader, follower, _, far = pair
+    stream, _ = far.start()
+    assert leader.stop() == 0
+    far.bot().run()
+    assert response(stream).status.code == 0 and LEADS in follower.log
+
+
+def test_the_replicas_port_refuses_others(pair, postgres, store):
+    [(address, certificate)] = postgres.execute(store, "SELECT address, certificate FROM leadership")
+    options = [("grpc.ssl_target_name_override", "replica.matchyard.invalid"), ("grpc.enable_http_proxy", 0)]
+    with grpc.secure_channel(address, grpc.ssl_channel_credentials(certificate), options) as channel:
+        refusal(Code.UNAUTHENTICATED, channel.unary_unary("/matchyard.v1.Jobs/ListJobs"), b"", timeout=10)
+
+
+def test_mistakes_in_the_store_url_are_one_line_without_the_password(farm, postgres):
+    newer = postgres.new_database()
+    postgres.execute(newer, "CREATE TABLE store_format AS SELECT 99 AS version")
+    urls = {
+        postgres.url("absent").replace("@", ":hunter2@"): 'database "absent" does not exist',
+        "postgresql://user:hunter2%zz@127.0.0.1/db": "not a valid URL",
+        "mysql://user:hunter2@127.0.0.1/db": "postgresql://",
+        newer: "format 99",
+    }
+    for url, cause in urls.items():
+        done = farm.cli("server", "--listen", "127.0.0.1:0", "--http", "off", "--store", url, check=False)
+        assert done.returncode == 1 and cause in done.stderr.splitlines()[-1] and "hunter2" not in done.stderr
+
+
+def test_migration_moves_everything_and_can_be_run_again(farm, flags, postgres, store):
+    old = farm.start_server(name="old")
+    with Wire(old.address, "") as wire:
+        action, bot = wire.action(), wire.bot()
+        (_a, finished), (_b, running) = wire.start(action), wire.start()
+        bot.run(stdout_digest=wire.upload(b"output"))
+        lease = bot.take()
+        wire.SetHold(bot=bot.id, hold="DRAIN")
+        many = wire.SubmitJobs(jobs=[{"action_digest": wire.action(do_not_cache=True), "tags": ["many"]}] * 5000).ids
+    migrate = ["migrate", "--data-dir", old.data_dir, *flags]
+    assert "in use" in farm.cli(*migrate, check=False).stderr
+    old.kill()
+
+    def has_begun():
+        with contextlib.suppress(Exception):
+            return postgres.execute(store, "SELECT 1 FROM leadership WHERE address != ''")
+
+    with subprocess.Popen([*MATCHYARD, *map(str, migrate)], env=farm.env) as interrupted:
+        wait_until(has_begun, "the migration to begin")
+        interrupted.kill()
+    for _ in range(2):
+        assert re.match("Moved 5,002 jobs, 1 cached result, 0 tokens and 5 blobs", farm.cli(*migrate).stdout)
+
+    new = farm.start_server(*flags, name="new")
+    with Wire(new.address, "") as bot.wire:
+        wire = bot.wire
+        assert wire.GetActionResult(action_digest=action, inline_stdout=True).stdout_raw == b"output"
+        assert response(wire.WaitExecution(name=finished)).status.code == 0
+        assert bot.update([completed(lease, exit_code=4)]) == []
+        assert wire.job(running).exit_code == 4
+        [newest] = wire.ListJobs(filter={"tags": ["many"]}, page_size=1).jobs
+        assert (newest.id, newest.state) == (many[-1], jobs_pb2.PENDING)
+        assert [event.kind for event in wire.GetHistory(bot=bot.id).events] == ["registered", "drained"]
+        assert wire.job(wire.start()[1]).id == many[-1] + 1
+    assert "server is running" in farm.cli(*migrate, check=False).stderr
+    new.stop()
+    assert "already has jobs" in farm.cli(*migrate, check=False).stderr

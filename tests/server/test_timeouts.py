@@ -1,0 +1,44 @@
+"""The timers, through a real server."""
+
+import grpc
+
+from matchyard.protos import dialect, jobs_pb2
+from tests.harness import wait_until
+from tests.server.wire import Code, Wire, completed, refusal, response
+
+
+def test_an_action_that_no_bot_fits_fails_with_the_key(farm):
+    with Wire(farm.start_server("--unmatched-timeout", "300ms").address) as wire:
+        wire.bot({"xcode": "15.0"})
+        status = response(wire.Execute(action_digest=wire.action({"xcode": ">=15.2"}))).status
+    assert status.code == Code.FAILED_PRECONDITION.value[0]
+    assert status.message == "0 of 1 bot can start it: 1 has xcode=15.0, need >=15.2"
+
+
+def test_an_action_that_nobody_watches_is_cancelled(farm):
+    with Wire(farm.start_server("--unwatched-timeout", "1s").address) as wire:
+        _watching, watched = wire.start()
+        stream, detached = wire.start(metadata=[(dialect.DETACHED_HEADER, "true")])
+        stream.cancel()
+        stream, dropped = wire.start()
+        stream.cancel()
+        wait_until(lambda: wire.job(dropped).state == jobs_pb2.CANCELLED, "the cancellation")
+        assert wire.job(watched).state == wire.job(detached).state == jobs_pb2.PENDING
+
+
+def test_a_silent_bots_job_goes_to_another(farm):
+    with Wire(farm.start_server("--bot-timeout", "2s").address) as wire:
+        stream, name = wire.start()
+        silent = wire.bot()
+        lease = silent.take()
+        wire.bot().run(exit_code=7)
+        refusal(Code.INVALID_ARGUMENT, silent.update, [completed(lease)])
+        assert response(stream).result.exit_code == 7
+        assert wire.job(name).attempts[0].cause == "the bot was silent for 2s"
+
+
+def test_a_client_may_ping_often_during_a_silent_action(farm):
+    options = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
+    with Wire(farm.start_server().address, options=options) as wire:
+        stream, _ = wire.start(deadline=3)
+        refusal(grpc.StatusCode.DEADLINE_EXCEEDED, lambda: stream)
