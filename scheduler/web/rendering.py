@@ -4,6 +4,7 @@ import asyncio
 import re
 import shlex
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -37,6 +38,11 @@ def _terminal(text: str) -> Markup:
     return _lines("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
 
 
+def _shell(words: Iterable[str]) -> str:
+    """As `shlex.join`, with the shorter of the two ways to write a quote within quotes."""
+    return " ".join("'" + word.replace("'", r"'\''") + "'" if "'" in word else shlex.quote(word) for word in words)
+
+
 def _brief(seconds: float) -> str:
     """For a time that is still growing, where fractions would only flicker."""
     return format_duration(round(seconds)) if seconds >= 1 else "0s"
@@ -67,7 +73,7 @@ _templates.filters.update(
     number="{:,.0f}".format,
     reason=jobs_pb2.JobReason.Name,
     sentence=lambda text: text[:1].upper() + text[1:],
-    shell=shlex.join,
+    shell=_shell,
     size=format_size,
     state=lambda state: jobs_pb2.JobState.Name(state).lower(),
     terminal=_terminal,

@@ -33,7 +33,7 @@ function localiseTimes(within) {
 }
 
 // What says that two nodes are one thing. A form that would do something else is never the same form.
-const keyOf = (node) => `${node.nodeName} ${node.id ?? ""} ${node.getAttribute?.("action") ?? ""}`;
+const keyOf = (node) => [node.nodeName, node.getAttribute?.("id"), node.getAttribute?.("action")].join(" ");
 
 function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
