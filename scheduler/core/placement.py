@@ -40,8 +40,8 @@ def try_start(demand: Demand, priority: int, bot: Bot) -> Refusal | Mapping[str,
     return verdict
 
 
-def _preference(bot: Bot) -> tuple[float, bool, float, str]:
-    return bot.rarity, bool(bot.leases), bot.last_seen, bot.id
+def _preference(bot: Bot) -> tuple[float, int]:
+    return bot.rarity, len(bot.leases)
 
 
 class Placement:
@@ -232,25 +232,21 @@ class Placement:
         """Starts a queued job on the best vacant bot, if one admits it."""
         if self.fleet.changes * 8 > len(self.fleet.bots):
             self.rescore()
-        if shape.pinned is None:
-            choices = [self.vacancies.candidates(bot_class, shape) for bot_class in self.vacancies.classes_for(shape)]
+        pinned = shape.pinned
+        bots = (
+            self.vacancies.candidates(shape) if pinned is None else sorted(self._vacant(shape, pinned), key=_preference)
+        )
+        cramped = []
+        for bot in bots:
+            devices = try_start(shape.demand, job.priority, bot)
+            if not isinstance(devices, Refusal):
+                break
+            if devices.for_room and bot.saving_for is None:
+                cramped.append(bot)
         else:
-            choices = [iter([bot]) for bot in self._vacant(shape, shape.pinned)]
-        found: list[tuple[Bot, Mapping[str, str]]] = []
-        cramped: list[Bot] = []
-        for bots in choices:
-            for bot in bots:
-                verdict = try_start(shape.demand, job.priority, bot)
-                if not isinstance(verdict, Refusal):
-                    found.append((bot, verdict))
-                    break
-                if verdict.for_room and bot.saving_for is None:
-                    cramped.append(bot)
-        if not found:
             self._ask_to_save(shape, cramped)
             return False
-        bot, devices = found[0] if len(found) == 1 else min(found, key=lambda match: _preference(match[0]))
-        if (last_id := self.last_bot(job)) is not None:
+        if (last_id := self.last_bot(job)) and last_id != bot.id:
             for last in self._vacant(shape, [last_id]):
                 verdict = try_start(shape.demand, job.priority, last)
                 if last.rarity <= bot.rarity and not isinstance(verdict, Refusal):

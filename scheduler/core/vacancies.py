@@ -1,5 +1,6 @@
 """The bots that could be handed a job this instant, so that a new job finds one without a scan."""
 
+import heapq
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -66,14 +67,17 @@ class Vacancies:
             self.discard(bot)
             self.add(bot)
 
-    def classes_for(self, shape: Shape) -> set[BotClass]:
-        return self._keys.keys() & shape.classes
-
-    def candidates(self, bot_class: BotClass, shape: Shape) -> Iterator[Bot]:
-        """Best first, and only one of each set of bots that this shape cannot tell apart."""
-        for key in self._keys[bot_class]:
+    def candidates(self, shape: Shape) -> Iterator[Bot]:
+        """For an unpinned shape: best first, and only one of each set of bots that it cannot tell apart."""
+        keys = self._keys
+        heads = [(keys[bot_class][0], bot_class.number, 0, bot_class) for bot_class in keys.keys() & shape.classes]
+        heapq.heapify(heads)
+        while heads:
+            key, number, index, bot_class = heapq.heappop(heads)
             bucket = self._buckets[bot_class, key]
             if shape.by_identity:
                 yield from bucket
             else:
                 yield next(iter(bucket))
+            if index + 1 < len(keys[bot_class]):
+                heapq.heappush(heads, (keys[bot_class][index + 1], number, index + 1, bot_class))

@@ -129,3 +129,9 @@ def test_fair_share_holds_when_resources_are_what_is_short(rig):
     small = rig.submit("resources:cpu=1 os=linux", user="bob")
     rig.finish(large[0])
     assert where(small) == "b"
+
+
+def test_a_job_looks_past_bots_without_room_in_every_class(rig):
+    for kind, cpus in [("a", 1), ("b", 2), ("a", 3), ("b", 4)]:
+        rig.bot(f"{kind}{cpus}", f"kind={kind} resources:cpu={cpus}")
+    assert [where(rig.submit("kind=* resources:cpu=3")) for _ in range(3)] == ["a3", "b4", None]
