@@ -37,4 +37,5 @@ simulate: install
 	MATCHYARD_SEEDS=$(SEEDS) $(BIN)/pytest -n auto -q tests/core/test_simulation.py
 
 bench: install
+	.ci/install-tools bazel9 buildstream buildgrid seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
