@@ -1,0 +1,77 @@
+"""Blob traffic, beside buildbox-casd."""
+
+import os
+import time
+import uuid
+
+import uvloop
+
+from benchmarks import servers
+from benchmarks.calls import BLOBS_PER_BATCH, Calls, digest_of
+from benchmarks.rows import Ratio, interleaved
+from matchyard.common.limits import MIB
+from matchyard.protos import bytestream_pb2 as bs_pb
+from matchyard.protos import remote_execution_pb2 as re_pb
+
+SMALL_BLOBS, SMALL_BYTES, LARGE_MIB = 20_000, 2048, 512
+DIGESTS_PER_QUERY = 2000
+TARGETS = {
+    "Batch write, 2 KiB blobs/s": 2,
+    "FindMissingBlobs, digests/s": 1,
+    "Batch read, blobs/s": 1,
+    "Stream write, MiB/s": 0.9,
+    "Stream read, MiB/s": 1,
+}
+
+
+async def load(address, small, large):
+    digests, name = [digest_of(blob) for blob in small], f"blobs/{digest_of(large).hash}/{len(large)}"
+
+    async def find():
+        for start in range(0, len(digests), DIGESTS_PER_QUERY):
+            request = re_pb.FindMissingBlobsRequest(blob_digests=digests[start : start + DIGESTS_PER_QUERY])
+            assert not (await calls.FindMissingBlobs(request)).missing_blob_digests
+
+    async def read_batches():
+        for start in range(0, len(digests), BLOBS_PER_BATCH):
+            part = slice(start, start + BLOBS_PER_BATCH)
+            reply = await calls.BatchReadBlobs(re_pb.BatchReadBlobsRequest(digests=digests[part]))
+            assert {each.data for each in reply.responses} == set(small[part])
+
+    def pieces():
+        resource = f"uploads/{uuid.uuid4()}/{name}"
+        for offset in range(0, len(large), MIB):
+            data = large[offset : offset + MIB]
+            yield bs_pb.WriteRequest(
+                resource_name=resource, write_offset=offset, data=data, finish_write=offset + MIB >= len(large)
+            )
+
+    async def write():
+        assert (await calls.Write(pieces())).committed_size == len(large)
+
+    async def read():
+        assert sum([len(piece.data) async for piece in calls.Read(bs_pb.ReadRequest(resource_name=name))]) == len(large)
+
+    figures = {}
+    async with Calls(address) as calls:
+        await calls.upload([b"to open the connection"])
+        steps = [lambda: calls.upload(small), find, read_batches, write, read]
+        for work, step, amount in zip(TARGETS, steps, [SMALL_BLOBS] * 3 + [LARGE_MIB] * 2, strict=True):
+            started = time.perf_counter()
+            await step()
+            figures[work] = amount / (time.perf_counter() - started)
+    return figures
+
+
+def rows(rounds):
+    small, large = [os.urandom(SMALL_BYTES) for _ in range(SMALL_BLOBS)], os.urandom(LARGE_MIB * MIB)
+
+    def against(server):
+        os.sync()  # So that nobody pays for the last contender's writes.
+        with server() as address:
+            return uvloop.run(load(address, small, large))
+
+    values = interleaved(rounds, {"ours": lambda: against(servers.matchyard), "casd": lambda: against(servers.casd)})
+    return [
+        Ratio(work, values["ours", work], "buildbox-casd", values["casd", work], must) for work, must in TARGETS.items()
+    ]

@@ -1,0 +1,151 @@
+"""Actions a second, and one action's time, with simulated bots that finish every lease at once."""
+
+import asyncio
+import gc
+import statistics
+import time
+import uuid
+from functools import partial
+
+import uvloop
+
+from benchmarks import servers
+from benchmarks.calls import METHODS, Calls
+from benchmarks.rows import Ratio, interleaved
+from matchyard.protos import bots_pb2
+from matchyard.protos import remote_execution_pb2 as re_pb
+
+LINUX = [("OSFamily", "linux"), ("ISA", "x86-64")]
+MACOS = [("OSFamily", "macos")]
+POLL_SECONDS = 30
+_BOT_METHODS = [method for method in METHODS if method.name.endswith("BotSession")]
+
+
+async def register(calls, properties, slots=1):
+    session = bots_pb2.BotSession(bot_id=uuid.uuid4().hex, status=bots_pb2.OK)
+    session.worker.devices.add(handle="host", properties=[{"key": key, "value": value} for key, value in properties])
+    session.worker.configs.add(key="capacity", value=str(slots))
+    reply = await calls.CreateBotSession(bots_pb2.CreateBotSessionRequest(bot_session=session), timeout=POLL_SECONDS)
+    return reply, session.worker
+
+
+async def work(calls, session, worker, *, batching=False, stuck=False):
+    """A plain bot accepts a lease in one update and completes it in the next; a batching one does both at once.
+
+    Each sends its whole description every time, as other projects' bots do.
+    """
+    while True:
+        request = bots_pb2.UpdateBotSessionRequest(name=session.name)
+        sent = request.bot_session
+        sent.name, sent.bot_id, sent.status = session.name, session.bot_id, bots_pb2.OK
+        sent.worker.CopyFrom(worker)
+        for lease in session.leases:
+            if stuck or (lease.state == bots_pb2.PENDING and not batching):
+                sent.leases.add(id=lease.id, state=bots_pb2.ACTIVE)
+            elif lease.state != bots_pb2.COMPLETED:
+                sent.leases.add(id=lease.id, state=bots_pb2.COMPLETED).result.Pack(re_pb.ActionResult())
+        if stuck and session.leases:
+            await asyncio.sleep(5)
+        session = await calls.UpdateBotSession(request, timeout=POLL_SECONDS)
+
+
+async def in_lanes(items, lanes, step):
+    """`step` for each item, so many at a time. Returns the seconds that each took."""
+    remaining, seconds = iter(items), []
+
+    async def lane():
+        for item in remaining:
+            started = time.perf_counter()
+            await step(item)
+            seconds.append(time.perf_counter() - started)
+
+    await asyncio.gather(*(lane() for _ in range(lanes)))
+    return seconds
+
+
+async def load(address, *, actions, clients=64, bots=16, slots=1, properties=2, backlog=0, idle_bots=0):
+    tasks, streams, idle = [], [], []
+
+    async def add_bot(calls, offered, slots=1, **manner):
+        tasks.append(asyncio.create_task(work(calls, *await register(calls, offered, slots), **manner)))
+
+    async def add_idle_bot(_):
+        idle.append(Calls(address, _BOT_METHODS))
+        await add_bot(idle[-1], MACOS)
+
+    async def enqueue(action):
+        streams.append(calls.Execute(re_pb.ExecuteRequest(action_digest=action)))
+        await streams[-1].read()
+
+    async def measure():
+        await in_lanes(work_to_do[:bots], clients, calls.run)
+        started = time.perf_counter()
+        seconds = await in_lanes(work_to_do[bots:], clients, calls.run)
+        return {"actions/s": actions / (time.perf_counter() - started), "ms": statistics.median(seconds) * 1000}
+
+    async with Calls(address) as calls:
+        try:
+            await in_lanes(range(idle_bots), 16, add_idle_bot)
+            if backlog:
+                await add_bot(calls, MACOS, stuck=True)
+                await in_lanes(await calls.new_actions(backlog, MACOS), 16, enqueue)
+            work_to_do = await calls.new_actions(actions + bots, LINUX)
+            offered = LINUX + [("feature", f"f{number}") for number in range(properties - len(LINUX))]
+            # Some servers hold the registration open until they have work.
+            tasks.append(
+                starting := asyncio.gather(*(add_bot(calls, offered, slots, batching=slots > 1) for _ in range(bots)))
+            )
+            await asyncio.wait([starting], timeout=1)
+            gc.collect()
+            gc.freeze()  # Or the load's own collector would walk the open streams, at the server's expense.
+            return await asyncio.wait_for(measure(), 600)
+        finally:
+            gc.unfreeze()
+            for each in (*tasks, *streams):
+                each.cancel()
+            await asyncio.gather(*tasks, *(connection.channel.close() for connection in idle), return_exceptions=True)
+
+
+def against(server, **shape):
+    def contender():
+        with server() as address:
+            return uvloop.run(load(address, **shape))
+
+    return contender
+
+
+def rows(rounds):
+    ours = partial(against, servers.matchyard, actions=5000)
+    values = interleaved(
+        rounds,
+        {
+            "null": against(servers.null, actions=5000),
+            "plain": ours(),
+            "backlog": ours(backlog=5000),
+            "properties": ours(properties=64),
+            "idle bots": ours(idle_bots=2000),
+            "batching": ours(actions=15_000, bots=4, slots=32, clients=512),
+            "fsync": against(partial(servers.matchyard, "--fsync"), actions=5000),
+            "postgres": against(servers.matchyard_on_postgres, actions=5000),
+            "postgres and s3": against(partial(servers.matchyard_on_postgres, with_s3=True), actions=3000),
+            "buildgrid": against(servers.buildgrid, actions=300),
+            "one": ours(actions=1000, clients=1),
+            "buildgrid one": against(partial(servers.buildgrid, for_latency=True), actions=60, clients=1),
+        },
+    )
+    rate = {name: figures for (name, figure), figures in values.items() if figure == "actions/s"}
+    plain, buildgrid = ("plain rate", rate["plain"]), ("BuildGrid", rate["buildgrid"])
+    return [
+        Ratio("Actions/s, one-slot bots", rate["plain"], *buildgrid, 30),
+        Ratio("The same", rate["plain"], "null server", rate["null"], 0.55),
+        Ratio("Actions/s, 32-slot bots that batch", rate["batching"], *buildgrid, 50),
+        Ratio(
+            "One action at a time, median ms", values["one", "ms"], "BuildGrid", values["buildgrid one", "ms"], 15, True
+        ),
+        Ratio("Actions/s behind 5,000 jobs for a busy platform", rate["backlog"], *plain, 0.8),
+        Ratio("Actions/s with 64 properties per bot", rate["properties"], *plain, 0.8),
+        Ratio("Actions/s with 2,000 idle bots connected", rate["idle bots"], *plain, 0.8),
+        Ratio("Actions/s with `--fsync`", rate["fsync"], *plain),
+        Ratio("Actions/s on PostgreSQL", rate["postgres"], *buildgrid, 20),
+        Ratio("Actions/s on PostgreSQL and S3", rate["postgres and s3"], *buildgrid, 20),
+    ]
