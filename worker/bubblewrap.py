@@ -183,6 +183,8 @@ class Hosted(_Bubblewrap):
         if b"var" not in names and not any(path.absolute().parts[1:2] == ("var",) for path in extra):
             self._fixed += [b"--symlink", b"/tmp", b"/var/tmp"]
         self._shown |= {os.fsencode(os.path.abspath(path)): os.fsencode(os.path.realpath(path)) for path in extra}
+        if taken := self._shown.keys() & {b"/", b"/dev", b"/proc", b"/tmp", MOUNT_POINT}:
+            raise SetupError(f"a sandbox has its own {min(taken).decode()}: give --sandbox-mount a folder within it")
         self._private = [os.fsencode(os.path.abspath(path)) for path in private]
         self._closed = [] if image or os.geteuid() else list(_closed_to_others(b"/etc", 2))
 

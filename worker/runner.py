@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
 from ..client.blobs import Blobs
@@ -120,7 +119,7 @@ class Runner:
         if (function := FUNCTIONS_BY_NAME.get(task.function_name)) is None:
             raise BadRequest(f"the bot does not know the digest function '{clip(task.function_name)}'")
         blobs = Blobs(self._cas, task.instance, function)
-        action = _patiently(task, lambda: _action_of(task, blobs))
+        action = _patiently(task, lambda: task.action(blobs))
         command = Digest.from_proto(action.command_digest, function)
         if command.is_empty:
             return status(Code.OK, "")
@@ -255,19 +254,6 @@ class Runner:
         times.output_upload_completed_timestamp.FromNanoseconds(time.time_ns())
         collector.offer_to(self._cache)
         return outcome
-
-
-def _action_of(task: Task, blobs: Blobs) -> re_pb.Action:
-    try:
-        if task.payload.Is(re_pb.Action.DESCRIPTOR):
-            return re_pb.Action.FromString(task.payload.value)
-        if task.payload.Is(re_pb.Digest.DESCRIPTOR):
-            digest = Digest.from_proto(re_pb.Digest.FromString(task.payload.value), blobs.function)
-            if digest.size <= MESSAGE_BYTES_MAX:
-                return re_pb.Action.FromString(blobs.read(digest))
-    except DecodeError:
-        pass
-    raise BadRequest("the lease's payload is neither an Action nor the Digest of one")
 
 
 def _patiently(task: Task, attempt: Callable[[], T]) -> T:

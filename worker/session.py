@@ -149,7 +149,7 @@ class Session:
         version = "matchyard " + importlib.metadata.version("matchyard")
         session = bots_pb2.BotSession(bot_id=settings.id, status=told, worker=worker, version=version)
         request = bots_pb2.CreateBotSessionRequest(parent=settings.parent, bot_session=session)
-        if reply := self._call("CreateBotSession", request, lambda: False):
+        if (reply := self._call("CreateBotSession", request, lambda: False)) is not None:
             self._name, self._told_worker, self._told_status = reply.name, worker, told
             log.info("registered with %s", clip(settings.remote.address), extra={"bot": settings.id})
             self._take(reply, session)

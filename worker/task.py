@@ -1,14 +1,19 @@
 """One lease as the bot holds it, shared between the session and the thread that works on it."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 
+from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
-from ..common.errors import Code
+from ..client.blobs import Blobs
+from ..common.errors import BadRequest, Code
+from ..common.limits import MESSAGE_BYTES_MAX
 from ..common.text import clip
 from ..protos import bots_pb2, dialect, reports_pb2
 from ..protos import remote_execution_pb2 as re_pb
+from ..storage.digests import Digest
 
 
 class Stopped(Exception):
@@ -30,7 +35,7 @@ class Task:
     def __init__(self, lease: bots_pb2.Lease, session_name: str, parent: str) -> None:
         self.id = lease.id
         self.session_name = session_name
-        self.payload = lease.payload
+        self._payload = lease.payload
         configs = {config.key: config.value for config in lease.requirements.configs}
         self.instance = configs.get(dialect.INSTANCE, parent)
         self.function_name = configs.get(dialect.DIGEST_FUNCTION, "sha256")
@@ -54,6 +59,16 @@ class Task:
         self._lock = threading.Lock()
         self._has_started = False
         self._kill: Callable[[], None] | None = None
+
+    def action(self, blobs: Blobs) -> re_pb.Action:
+        with contextlib.suppress(DecodeError):
+            if self._payload.Is(re_pb.Action.DESCRIPTOR):
+                return re_pb.Action.FromString(self._payload.value)
+            if self._payload.Is(re_pb.Digest.DESCRIPTOR):
+                digest = Digest.from_proto(re_pb.Digest.FromString(self._payload.value), blobs.function)
+                if digest.size <= MESSAGE_BYTES_MAX:
+                    return re_pb.Action.FromString(blobs.read(digest))
+        raise BadRequest("the lease's payload is neither an Action nor the Digest of one")
 
     def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
         """Has the job run elsewhere. From any thread."""

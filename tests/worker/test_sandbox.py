@@ -25,6 +25,7 @@ def boxed(shared_farm, server, tmp_path_factory):
         *("--secret", "deploy-key", yard.shown / "deploy", "--secret", "other", yard.shown / "other"),
         *("--auth-token", yard.shown / "token", "-vv"),
         env={"OF_THE_BOT": "private"},
+        unprivileged=True,
     )
     yield yard
     yard.close()
@@ -47,9 +48,21 @@ def test_the_bots_own_things_are_out_of_reach(boxed):
         assert private not in seen
 
 
+def test_a_mount_cannot_cover_the_sandboxs_own_folders(boxed, tmp_path):
+    refused = boxed.farm.cli("bot", "--sandbox-mount", "/", "--work-dir", tmp_path, check=False)
+    assert "a sandbox has its own /" in refused.stderr
+
+
 def test_tmp_is_private(boxed):
     boxed.run("touch /tmp/left /var/tmp/too /dev/shm/also").ok()
     assert boxed.run("ls /tmp/left /var/tmp/too /dev/shm/also").stdout == ""
+
+
+def test_an_action_of_root_has_none_of_roots_powers(yard):
+    need_bwrap()
+    yard.start_bot("--sandbox", "bwrap")
+    script = "grep CapEff /proc/self/status; test -s /etc/shadow && echo shadow; test -w /usr && echo usr"
+    assert yard.run(script).stdout == "CapEff:\t0000000000000000\n"
 
 
 def test_the_network_is_there_only_when_asked_for(boxed):

@@ -9,7 +9,12 @@ import psutil
 import pytest
 
 from matchyard.client import Command
-from matchyard.common.errors import Code
+from matchyard.client.blobs import Blobs
+from matchyard.common.errors import BadRequest, Code
+from matchyard.protos import bots_pb2
+from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.storage.digests import Digest
+from matchyard.worker.task import Task
 from tests.harness import MATCHYARD, free_port, wait_until
 from tests.worker.rig import Yard, sleepers, unique_sleep
 
@@ -50,6 +55,19 @@ def test_dummies(yard):
     yard.start_bot("--dummy")
     done = yard.run("exit 1")
     assert (done.code, done.result.exit_code) == (Code.OK, 0)
+
+
+def test_a_lease_may_carry_the_actions_digest(yard):
+    """As older servers send it."""
+    blobs, action = Blobs(yard.client.connection), re_pb.Action(salt=b"x")
+    blobs.upload({(digest := Digest.of(action.SerializeToString())): action.SerializeToString()})
+    lease = bots_pb2.Lease(id="1")
+    for payload in (action, digest.to_proto()):
+        lease.payload.Pack(payload)
+        assert Task(lease, "", "").action(blobs) == action
+    lease.payload.Pack(re_pb.Command())
+    with pytest.raises(BadRequest):
+        Task(lease, "", "").action(blobs)
 
 
 def test_a_submitted_job_sees_its_ids_and_its_output_is_live(yard):

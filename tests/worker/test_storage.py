@@ -45,6 +45,13 @@ def test_any_tree_can_follow_any_other(yard):
         yard.run(chance.choice(harms), inputs)
 
 
+def test_many_slots_share_programs_through_a_cache_that_churns(yard):
+    yard.start_bot("--slots", "8", "--max-storage", "1MiB", "--health-command", "true", "--health-period", "10ms")
+    tools = [Program(f"#!/bin/sh\necho {number}; exit\n" + "#" * 200_000) for number in range(6)]
+    waits = [yard.start("./tool; echo >> tool", {"tool": tools[turn % 6]}) for turn in range(48)]
+    assert [wait().ok().stdout for wait in waits] == [f"{turn % 6}\n" for turn in range(48)]
+
+
 def test_an_untouched_input_is_not_copied_again(yard):
     yard.start_bot()
     tool = random.Random(2).randbytes(2 * MIB)
