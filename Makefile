@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client common protos scheduler storage worker
 
-.PHONY: install demo test lint typecheck protos simulate bench
+.PHONY: install demo test lint typecheck protos reference simulate bench
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,9 @@ typecheck: install
 
 protos: install
 	$(BIN)/python -P protos/generate.py
+
+reference: install
+	$(BIN)/python -m tests.reference
 
 SEEDS ?= 5000
 simulate: install

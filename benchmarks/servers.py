@@ -30,7 +30,8 @@ schedulers:
   - &jobs !sql-scheduler {{
       sql: *database, storage: *blobs, action-cache: *results, proactive-fetch-to-capacity: true, {polls}
       property-set: !dynamic-property-set {{match-property-keys: [feature]}},
-      assigners: [!priority-age-assigner {{count: 1, interval: {interval}, jitter-factor: {jitter}, failure-backoff: 5}}]
+      assigners: [!priority-age-assigner {{
+        count: 1, interval: {interval}, jitter-factor: {jitter}, failure-backoff: 5}}]
     }}
 instances:
   - name: ""
