@@ -8,6 +8,7 @@ with Bazel(9, folder) as bazel:
 
 import contextlib
 import json
+import platform
 import re
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ from tests.harness import ROOT
 
 EXAMPLE = ROOT / "examples" / "bazel"
 COMMAND_SECONDS_MAX = 500
+_CPU = {"x86_64": "k8"}.get(platform.machine(), platform.machine())
 
 # What Bazel 9's own module depends on, and would download.
 _BUILT_IN_DEPENDENCIES = [
@@ -126,7 +128,9 @@ class Bazel:
 
     @property
     def bin(self):
-        return self.workspace / "bazel-bin"
+        """Where outputs land. Bazel makes the `bazel-bin` link to it only when a build ends."""
+        name = "__main__" if self.major_version == 7 else "_main"
+        return self.folder / "output" / "execroot" / name / "bazel-out" / f"{_CPU}-fastbuild" / "bin"
 
     def load(self, project):
         """Makes the workspace a copy of a folder, or of a {path: text} mapping, with nothing built."""

@@ -40,7 +40,7 @@ def test_faults_change_no_output(bazel, farm, tmp_path):
         calm.start_server()
         calm.start_bot("calm", "--slots", CHAINS)
         bazel.load(project())
-        bazel.run("build", "//...", remote=calm.address)
+        bazel.run("build", "//...", "--jobs=8", remote=calm.address)
     expected = outputs(bazel)
     assert len(set(expected.values())) == CHAINS * STEPS
     assert sum(digest.size for digest in expected.values()) > 1.5 * STORE_BYTES
@@ -49,7 +49,7 @@ def test_faults_change_no_output(bazel, farm, tmp_path):
     for name in ("one", "two"):
         processes[name] = farm.start_bot(name, "--sandbox", "bwrap", "--max-storage", "8MiB")
     bazel.clean()
-    flags = ["--remote_download_all", "--remote_retries=60", "--remote_retry_max_delay=1s"]
+    flags = ["--jobs=8", "--remote_download_all", "--remote_retries=60", "--remote_retry_max_delay=1s"]
     build = bazel.start("build", "//...", *flags, remote=farm.address)
 
     # A moment is a count of finished steps, so that a seed means the same on a slow machine.

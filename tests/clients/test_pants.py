@@ -29,6 +29,7 @@ enabled = false
 [environments-preview.names]
 yard = "//:yard"
 """
+# The command sets its own PATH: the one that this Pants sends has a `{chroot}` that it fills in only locally.
 BUILD = """
 remote_environment(
     name="yard",
@@ -39,8 +40,7 @@ remote_environment(
 file(name="words", source="words.txt")
 shell_command(
     name="sorted",
-    command="sort words.txt > sorted.txt && mkdir -p stats/lines && wc -l < words.txt > stats/lines/count",
-    tools=["mkdir", "sort", "wc"],
+    command="PATH=/usr/bin:/bin; sort words.txt >sorted.txt; mkdir -p stats/lines; wc -l <words.txt >stats/lines/n",
     execution_dependencies=[":words"],
     output_files=["sorted.txt"],
     output_directories=["stats"],
@@ -66,7 +66,7 @@ def test_pants_builds_remotely_and_then_hits_the_cache(farm, tmp_path):
         env = {"PATH": "/usr/bin:/bin", "HOME": str(project.parent), "LANG": "C.UTF-8", "NO_SCIE_WARNING": "1"}
         subprocess.run([pants, "export-codegen", "//:sorted"], cwd=project, env=env, check=True, timeout=280)
         assert (project / "dist/codegen/sorted.txt").read_text() == "apple\nfig\npear\n"
-        assert (project / "dist/codegen/stats/lines/count").read_text() == "3\n"
+        assert (project / "dist/codegen/stats/lines/n").read_text() == "3\n"
         return {
             action: response.result.execution_metadata.worker_start_timestamp
             for action, response in executions(farm).items()
