@@ -73,6 +73,8 @@ def _name(name: str, node: Node) -> str:
 
 
 def _ordinary_key(key: str, node: Node) -> str:
+    if not key:
+        raise node.error("a key cannot be empty")
     with _blaming(node):
         check_property(key, "")
     if key == ID or key.startswith((RESOURCE_PREFIX, DEVICE_PREFIX)):

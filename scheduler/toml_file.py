@@ -3,6 +3,7 @@
 import codecs
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -91,9 +92,18 @@ def read_toml(path: Path) -> Node:
     try:
         return Node(tomllib.loads(text), path, text)
     except ValueError as error:
-        raise SetupError(f"{path} is not valid TOML: {clip(str(error), 300)}") from None
+        raise SetupError(f"{path} is not valid TOML: {clip(str(error), 300)}{_look_alike(text, str(error))}") from None
     except RecursionError:
         raise SetupError(f"{path} nests its values too deeply") from None
+
+
+def _look_alike(text: str, complaint: str) -> str:
+    """Names the character at fault if it only looks right, like a pasted no-break space or curly quote."""
+    if place := re.search(r"at line (\d+), column (\d+)", complaint):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():
+            return f": retype the {unicodedata.name(character, 'character').lower()} there"
+    return ""
 
 
 def _line_of(text: str, keys: tuple[str | int, ...]) -> int | None:

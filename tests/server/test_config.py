@@ -57,12 +57,15 @@ def test_how_the_file_was_saved_changes_nothing(tmp_path, data):
         ("[users.ci]\nruning = 2", "line 2: users.ci.runing: unknown key; did you mean running?"),
         ("[aliases.keys]\na = 'b'\nb = 'c'", "line 2: aliases.keys.a: 'b' is itself an alias"),
         ("[on-demand.big]\nproperties = {'resources:cpu' = 'lots'}", "line 1: on-demand.big: the bot's resources:cpu"),
+        ("pass-through =\u00a0[]", "line 1, column 15): retype the no-break space there"),
+        ("pass-through = [“a”]", "retype the left double quotation mark"),
+        ("pass-through = ['']", "a key cannot be empty"),
         ("a = ", "is not valid TOML"),
         ("a = " + "[" * 5000, "too deeply"),
         (b"\n# caf\xe9", "line 2: this is not UTF-8"),
         ("#" * 2**21, "limit of 1 MiB"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_mistake_is_refused_with_its_place(tmp_path, text, message):
     with pytest.raises(SetupError, match=re.escape(message)) as raised:
