@@ -15,7 +15,7 @@ import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ..common.errors import Code, MatchyardError, SetupError, Unavailable, error_for
-from ..common.limits import MESSAGE_BYTES_MAX, MIB
+from ..common.limits import MESSAGE_BYTES_MAX, MIB, TOKEN_CHARS_MAX
 from ..common.text import checked_text, clip
 from ..protos import dialect
 from ..protos.methods import methods_of
@@ -23,7 +23,6 @@ from ..protos.methods import methods_of
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_SECONDS = 120.0
 TOKEN_READ_EVERY_SECONDS = 1.0
-TOKEN_CHARS_MAX = 8000  # gRPC servers cap all headers together at 8 KiB.
 FILE_BYTES_MAX = 4 * MIB
 T = TypeVar("T")
 

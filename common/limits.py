@@ -25,5 +25,6 @@ KEY_CHARS_MAX = 256
 VALUE_CHARS_MAX = 4096
 # Bot ids, device handles, instances, users, and a job's group, account and reservation.
 NAME_CHARS_MAX = 256
+TOKEN_CHARS_MAX = 8000
 JOBS_PER_REQUEST_MAX = 20_000
 LOG_CHUNK_BYTES_MAX = MIB

@@ -3,7 +3,7 @@
 import grpc
 
 from ..common.errors import SetupError
-from ..common.limits import MESSAGE_BYTES_MAX
+from ..common.limits import KIB, MESSAGE_BYTES_MAX
 from .addresses import Address
 
 _OPTIONS = [
@@ -22,6 +22,9 @@ _OPTIONS = [
     # Thousands of bots come back at once after a restart. gRPC would cancel all but the first thousand.
     ("grpc.server.max_pending_requests", 200_000),
     ("grpc.server.max_pending_requests_hard_limit", 200_000),
+    # Room for a large JWT beside a build tool's own headers. Past the default 8 KiB, gRPC fails calls at random.
+    ("grpc.max_metadata_size", 32 * KIB),
+    ("grpc.absolute_max_metadata_size", 32 * KIB + 1),
     ("grpc.enable_channelz", 0),
 ]
 

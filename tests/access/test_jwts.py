@@ -54,7 +54,8 @@ def gate_for(folder, settings='key = "issuer.key"', key_file=None):
 
 def test_a_jwt_runs_jobs_under_its_name_and_within_its_instances(farm):
     server = farm.start_server("--auth", "--config", write_config(farm.folder, HEAD + 'key = "issuer.key"'))
-    (path := farm.folder / "jwt").write_text(token := signed(matchyard_instances=["a"]))
+    (path := farm.folder / "jwt").write_text(token := signed(matchyard_instances=["a"], padding="x" * 5700))
+    assert 7900 < len(token) <= 8000
     with Client(Remote(farm.address, "a", auth_token=path)) as client:
         assert client.jobs.get(client.jobs.submit(Command(["true"]))).user == "ann"
     with Client(Remote(farm.address, "b", auth_token=path)) as client, pytest.raises(Denied, match="instance 'b'"):
