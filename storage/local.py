@@ -334,16 +334,19 @@ class LocalStore:
         return removed
 
     async def _note(self) -> None:
-        used, kept_until = self._used, self._kept_until
-        if used:
-            self._used, self._kept_until = {}, {}
+        """A slice at a time, so that uploads get their turns."""
+        for digests in slices(list(self._used), 2000):
+            used = {digest: self._used.pop(digest) for digest in digests if digest in self._used}
+            kept_until = {digest: self._kept_until.pop(digest) for digest in digests if digest in self._kept_until}
             try:
                 await self._run(self._writer, self._index.note, used, kept_until)
             except MatchyardError as error:
                 # Reading goes on while the disk is full. Uses wait for room, up to a point.
                 log.debug("could not note which blobs were used: %s", error)
-                if len(used) < _NOTES_MAX:
-                    self._used, self._kept_until = used | self._used, kept_until | self._kept_until
+                waiting = len(self._used) < _NOTES_MAX
+                self._used = used | self._used if waiting else {}
+                self._kept_until = kept_until | self._kept_until if waiting else {}
+                return
 
     async def _sync_files(self) -> None:
         before = time.monotonic() - _SYNC_AFTER_SECONDS
