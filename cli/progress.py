@@ -28,7 +28,7 @@ def follow(
 
     ids = list(dict.fromkeys(ids))
     ended: dict[int, Job] = {}
-    reasons_left = REASONS_SHOWN_MAX
+    reasons_left, last_reason = REASONS_SHOWN_MAX, ""
     try:
         for job in client.jobs.watch(ids, timeout):
             is_alone = len(ids) == 1
@@ -39,8 +39,9 @@ def follow(
                 on_end(job)
             elif job.state is JobState.PENDING and reasons_left and (is_alone or job.reason is not Reason.DEPENDENCY):
                 why = client.jobs.why(job.id)
-                if why.state is JobState.PENDING:
-                    reasons_left -= 1
+                reasons_left -= 1
+                if why.state is JobState.PENDING and why.summary != last_reason:
+                    last_reason = why.summary
                     note(f"job {job.id} waits: {why.summary}")
     except KeyboardInterrupt:
         note(f"The work goes on. {how_to_follow([i for i in ids if i not in ended], group)}")

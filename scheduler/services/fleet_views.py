@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ...common.text import natural_key
 from ...protos import fleet_pb2
 from ..core.comparisons import AMOUNT_SCALE
-from ..core.model import Availability, Bot, Holds
+from ..core.model import Availability, Bot, Hold, Holds
 from ..core.needs import Properties
 from ..core.offers import Device
 from ..core.vocabulary import ID
@@ -25,8 +25,16 @@ def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
             yield fleet_pb2.Property(key=key, values=sorted(values, key=natural_key))
 
 
+def _with_hold(reason: str, hold: Hold | None) -> str:
+    """A dead bot's state hides the hold that it will come back to."""
+    if hold is None:
+        return reason
+    kind = "drained" if hold.kind == Availability.DRAINING else "quarantined"
+    return f"{reason}; {kind}" + (f": {hold.reason}" if hold.reason else "")
+
+
 def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
-    view = fleet_pb2.Bot(id=bot_id, state=fleet_pb2.DEAD, reason="not seen lately")
+    view = fleet_pb2.Bot(id=bot_id, state=fleet_pb2.DEAD, reason=_with_hold("not seen lately", holds.bot))
     if holds.reservation:
         view.reservation, view.reserved_until = holds.reservation
     return view
@@ -38,7 +46,7 @@ def bot_view(bot: Bot) -> fleet_pb2.Bot:
         id=bot.id,
         instance_name=bot.instance,
         state=state,  # type: ignore[arg-type]
-        reason=reason,
+        reason=_with_hold(reason, bot.holds.bot) if state == Availability.DEAD else reason,
         properties=_properties(bot.offer.host),
         slots=bot.offer.slots,
         job_ids=[lease.job.id for lease in bot.leases.values()],

@@ -102,6 +102,8 @@ def test_a_lost_bot_is_dead_and_its_jobs_move_until_their_attempts_run_out(farm,
     assert column(farm.cli("fleet", "list").stdout, "STATE") == ["dead", "idle"]
     (tmp_path / "nothing.sh").touch()
     assert "Warning: skipping lost, which is dead" in farm.cli("fleet", "run", "nothing.sh").stderr
+    said = farm.cli("fleet", "quarantine", "lost", "--reason", "no power").stdout
+    assert said == "lost is dead: silent for too long; quarantined: no power\n"
 
 
 def test_a_bot_takes_no_job_while_its_health_command_fails(farm, connect, tmp_path):
