@@ -4,18 +4,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..common.errors import BadRequest
 from ..common.limits import NAME_CHARS_MAX, SLOTS_MAX
 from ..protos import dialect
 from ..storage.digests import FUNCTION_NAMES
 from ..storage.resources import check_instance_name
-from .access.trust import Trust, read_trust
 from .core.model import Bot, Policy, UserLimits
 from .core.needs import check_property, parse_needs
 from .core.offers import Offer, parse_offer
 from .core.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RESOURCE_PREFIX, Vocabulary
 from .toml_file import Node, read_toml
+
+if TYPE_CHECKING:
+    from .access.trust import Trust
 
 Pairs = list[tuple[str, str]]
 COUNT_MAX = 100_000_000
@@ -36,7 +39,7 @@ class Config:
     presets: Mapping[str, Pairs] = field(default_factory=dict)
     on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
     policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
-    trust: Trust = field(default_factory=Trust)
+    trust: "Trust | None" = None
 
     def on_demand_bots(self) -> list[Bot]:
         return [Bot(name, instance, offer, on_demand=True) for name, (instance, offer) in self.on_demand.items()]
@@ -54,8 +57,16 @@ def read_config(path: Path) -> Config:
         presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
         on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
         policy=_policy(sections.get("scheduling"), table("users")),
-        trust=read_trust(sections.get("jwt"), sections.get("certificates")),
+        trust=_trust(sections.get("jwt"), sections.get("certificates")),
     )
+
+
+def _trust(jwt: Node | None, certificates: Node | None) -> "Trust | None":
+    if not (jwt or certificates):
+        return None
+    from .access.trust import read_trust
+
+    return read_trust(jwt, certificates)
 
 
 @contextmanager

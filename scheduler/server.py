@@ -10,12 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import grpc
+
 from ..common.errors import SetupError
-from .access.gate import open_gate
-from .access.guard import guard
 from .access.identity import Identity, Role
-from .access.tls import server_credentials
-from .access.trust import Trust
 from .addresses import Address, parse_listen
 from .config import Config, read_config
 from .content import open_content
@@ -62,10 +60,10 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     config = read_config(settings.config) if settings.config else Config()
     address = parse_listen(settings.listen, "--listen")
     http = None if settings.http == "off" else parse_listen(settings.http, "--http")
-    credentials = server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    credentials = _credentials(settings)
     tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
     _check_exposure(settings, [address, *filter(None, [http])])
-    if config.trust != Trust() and not settings.auth:
+    if config.trust and not settings.auth:
         raise SetupError(f"{settings.config} says whom to let in, but everyone would be: pass --auth")
     if settings.store and not settings.blobs:
         log.warning("without --blobs each replica has blobs of its own, so run only one")
@@ -86,14 +84,20 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         database = await stack.enter_async_context(
             open_database(settings.data_dir, settings.store, fsync=settings.fsync)
         )
-        gate = await stack.enter_async_context(open_gate(database, config.trust)) if settings.auth else None
+        gate, guard = None, None
+        if settings.auth:
+            from .access.gate import open_gate
+            from .access.guard import check_caller
+
+            gate = await stack.enter_async_context(open_gate(database, config.trust))
+            guard = partial(check_caller, gate)
         parts = await stack.enter_async_context(_open_parts(settings, config, database, web_url))
         # After scheduling has ended, which sends its callers away with an error that they retry.
         stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, parts, database, address))
         services, timings = _services(parts, scheduling), RpcTimings()
         for service in services:
-            add_service(server, service, timings.observe, partial(guard, gate) if gate else None)
+            add_service(server, service, timings.observe, guard)
         if http and listener:
             by_name = {service.DESCRIPTOR.name: service for service in services}
             site = Site(parts, by_name, scheduling.trouble, timings, address, gate=gate, tls=tls, http_host=http.host)
@@ -103,6 +107,15 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         bot_token = gate.tokens.lend(LOCAL_BOT) if gate and with_local_bot else ""
         yield Running(address, web_url, scheduling.task, bot_address, bot_token)
         log.info("stopping")
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
+        return None
+    # Like the gate, this loads cryptography, which a server that needs none would start slower for.
+    from .access.tls import server_credentials
+
+    return server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
 
 
 def _web_url(scheme: str, http: Address) -> str:

@@ -50,8 +50,8 @@ class Gate:
 
 
 @asynccontextmanager
-async def open_gate(database: Database, trust: Trust) -> AsyncIterator[Gate]:
-    gate = Gate(database, trust)
+async def open_gate(database: Database, trust: Trust | None) -> AsyncIterator[Gate]:
+    gate = Gate(database, trust or Trust())
     polling = asyncio.create_task(gate.tokens.keep_fresh())
     try:
         yield gate

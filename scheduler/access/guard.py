@@ -11,7 +11,7 @@ from .gate import Gate
 _NAME_PROPERTIES = ("x509_common_name", "x509_subject_alternative_name")
 
 
-async def guard(gate: Gate, method: Method, call: Call) -> None:
+async def check_caller(gate: Gate, method: Method, call: Call) -> None:
     """A token that is sent decides, even beside a certificate."""
     if method.service == rules.HEALTH:
         return

@@ -17,7 +17,7 @@ REMEMBERED_MAX = 20_000
 REMEMBERED_SECONDS = 60.0
 
 _STRONGEST_FIRST = (Role.OPERATOR, Role.CACHE_WRITER, Role.CLIENT, Role.BOT, Role.VIEWER)
-_FAULTS = {
+_FAULTS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "the JWT has expired",
     jwt.ImmatureSignatureError: "the JWT is not valid yet",
     jwt.InvalidAudienceError: "the JWT is meant for another audience",

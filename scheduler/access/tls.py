@@ -14,10 +14,8 @@ from ...common.limits import MIB
 FILE_BYTES_MAX = 4 * MIB
 
 
-def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
+def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials:
     """With `client_ca`, every caller has to show a certificate that it signed."""
-    if not (cert or key or client_ca):
-        return None
     if not (cert and key):
         raise SetupError("TLS needs both --tls-cert and --tls-key")
     chain, (own, *_) = _certificates(cert, "--tls-cert")
