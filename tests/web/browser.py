@@ -46,7 +46,7 @@ class Browser(webdriver.Chrome):
 
     def texts(self, selector):
         """Read in one step, since the page may change between two."""
-        script = "return [...document.querySelectorAll(arguments[0])].map((found) => found.innerText.trim())"
+        script = "return [...document.querySelectorAll(arguments[0])].map((found) => (found.innerText ?? '').trim())"
         return self.execute_script(script, selector)
 
     def text(self, selector="main"):
