@@ -1,9 +1,11 @@
 """Matchyard as a user gets it: installed from a wheel or a git URL, and run far from the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
+import urllib.request
 import zipfile
 
 import pytest
@@ -55,7 +57,7 @@ def test_the_wheel_holds_every_source_file_under_one_name(repository, wheel):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installation_runs_a_command(source, repository, wheel, farm, tmp_path):
+def test_an_installation_runs_a_command_and_serves_the_dashboard(source, repository, wheel, farm, tmp_path):
     venv, work = tmp_path / "venv", tmp_path / "work"
     run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
     requirement = wheel if source == "wheel" else f"git+{repository.as_uri()}"
@@ -67,9 +69,9 @@ def test_an_installation_runs_a_command(source, repository, wheel, farm, tmp_pat
     (work / "in").mkdir(parents=True)
     (work / "in" / "words").write_text("pear\napple\n")
     up = Server([], tmp_path / "up.log", farm.env)
-    up.address = f"127.0.0.1:{free_port()}"
+    up.address, http = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
     with up.log_path.open("wb") as log:
-        command = [matchyard, "up", "--listen", up.address, "--http", f"127.0.0.1:{free_port()}"]
+        command = [matchyard, "up", "--listen", up.address, "--http", http]
         up.popen = subprocess.Popen(command, cwd=work, env=farm.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     farm.processes.append(up)
     wait_until(up.is_serving, "matchyard up")
@@ -78,4 +80,11 @@ def test_an_installation_runs_a_command(source, repository, wheel, farm, tmp_pat
     script = "sort words > sorted; echo done"
     assert run(matchyard, "execute", "command", *options, "in", "--", "sh", "-c", script, cwd=work) == "done\n"
     assert (work / "out" / "sorted").read_text() == "apple\npear\n"
+
+    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    page = browser.open(f"http://{http}/", timeout=60).read().decode()
+    [stylesheet] = re.findall(r'href="(/static/style\.css[^"]*)"', page)
+    served = browser.open(f"http://{http}{stylesheet}", timeout=60)
+    assert served.headers.get_content_type() == "text/css"
+    assert served.read() == (repository / "scheduler/web/static/style.css").read_bytes()
     assert up.stop() == 0
