@@ -27,15 +27,18 @@ from matchyard.scheduler.core.scheduler import Scheduler
 from matchyard.scheduler.core.vocabulary import Vocabulary
 
 FETCH_SECONDS = 1.0
-ACTIONS_IN_FLIGHT = 500  # For one build, like Bazel's --jobs.
 WORKDAY_SECONDS = 3600
 
 PLAIN_HOST, GPU_HOST = "os=linux resources:cpu=8", "os=linux resources:cpu=8 gpu=a100 resources:gpu=1"
 MAC_HOST = "os=macos resources:cpu=4"
 # How many bots, their properties, and their slots.
+PACKED = [(12, PLAIN_HOST, 8), (2, GPU_HOST, 8), (2, MAC_HOST, 4)]
+SINGLE = [(110, PLAIN_HOST, 1), (2, GPU_HOST, 1), (8, MAC_HOST, 1)]
+# The bots, and how many actions one build keeps in flight, like Bazel's --jobs. At 500, one build fills the farm.
 FLEETS = {
-    "16 bots, packed by cores": [(12, PLAIN_HOST, 8), (2, GPU_HOST, 8), (2, MAC_HOST, 4)],
-    "120 bots of one slot": [(110, PLAIN_HOST, 1), (2, GPU_HOST, 1), (8, MAC_HOST, 1)],
+    "16 packed bots, --jobs 500": (PACKED, 500),
+    "120 one-slot bots, --jobs 500": (SINGLE, 500),
+    "120 one-slot bots, --jobs 32": (SINGLE, 32),
 }
 LINUX, MAC = "os=linux resources:cpu=1", "os=macos resources:cpu=1"
 WHOLE_HOST, GPU = "os=linux resources:cpu=8", "gpu=a100 resources:gpu=1 resources:cpu=4"
@@ -112,7 +115,8 @@ class Simulation:
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._core = Scheduler(Policy(), lambda: str(next(self._numbers)))
         self._warm: set[tuple[str, str]] = set()
-        hosts = [(properties, slots) for number, properties, slots in FLEETS[fleet] for _ in range(number)]
+        kinds, self._in_flight_max = FLEETS[fleet]
+        hosts = [(properties, slots) for number, properties, slots in kinds for _ in range(number)]
         for i, (properties, slots) in enumerate(random.Random(seed).sample(hosts, len(hosts))):
             offer = parse_offer(_pairs(properties), Vocabulary(), configs=[("capacity", str(slots))])
             bot = self._core.sessions.register(Bot(f"bot-{i}", "", offer, f"session-{i}"), 0)
@@ -143,7 +147,7 @@ class Simulation:
         if not (build.in_flight or build.stages[0]):
             build.stages.popleft()
             build.ends_at = self._now
-        while build.stages and build.stages[0] and build.in_flight < ACTIONS_IN_FLIGHT:
+        while build.stages and build.stages[0] and build.in_flight < self._in_flight_max:
             action = build.stages[0].popleft()
             job = Job(next(self._numbers), _demand(action.needs), target=action.target, payload=(build, action))
             if self._is_fair:
