@@ -135,7 +135,7 @@ class Postgres(_Service):
 
 
 class S3(_Service):
-    """SeaweedFS. `env` has the variables that point a client at it. A restart takes about 17 s."""
+    """SeaweedFS. `env` has the variables that point a client at it. A start takes about 20 s."""
 
     KEY, SECRET, REGION, BUCKET = "test-key", "test-secret", "us-east-1", "matchyard"
 
@@ -174,14 +174,14 @@ class S3(_Service):
             Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
     def new_bucket(self):
-        """An empty place for blobs. It is a prefix, because SeaweedFS sets aside several volumes for each bucket."""
+        """An empty place for blobs. It is a prefix, because SeaweedFS is slow to set up a bucket."""
         return f"s3://{self.BUCKET}/test{next(self._numbers)}"
 
     def _is_ready(self):
         with contextlib.suppress(OSError, http.client.HTTPException):
             self._request("PUT", f"/{self.BUCKET}")
-            # Large enough to need a volume server.
-            return self._request("PUT", f"/{self.BUCKET}/ready", bytes(100_000)) == 200
+            # It takes one object early, and holds up the next until it has made all its volumes.
+            return all(self._request("PUT", f"/{self.BUCKET}/ready", bytes(100_000)) == 200 for _ in range(3))
 
     def _request(self, method, path, body=b""):
         """Signed with AWS Signature Version 4. Returns the status."""
