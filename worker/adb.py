@@ -14,7 +14,7 @@ class AdbRelay:
     """Listens from the first time that it is asked for."""
 
     def __init__(self, work_dir: WorkDir) -> None:
-        self._folder = work_dir.run
+        self._path = work_dir.new_path()
         self._lock = threading.Lock()
         self._listener: socket.socket | None = None
 
@@ -22,16 +22,16 @@ class AdbRelay:
         with self._lock:
             if self._listener is None:
                 listener = socket.socket(socket.AF_UNIX)
-                folder = os.open(self._folder, os.O_RDONLY)
+                folder = os.open(os.path.dirname(self._path), os.O_RDONLY)
                 try:
                     # A socket's address is too short for many a work folder's path.
-                    listener.bind(f"/proc/self/fd/{folder}/adb")
+                    listener.bind(b"/proc/self/fd/%d/%s" % (folder, os.path.basename(self._path)))
                 finally:
                     os.close(folder)
                 listener.listen()
                 self._listener = listener
                 threading.Thread(target=_accept, args=(listener,), name="adb", daemon=True).start()
-        return os.fsencode(self._folder / "adb")
+        return self._path
 
 
 def _accept(listener: socket.socket) -> None:

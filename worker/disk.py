@@ -5,7 +5,9 @@ import errno
 import fcntl
 import logging
 import os
+import queue
 import stat
+import threading
 import uuid
 from pathlib import Path
 
@@ -21,6 +23,8 @@ _MARKER = "matchyard-bot"
 # Far enough under every system's limit on a path that one more name always fits.
 _PATH_BYTES_MAX = 700
 _BLOCK_BYTES = 4096
+_RUBBISH_WAITING_MAX = 4
+_CLOSE_SECONDS_MAX = 5.0
 
 # Any write, chmod, link or rename moves a file's ctime, and no program can set it back.
 Stamp = tuple[int, int, int]
@@ -44,12 +48,14 @@ class WorkDir:
         with local_errors("use the work folder", path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._claim()
-            if self.run.exists():
-                if killed := kill_strays([self.run]):
-                    log.warning("killed %d of an earlier run's processes", killed)
-                remove(os.fsencode(self.run))
             for folder in (self.cache, self.run):
                 folder.mkdir(mode=0o700, exist_ok=True)
+            leftovers = [entry.path for entry in os.scandir(os.fsencode(self.run))]
+        if leftovers and (killed := kill_strays([self.run])):
+            log.warning("killed %d of an earlier run's processes", killed)
+        self._rubbish: queue.Queue[list[bytes]] = queue.Queue(_RUBBISH_WAITING_MAX)
+        self._rubbish.put(leftovers)
+        threading.Thread(target=self._remove_rubbish, name="rubbish", daemon=True).start()
 
     def _claim(self) -> None:
         marker = self.path / _MARKER
@@ -70,8 +76,28 @@ class WorkDir:
         """A name in `run` that no other action, of this run or an earlier one, has had."""
         return os.fsencode(self.run / uuid.uuid4().hex[:12])
 
+    def remove_later(self, path: bytes) -> None:
+        """Some disks take minutes to free a large tree. This waits only if several are already waiting."""
+        self._rubbish.put([path])
+
+    def finish_removing(self) -> None:
+        self._rubbish.join()
+
+    def _remove_rubbish(self) -> None:
+        while True:
+            for path in self._rubbish.get():
+                remove(path)
+            self._rubbish.task_done()
+
     def close(self) -> None:
-        remove(os.fsencode(self.run))
+        """What is not removed in time is left for the next start."""
+
+        def clear() -> None:
+            self.finish_removing()
+            remove(os.fsencode(self.run))
+
+        (clearing := threading.Thread(target=clear, daemon=True)).start()
+        clearing.join(_CLOSE_SECONDS_MAX)
         self._lock.close()
 
 

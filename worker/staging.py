@@ -61,7 +61,7 @@ def _traits(path: bytes) -> object:
 
 
 class Tree:
-    """Used by one thread at a time. After an exception it is fit only for `discard`."""
+    """Used by one thread at a time. After an exception it is fit only to be removed, with all of `home`."""
 
     def __init__(self, path: bytes, cache: Cache, spares: Spares) -> None:
         self.home = path
@@ -97,9 +97,6 @@ class Tree:
             path, folder = pending.pop()
             self._drop_strangers(path, folder)
             pending += [(path + b"/" + name, child) for name, child in folder.folders.items()]
-
-    def discard(self) -> None:
-        disk.remove(self.home)
 
     def _replace_root(self) -> None:
         _remove(self.root)

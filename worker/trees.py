@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..client.blobs import Blobs
 from .cache import Cache
-from .disk import WorkDir
+from .disk import WorkDir, remove
 from .listings import Inputs
 from .spares import Spares
 from .staging import Tree
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 # Bounds the memory that describes idle trees, at about 250 bytes each.
 IDLE_ENTRIES_MAX = 1_000_000
 _COMPARED_MAX = 8
+# No result waits for the removal of a tree with more entries.
+_REMOVED_AT_ONCE_MAX = 500
 # A tree that would lose more entries than this, beyond those that it keeps, is saved for an action like its last.
 _LOSS_MAX = 500
 
@@ -39,7 +41,7 @@ class Trees:
             try:
                 tree.stage(inputs, blobs, check)
             except BaseException:
-                tree.discard()
+                self._discard(tree, inputs)
                 raise
             return tree
 
@@ -54,7 +56,7 @@ class Trees:
         """Never raises."""
         assert tree.inputs is not None
         if not (tree.is_reusable and _swept(tree) and self._make_room(tree.inputs.disk_bytes)):
-            tree.discard()
+            self._discard(tree, tree.inputs)
             return
         with self._lock:
             self._idle[tree] = tree.inputs
@@ -65,6 +67,13 @@ class Trees:
         while self._drop_oldest() or self._spares.drop_oldest():
             pass
         self._cache.halve()
+        self._work_dir.finish_removing()
+
+    def _discard(self, tree: Tree, inputs: Inputs) -> None:
+        if inputs.entries > _REMOVED_AT_ONCE_MAX:
+            self._work_dir.remove_later(tree.home)
+        else:
+            remove(tree.home)
 
     def _make_room(self, size: int) -> bool:
         if size > self._cache.reservable_bytes:
@@ -98,8 +107,9 @@ class Trees:
         with self._lock:
             if (tree := next(iter(self._idle), None)) is None:
                 return False
-            self._cache.release(self._idle.pop(tree).disk_bytes)
-        tree.discard()
+            inputs = self._idle.pop(tree)
+        self._cache.release(inputs.disk_bytes)
+        self._discard(tree, inputs)
         return True
 
 

@@ -135,7 +135,7 @@ def test_nothing_of_a_killed_bot_runs_once_it_is_back(yard, launcher_too):
     bot.start()
     wait_until(lambda: bot.log.count("registered") == 2)
     assert is_gone(sleeper)
-    assert not list((bot.work_dir / "run").iterdir())
+    wait_until(lambda: not list((bot.work_dir / "run").iterdir()), "the old job folders to go")
 
 
 def test_a_command_that_kills_its_launcher_harms_no_other(yard):

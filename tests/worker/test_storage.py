@@ -68,6 +68,8 @@ def test_the_work_folder_stays_within_its_bound(yard):
         assert yard.run("cat a b/c > o", {"a": data, "b": {"c": data}}, output_paths=["o"]).files == {"o": 2 * data}
         assert sum(path.stat().st_size for path in files_in(bot.work_dir)) <= 2 * MIB
     assert len(files_in(bot.work_dir / "cache")) > 1
+    yard.run("true", {f"many-{number}": "x" for number in range(600)}).ok()
+    wait_until(lambda: not any(name.startswith("many-") for _, _, names in os.walk(bot.work_dir) for name in names))
 
 
 @pytest.mark.parametrize("while_stopped", [False, True])
