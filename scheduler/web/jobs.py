@@ -10,6 +10,7 @@ from ...storage.digests import MissingBlobs
 from .filters import JOB_STATES, job_filter
 from .logs import Tails, read_tails
 from .phases import spans_of, totals
+from .rendering import off_loop
 from .trees import action_digest, output_entries
 from .visit import READ_BLOBS, Visit
 
@@ -53,7 +54,7 @@ async def show_job(visit: Visit) -> Response:
         no_log=no_log,
         spans=spans,
         totals=totals(spans),
-        outputs=output_entries(job.result),
+        outputs=await off_loop(lambda: output_entries(job.result)),
     )
 
 

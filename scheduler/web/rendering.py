@@ -4,9 +4,10 @@ import asyncio
 import re
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from typing import TypeVar
 
 import jinja2
 from markupsafe import Markup, escape
@@ -15,10 +16,12 @@ from ...common.text import clip, count, printable
 from ...common.units import format_duration, format_size
 from ...protos import fleet_pb2, jobs_pb2
 
+T = TypeVar("T")
+
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 _SIZES = re.compile("memory|disk")
 # One thread, so that however many pages are open, they take turns and leave the default pool to storage.
-RENDERER = ThreadPoolExecutor(1, "render")
+_THREAD = ThreadPoolExecutor(1, "render")
 
 
 def _finalize(value: object) -> object:
@@ -81,8 +84,10 @@ _templates.filters.update(
 )
 
 
+async def off_loop(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_THREAD.submit(work))
+
+
 async def render(template: str, **values: object) -> str:
     """Off the event loop, so `values` must not change meanwhile."""
-    return await asyncio.wrap_future(
-        RENDERER.submit(lambda: _templates.get_template(template).render(values, now=time.time()))
-    )
+    return await off_loop(lambda: _templates.get_template(template).render(values, now=time.time()))

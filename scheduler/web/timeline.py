@@ -1,6 +1,5 @@
 """The pages of recent builds and groups, and of one's timeline."""
 
-import asyncio
 import heapq
 import time
 from collections import Counter, defaultdict
@@ -17,7 +16,7 @@ from ...protos import jobs_pb2
 from .charts import round_up
 from .filters import choose
 from .phases import Span, spans_of, totals
-from .rendering import RENDERER
+from .rendering import off_loop
 from .visit import Visit
 
 JOBS_PER_CALL = 200
@@ -95,7 +94,7 @@ async def show(visit: Visit) -> Response:
     jobs, earlier = await _jobs(visit, [group], JOBS_PER_TIMELINE)
     if not jobs:
         raise NotFound(f"no job is in the group '{clip(group)}'; an action that the cache answers may leave none")
-    timeline = await asyncio.wrap_future(RENDERER.submit(lay_out, jobs, time.time()))
+    timeline = await off_loop(lambda: lay_out(jobs, time.time()))
     start = visit.number("from")
     return await visit.page(
         "timeline.html",

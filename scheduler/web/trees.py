@@ -1,6 +1,5 @@
 """Finding a path among a job's inputs or outputs."""
 
-import asyncio
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import Digest, MissingBlobs, digest_function
 from ...storage.trees import parse_directory
 from ..content import Content
-from .rendering import RENDERER
+from .rendering import off_loop
 
 T = TypeVar("T")
 
@@ -77,7 +76,7 @@ class Walk:
             root = (await self._content.open_action(self._action)).action.input_root_digest
             entries = await self._list(Entry("folder", "", root))
         else:
-            entries = output_entries(self._job.result)
+            entries = await off_loop(lambda: output_entries(self._job.result))
         rest = path
         while rest:
             # One output can lie within another, so the longest name wins.
@@ -100,7 +99,7 @@ class Walk:
             directory = self._in_tree[digest]
         else:
             directory = await self._read(digest, lambda _, data: parse_directory(data, folder.name), "Directory")
-        return await asyncio.wrap_future(RENDERER.submit(_entries, directory))
+        return await off_loop(lambda: _entries(directory))
 
     async def _read(self, digest: Digest, parse: Callable[[Digest, bytes], T], kind: str) -> T:
         parsed = await self._content.messages.parse([digest], parse, kind)
