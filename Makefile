@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client common protos scheduler storage worker
 
-.PHONY: install demo test lint typecheck protos reference simulate bench
+.PHONY: install demo test lint typecheck protos reference simulate bench bench-core
 
 install: $(VENV)/.installed
 
@@ -42,3 +42,7 @@ simulate: install
 bench: install
 	.ci/install-tools bazel9 buildstream buildgrid seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-core: install
+	$(BIN)/python -m benchmarks.core
+	$(BIN)/python -m benchmarks.policy
