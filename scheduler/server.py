@@ -160,7 +160,7 @@ def _open_scheduling(
     settings: Settings, parts: Parts, database: Database, address: Address
 ) -> AbstractAsyncContextManager[Scheduling]:
     if not settings.store:
-        return open_term(parts, database)
+        return open_term(parts, database, is_alone=True)
     from .replicas.replica import open_replica
 
     return open_replica(settings, parts, database, address)

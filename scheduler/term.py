@@ -1,7 +1,7 @@
 """A term: the time for which one process schedules. A lone server has just one."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
@@ -31,10 +31,10 @@ class Scheduling(Protocol):
 
 
 class Term:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, chores: Iterable[Coroutine[Any, Any, None]]) -> None:
         self.engine = engine
         self.services = {kind.DESCRIPTOR.name: kind(engine) for kind in SERVICES}
-        self._tasks = [asyncio.create_task(engine.run()), asyncio.create_task(keep_pruning(engine))]
+        self._tasks = [asyncio.create_task(work) for work in (engine.run(), keep_pruning(engine), *chores)]
         self.task: asyncio.Future[Any] = asyncio.gather(*self._tasks)
 
     def trouble(self) -> str:
@@ -50,10 +50,10 @@ class Term:
 
 
 @asynccontextmanager
-async def open_term(parts: Parts, database: Database) -> AsyncIterator[Term]:
+async def open_term(parts: Parts, database: Database, *, is_alone: bool = False) -> AsyncIterator[Term]:
     engine = Engine(parts, database)
     await engine.restore()
-    term = Term(engine)
+    term = Term(engine, [parts.cache.results.sift()] if is_alone else [])
     try:
         yield term
     finally:

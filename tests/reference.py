@@ -13,8 +13,8 @@ _INTRODUCTION = """# Command line
 
 This page is what `--help` prints. `make reference` writes it.
 
-The options of `matchyard` itself work before or after any command that connects, and are listed only here. Results go to
-stdout and progress to stderr. Sizes are written like `500MB` or `20GiB`, and durations like `90s`, `1h30m` or `7d`.
+The options of `matchyard` itself work before or after any command that connects, and are listed only here. Results go
+to stdout and progress to stderr. Sizes are written like `500MB` or `20GiB`, and durations like `90s`, `1h30m` or `7d`.
 """
 
 

@@ -12,16 +12,12 @@ from .tally import Tally
 
 class ActionCache:
     def __init__(self, database: Database, content: Content, tally: Tally) -> None:
-        self.newest: dict[bytes, bytes] = {}  # The journal's entries that the table does not have yet.
-        self._results = Results(database)
+        self.results = Results(database)
         self._content = content
         self._tally = tally
 
     async def get(self, instance: str, action: Digest) -> re_pb.ActionResult | None:
-        key = cache_key(action_key(instance, action))
-        stored = self.newest.get(key)
-        if stored is None:
-            stored = await self._results.get(key)
+        stored = await self.results.get(cache_key(action_key(instance, action)))
         if stored is not None:
             result = re_pb.ActionResult.FromString(stored)
             if not await self._content.missing_outputs(result, action.function):
@@ -33,6 +29,4 @@ class ActionCache:
     async def put(self, instance: str, action: Digest, result: re_pb.ActionResult) -> None:
         if missing := await self._content.missing_outputs(result, action.function):
             raise MissingBlobs(missing)
-        key = cache_key(action_key(instance, action))
-        await self._results.put(key, result.SerializeToString())
-        self.newest.pop(key, None)
+        await self.results.put(cache_key(action_key(instance, action)), result.SerializeToString())

@@ -47,11 +47,13 @@ class Engine:
         self.database = database
         self.clock = Clock()
         self.core = Scheduler(parts.policy, new_id, parts.config.on_demand_bots())
-        self.journal = Journal(database, parts.cache.newest)
+        self.journal = Journal(database, parts.cache.results)
         self.signals = Signals()
         self.polls: dict[str, asyncio.Future[None]] = {}  # The bots' open updates.
         self.last_job_id = 0
+        # Whose watchers are still to be told: changed since the last tick, and in the tick before.
         self._changed_jobs: dict[int, Job] = {}
+        self._changed_earlier: dict[int, Job] = {}
         self._cached_needs = lru_cache(maxsize=2048)(self._parse_needs)
 
     async def restore(self) -> None:
@@ -137,7 +139,7 @@ class Engine:
                     "job tried again: %s", job.attempts[-2].cause, extra={"job": job.id, "bot": job.attempts[-2].bot_id}
                 )
         if job.outcome is None:
-            # Told at the next tick, by when a short job has ended: that saves its client a message.
+            # Told a whole tick later, by when a short job has ended: that saves its client a message.
             self._changed_jobs[job.id] = job
             return
         self._changed_jobs.pop(job.id, None)
@@ -175,9 +177,9 @@ class Engine:
                 self.settle(now)
                 await asyncio.sleep(0)
                 now = self.clock()
-            changed, self._changed_jobs = self._changed_jobs, {}
-            for job in changed.values():
+            for job in self._changed_earlier.values():
                 self.signals.notify(job.id, job)
+            self._changed_earlier, self._changed_jobs = self._changed_jobs, {}
 
     async def _pin_restored(self) -> None:
         """Eviction waits until the inputs of the restored jobs are safe from it."""

@@ -16,11 +16,14 @@ from ...common.errors import Exhausted, MatchyardError, Unavailable
 from ..core.effects import Effects
 from . import entries
 from .database import Database
+from .results import Results
 
 log = logging.getLogger(__name__)
 
 FOLD_AFTER_SECONDS = 0.25
 RETRY_AFTER_SECONDS = 0.5
+# Waking the writer costs more than the write. So while commits have company, each waits this long for more.
+GATHER_SECONDS = 0.002
 
 
 class Deposed(Unavailable):
@@ -46,11 +49,11 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 
 class Journal:
-    def __init__(self, database: Database, unfolded_results: dict[bytes, bytes]) -> None:
+    def __init__(self, database: Database, results: Results) -> None:
         # By `time.monotonic`. After it another replica may be scheduling, so even what is stored may be stale.
         self.trusted_until = math.inf
         self._failure: MatchyardError | None = None
-        self._unfolded_results = unfolded_results  # The action cache's newest entries.
+        self._results = results
         self._database = database
         self._changes: Effects | None = None
         self._has_work = asyncio.Event()
@@ -104,13 +107,15 @@ class Journal:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            if self._changes:
-                await self._commit(self._changes)
+            if changes := self._changes:
+                await self._commit(changes)
             if self._is_fold_due:
                 await self._fold()
+            elif changes and len(changes.jobs) > 1:
+                await asyncio.sleep(GATHER_SECONDS)
 
     def close(self) -> None:
-        self._unfolded_results.clear()
+        self._results.note_folded()
         self._fail(Deposed("this server has stopped scheduling: try again"))
 
     async def _commit(self, changes: Effects) -> None:
@@ -121,7 +126,7 @@ class Journal:
         self._number += 1
         await self._insist(lambda: self._database.append(self._number, data))
         self._is_committing = False
-        self._unfolded_results.update((row.cache_key, row.result) for row in entry.jobs if row.cache_key)
+        self._results.note_journalled({row.cache_key: row.result for row in entry.jobs if row.cache_key})
         if not self._unfolded:
             asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
         self._unfolded.append(data)
@@ -136,7 +141,7 @@ class Journal:
             number = self._number
             await self._insist(lambda: self._database.write(lambda session: entries.fold(session, unfolded, number)))
         self._unfolded, self._is_fold_due = [], False
-        self._unfolded_results.clear()
+        self._results.note_folded()
         self._for_fold.wake()
 
     async def _insist(self, write: Callable[[], Awaitable[Any]]) -> None:
