@@ -55,7 +55,8 @@ class Results:
             return None
         if key in self._unfolded:
             return self._unfolded[key]
-        self._asked.append((key, future := asyncio.get_running_loop().create_future()))
+        future: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+        self._asked.append((key, future))
         self._task = self._task or asyncio.create_task(self._answer())
         return await future
 
