@@ -2,9 +2,7 @@
 
 import os
 import shlex
-import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,31 +10,12 @@ import click
 
 from ..common.errors import BadRequest
 from ..common.limits import PRIORITY_MAX, PRIORITY_MIN
+from ..common.moments import parse_moment
 from ..common.text import clip
-from ..common.units import parse_duration
 from .options import DURATION, F, Parsed, connection_options, json_option, verbose_option
 
 if TYPE_CHECKING:
     from ..client import Client, Digest
-
-# A bare number is a duration below this (31 years), and from here on seconds since the epoch.
-_EPOCH_SECONDS_MIN = 10**9
-
-
-def parse_moment(text: str, direction: int) -> datetime:
-    """A date and time, local unless it says otherwise, or a duration before (-1) or after (+1) now."""
-    text = text.strip()
-    try:
-        if text == "now":
-            return datetime.now(UTC)
-        if "-" in text:
-            return datetime.fromisoformat(text).astimezone(UTC)
-        if text.replace(".", "", 1).isdecimal() and float(text) >= _EPOCH_SECONDS_MIN:
-            return datetime.fromtimestamp(float(text), UTC)
-        return datetime.fromtimestamp(time.time() + direction * parse_duration(text), UTC)
-    except (BadRequest, ValueError, OverflowError, OSError):
-        example = "2h, meaning that long " + ("ago" if direction < 0 else "from now")
-        raise BadRequest(f"'{clip(text)}' is not a time: write 2031-05-17, 2031-05-17T18:30 or {example}") from None
 
 
 def _parse_job_id(text: str) -> int:
@@ -58,8 +37,8 @@ def _parse_variable(text: str) -> tuple[str, str]:
     return name, value if equals else os.environ[name]
 
 
-PAST = Parsed("time", lambda text: parse_moment(text, -1))
-FUTURE = Parsed("time", lambda text: parse_moment(text, +1))
+PAST = Parsed("time", parse_moment)
+FUTURE = Parsed("time", lambda text: parse_moment(text, ahead=True))
 JOB_ID = Parsed("id", _parse_job_id)
 DIGEST = Parsed("digest", _parse_digest)
 POSITIVE = click.IntRange(min=1)

@@ -1,13 +1,12 @@
 """From what is typed into the filter forms to the services' requests."""
 
 import shlex
-import time
-from datetime import UTC, datetime
+from datetime import UTC
 from typing import TypeVar
 
 from ...common.errors import BadRequest
+from ...common.moments import parse_moment
 from ...common.text import clip
-from ...common.units import parse_duration
 from ...protos import jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from .visit import Visit, whole_number
@@ -56,17 +55,8 @@ def parse_needs(text: str) -> re_pb.Platform:
     return platform
 
 
-def _moment(text: str) -> float:
-    """A date and time, UTC unless it says otherwise, or a duration before now."""
-    if not (text := text.strip()):
-        return 0.0
-    try:
-        if "-" not in text:
-            return time.time() - parse_duration(text)
-        moment = datetime.fromisoformat(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (BadRequest, ValueError, OverflowError):
-        raise BadRequest(f"'{clip(text)}' is not a time: write 2031-05-17T18:30, or 2h for that long ago") from None
+def _bound(text: str) -> float:
+    return parse_moment(text, zone=UTC).timestamp() if text.strip() else 0.0
 
 
 def job_filter(visit: Visit) -> jobs_pb2.JobFilter:
@@ -74,8 +64,8 @@ def job_filter(visit: Visit) -> jobs_pb2.JobFilter:
     chosen = jobs_pb2.JobFilter(
         ids=[whole_number(word, "a job id") for word in ids],
         states=[choose(JOB_STATES, name, "a job's state") for name in visit.queries("state")],
-        since=_moment(visit.query("since")),
-        until=_moment(visit.query("until")),
+        since=_bound(visit.query("since")),
+        until=_bound(visit.query("until")),
     )
     for name, field in _JOB_FIELDS.items():
         getattr(chosen, field).extend(visit.queries(name))

@@ -1,12 +1,15 @@
 """Needs, offers, sizes and durations: any text gives a value or a clear refusal."""
 
 import contextlib
+import time
+from datetime import UTC
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from matchyard.common.errors import BadRequest
+from matchyard.common.moments import parse_moment
 from matchyard.common.units import format_duration, format_size, parse_duration, parse_size
 from matchyard.scheduler.core.comparisons import compares
 from matchyard.scheduler.core.needs import parse_needs
@@ -94,3 +97,10 @@ def test_any_text_is_a_bounded_number_or_refused(parse, text):
 def test_what_is_neither_a_size_nor_a_duration(parse, text):
     with pytest.raises(BadRequest, match=r"size|duration"):
         parse(text)
+
+
+def test_times_are_dates_epoch_seconds_or_durations_from_now():
+    for text in ("2001-09-09T01:46:40", "2001-09-09T03:46:40+02:00", "1000000000"):
+        assert parse_moment(text, zone=UTC).timestamp() == 10**9
+    for text, ahead, seconds in (("2h", False, -7200), ("2h", True, 7200), ("now", False, 0)):
+        assert parse_moment(text, ahead=ahead).timestamp() - time.time() == pytest.approx(seconds, abs=60)
