@@ -51,8 +51,9 @@ async def fill(data_dir):
     ):
         for start in range(1, STORED, STEP):
             ids, now = range(start, start + STEP), time.time()
-            entry = entries.encode(Effects({job_id: _finished_job(job_id, now) for job_id in ids})).SerializeToString()
-            await database.write(lambda session, entry=entry: entries.fold(session, [entry], 0))
+            effects = Effects({job_id: _finished_job(job_id, now) for job_id in ids})
+            encoded = [entry.SerializeToString() for entry in entries.encode(effects)]
+            await database.write(lambda session, encoded=encoded: entries.fold(session, encoded, 0))
             await content.write_verified({Digest.of(data := b"%0100d" % number): data for number in ids})
 
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from ...common.errors import BadRequest, Code
-from ...common.limits import ACTION_TIMEOUT_MAX_SECONDS
-from ...common.units import format_duration
+from ...common.limits import ACTION_TIMEOUT_MAX_SECONDS, MIB
+from ...common.units import format_duration, format_size
 from ...protos import records_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import MissingBlobs
@@ -13,6 +13,9 @@ from ..core.model import Job, Outcome
 from ..core.needs import Needs
 from ..store.records import new_job
 from .engine import Engine
+
+# The Action message alone, without its Command or inputs. It is kept with the job, and sent in each lease.
+ACTION_BYTES_MAX = MIB
 
 
 class Arrival(NamedTuple):
@@ -33,6 +36,8 @@ class Arrival(NamedTuple):
 def describe_action(engine: Engine, opened: OpenAction, origin: records_pb2.JobOrigin) -> Needs:
     """Checks the action, and fills in what `origin` takes from it."""
     action, command = opened.action, opened.command
+    if opened.digest.size > ACTION_BYTES_MAX:
+        raise BadRequest(f"the Action {opened.digest} is over the limit of {format_size(ACTION_BYTES_MAX)}")
     if action.HasField("timeout"):
         seconds = action.timeout.seconds + action.timeout.nanos / 1e9
         if not 0 <= seconds <= ACTION_TIMEOUT_MAX_SECONDS:

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 
 from ...common.errors import BadRequest, NotFound
-from ...common.limits import JOBS_PER_REQUEST_MAX, NAME_CHARS_MAX
+from ...common.limits import JOBS_PER_REQUEST_MAX, MIB, NAME_CHARS_MAX
 from ...common.text import clip
-from ...common.units import DURATION_MAX_SECONDS
+from ...common.units import DURATION_MAX_SECONDS, format_size
 from ...protos import jobs_pb2, records_pb2
 from ...storage.digests import Digest, digest_function
 from ...storage.resources import check_instance_name
@@ -24,6 +24,8 @@ BOTS_PER_JOB_MAX = 10_000
 ATTEMPTS_MAX = 100
 DEPENDENCIES_PER_REQUEST_MAX = 1_000_000
 ARGUMENT_CHARS_LISTED = 2000
+# Each job has its own copy of its Action, and of a cached result, so a small request can stand for far more.
+STORED_BYTES_PER_REQUEST_MAX = 256 * MIB
 
 
 class Submissions:
@@ -53,10 +55,17 @@ class Submissions:
         opened: dict[Digest, OpenAction] = {}
         paired = {index for index, (_, spec) in enumerate(specs) if spec.follows}
         paired |= {-specs[index][1].follows - 1 for index in paired}
+        room = STORED_BYTES_PER_REQUEST_MAX
         try:
             for index, (instance, spec) in enumerate(specs):
                 origin = records_pb2.JobOrigin(instance_name=instance, spec=spec, user=user, request_id=request_id)
                 arrivals.append(await self._prepare(origin, opened, is_paired=index in paired))
+                room -= origin.ByteSize() + (hit.result.ByteSize() if (hit := arrivals[-1].outcome) else 0)
+                if room < 0:
+                    raise BadRequest(
+                        f"the actions and cached results of these jobs are over the limit of "
+                        f"{format_size(STORED_BYTES_PER_REQUEST_MAX)} for one request: submit at most {index:,} at once"
+                    )
                 if spec.follows:
                     _check_pair(arrivals[-spec.follows - 1], arrivals[-1])
                 if index % 100 == 99:

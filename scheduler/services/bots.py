@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from ...common.errors import BadRequest, Denied, Unimplemented
-from ...common.limits import NAME_CHARS_MAX, SLOTS_MAX
+from ...common.limits import MIB, NAME_CHARS_MAX, SLOTS_MAX
 from ...common.text import clip
 from ...protos import bots_pb2
 from ...protos import remote_execution_pb2 as re_pb
@@ -21,6 +21,8 @@ HELD_SHARE = 0.8  # Of the call's deadline or the bot timeout, whichever is less
 LEASES_PER_UPDATE_MAX = 4 * SLOTS_MAX
 # Clients cap trailers at 8 KiB.
 TRAILERS_MAX = 36
+# New leases past this wait for the next update, so that a reply fits a default client's 4 MiB.
+NEW_LEASE_BYTES_MAX = 2 * MIB
 _STATUSES = {int(status): status for status in BotStatus}
 
 
@@ -144,10 +146,16 @@ class BotsService:
     def _reply(self, bot: Bot, leases: Sequence[Lease], call: Call, now: float) -> bots_pb2.BotSession:
         reply = bots_pb2.BotSession(name=bot.session, bot_id=bot.id, status=bot.status)  # type: ignore[arg-type]
         set_time(reply.expire_time, now + self._engine.parts.policy.bot_timeout)
+        new, room = [], NEW_LEASE_BYTES_MAX
         for lease in leases:
+            if lease.state == LeaseState.PENDING:
+                if room < 0:
+                    continue
+                room -= lease.job.payload.digest.size
+                new.append(lease)
             add_lease(reply, lease)
         # BuildGrid's bots learn each action's digest from here. Ours read the lease's requirements.
-        if not bot.offer.holds_while_busy and (new := [one for one in leases if one.state == LeaseState.PENDING]):
+        if new and not bot.offer.holds_while_busy:
             call.set_trailers(
                 ("executeoperationmetadata-bin", stage_metadata(re_pb.ExecutionStage.EXECUTING, one.job.payload.digest))
                 for one in new[:TRAILERS_MAX]

@@ -1,7 +1,7 @@
 """REAPI's Execution service."""
 
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 
 from google.longrunning import operations_proto_pb2 as operations_pb
@@ -22,6 +22,8 @@ from .operation_views import find_operation, follow
 from .rpc import Call
 
 INLINE_FILES_MAX = 1000
+# Of their paths together, which are stored with each change to the job.
+INLINE_PATH_CHARS_MAX = 100_000
 
 _random = random.Random()
 
@@ -38,7 +40,7 @@ class ExecutionService:
             caller.inline = re_pb.ExecuteRequest(
                 inline_stdout=request.inline_stdout,
                 inline_stderr=request.inline_stderr,
-                inline_output_files=request.inline_output_files[:INLINE_FILES_MAX],
+                inline_output_files=_first_paths(request.inline_output_files),
             ).SerializeToString()
         job = await self._start(request, call, caller)
         async with aclosing(follow(self._engine, job, caller)) as operations:
@@ -58,7 +60,7 @@ class ExecutionService:
         check_instance_name(instance)
         call.check_instance(instance)
         digest = Digest.from_proto(request.action_digest, digest_function(request.digest_function))
-        origin = _origin(request, call)
+        origin = _origin(request, digest, call)
         arrival = await self._prepare(origin, digest, look_up=not request.skip_cache_lookup)
         job = None
         try:
@@ -92,10 +94,18 @@ class ExecutionService:
             return Arrival(origin, needs, outcome=lacking(error))
 
 
-def _origin(request: re_pb.ExecuteRequest, call: Call) -> records_pb2.JobOrigin:
+def _first_paths(paths: Sequence[str]) -> Iterator[str]:
+    room = INLINE_PATH_CHARS_MAX
+    for path in paths[:INLINE_FILES_MAX]:
+        if len(path) <= room:
+            room -= len(path)
+            yield path
+
+
+def _origin(request: re_pb.ExecuteRequest, digest: Digest, call: Call) -> records_pb2.JobOrigin:
     origin = records_pb2.JobOrigin(instance_name=request.instance_name, user=call.user)
     spec = origin.spec
-    spec.action_digest.CopyFrom(request.action_digest)
+    spec.action_digest.hash, spec.action_digest.size_bytes = digest.hash, digest.size
     spec.digest_function, spec.priority = request.digest_function, request.execution_policy.priority
     if not (header := call.header(dialect.REQUEST_METADATA_HEADER)):
         return origin

@@ -1,9 +1,10 @@
 """Journal entries: made from the core's effects, folded into the tables, and read back after a restart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from ...common.limits import MIB
 from ...protos import records_pb2
 from ..core.effects import Effects
 from ..core.model import Job, State
@@ -15,6 +16,8 @@ from .labels import label, origin_labels, progress_labels
 
 Entry = records_pb2.JournalEntry
 _Fact = Entry.Fact
+# Past this, another entry begins: a value in either database is limited to 1 GB, and a message to 2.
+ENTRY_BYTES = 4 * MIB
 
 
 def cache_key(action_key: str) -> bytes:
@@ -25,19 +28,30 @@ def fills_cache(job: Job) -> bool:
     return job.state == State.COMPLETED and job.payload.cacheable and bool(job.attempts)
 
 
-def encode(effects: Effects) -> Entry:
-    """The state of everything that `effects` names, as it is now."""
-    entry = Entry()
+def encode(effects: Effects) -> Iterator[Entry]:
+    """The state of everything that `effects` names, as it is now. Nearly always one entry."""
+    entry, size = Entry(), 0
     for job in effects.jobs.values():
+        if size > ENTRY_BYTES:
+            yield entry
+            entry, size = Entry(), 0
         work: records.Work = job.payload
-        row = entry.jobs.add(id=job.id, progress=records.progress_of(job).SerializeToString())
+        progress = records.progress_of(job).SerializeToString()
+        row = entry.jobs.add(id=job.id, progress=progress)
+        size += len(progress)
         if job.outcome and job.outcome.result is not None:
-            row.result = job.outcome.result.SerializeToString()
+            row.result = result = job.outcome.result.SerializeToString()
+            size += len(result)
             if fills_cache(job):
                 row.cache_key = cache_key(records.action_key(job.demand.instance, work.digest))
         if not work.is_stored:
             row.origin, work.is_stored = work.origin, True
+            size += len(work.origin)
     for bot_id, bot in effects.bots.items():
+        if size > ENTRY_BYTES:
+            yield entry
+            entry, size = Entry(), 0
+        size += len(bot.offer.source) if bot else 0
         entry.facts.add(kind=_Fact.BOT, key=bot_id, value=records.encode_bot(bot) if bot else None)
     for bot_id, holds in effects.holds.items():
         entry.facts.add(kind=_Fact.HOLDS, key=bot_id, value=records.encode_holds(holds) if holds else None)
@@ -45,12 +59,21 @@ def encode(effects: Effects) -> Entry:
         entry.facts.add(kind=_Fact.BATCH_FAILURES, key=str(batch_id), value=b"%d" % batch.failures if batch else None)
     for event in effects.events:
         entry.events.add(bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail)
-    return entry
+    yield entry
 
 
 def fold(session: Session, entries: Sequence[bytes], last_number: int) -> None:
     """Brings the tables up to date with the journal's entries, in order, and drops those entries."""
-    merged = Entry.FromString(b"".join(entries))  # Joining messages joins their lists.
+    start = size = 0
+    for end, entry in enumerate(entries, 1):
+        size += len(entry)
+        if size > ENTRY_BYTES or end == len(entries):
+            _fold_entry(session, Entry.FromString(b"".join(entries[start:end])))  # Joining messages joins their lists.
+            start, size = end, 0
+    session.execute("DELETE FROM journal WHERE number <= ?", [last_number])
+
+
+def _fold_entry(session: Session, merged: Entry) -> None:
     _fold_jobs(session, merged.jobs)
     facts = {(fact.kind, fact.key.encode()): fact.value if fact.HasField("value") else None for fact in merged.facts}
     if merged.jobs:
@@ -62,7 +85,6 @@ def fold(session: Session, entries: Sequence[bytes], last_number: int) -> None:
         session.execute("DELETE FROM facts WHERE kind = ? AND key = ?", key)
     events = [(label("bot", event.bot), event.at, event.SerializeToString()) for event in merged.events]
     insert(session, "bot_events (bot, at, event)", events)
-    session.execute("DELETE FROM journal WHERE number <= ?", [last_number])
 
 
 def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
@@ -93,6 +115,12 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
 def store_results(session: Session, rows: Sequence[tuple[bytes, float, Any]]) -> None:
     newer = "ON CONFLICT (key) DO UPDATE SET used_at = excluded.used_at, result = excluded.result"
     insert(session, "action_cache", rows, newer)
+
+
+def append_all(first_number: int, entries: Sequence[bytes], session: Session) -> None:
+    """For a commit of several entries. Safe to repeat."""
+    for row in enumerate(entries, first_number):
+        insert(session, "journal", [row], "ON CONFLICT (number) DO UPDATE SET entry = excluded.entry")
 
 
 def _last_job_id(session: Session) -> int:

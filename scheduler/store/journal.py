@@ -10,6 +10,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from ...common.errors import Exhausted, MatchyardError, Unavailable
@@ -119,17 +120,24 @@ class Journal:
         self._fail(Deposed("this server has stopped scheduling: try again"))
 
     async def _commit(self, changes: Effects) -> None:
-        entry = entries.encode(changes)
-        data = entry.SerializeToString()
+        encoded: list[bytes] = []
+        cached: dict[bytes, bytes] = {}
+        for entry in entries.encode(changes):
+            encoded.append(entry.SerializeToString())
+            cached |= {row.cache_key: row.result for row in entry.jobs if row.cache_key}
         self._changes, self._is_committing = None, True
         self._for_current, self._for_next = self._for_next, self._for_current
-        self._number += 1
-        await self._insist(lambda: self._database.append(self._number, data))
+        first = self._number + 1
+        self._number += len(encoded)
+        if len(encoded) == 1:
+            await self._insist(lambda: self._database.append(first, encoded[0]))
+        else:
+            await self._insist(lambda: self._database.write(partial(entries.append_all, first, encoded)))
         self._is_committing = False
-        self._results.note_journalled({row.cache_key: row.result for row in entry.jobs if row.cache_key})
+        self._results.note_journalled(cached)
         if not self._unfolded:
             asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
-        self._unfolded.append(data)
+        self._unfolded += encoded
         self._for_current.wake()
 
     def _call_for_fold(self) -> None:

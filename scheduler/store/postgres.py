@@ -49,7 +49,10 @@ def writer_name(fence: int) -> str:
 class _Connection:
     """Connects when first used, and again after a failure."""
 
-    def __init__(self, url: str, name: str) -> None:
+    def __init__(self, url: str, fence: int | None = None) -> None:
+        name = "matchyard" if fence is None else writer_name(fence)
+        # A scheduler may think for long within a large write. If it has frozen, its successor ends the connection.
+        self._idle_seconds = 5 if fence is None else 120
         self._options = _DEFAULTS | conninfo_to_dict(url) | {"application_name": name}
         self._db: psycopg.Connection[Any] | None = None
         self._statements = 0
@@ -80,7 +83,8 @@ class _Connection:
     def _connect(self) -> psycopg.Connection[Any]:
         db = psycopg.connect(autocommit=True, **self._options)  # type: ignore[arg-type]
         # The first frees the locks of a frozen replica. The others keep plans on the indexes that we chose.
-        db.execute("SET idle_in_transaction_session_timeout = '5s'; SET jit = off; SET enable_seqscan = off")
+        idle = f"SET idle_in_transaction_session_timeout = '{self._idle_seconds}s'"
+        db.execute(f"{idle}; SET jit = off; SET enable_seqscan = off")
         return db
 
     def close(self) -> None:
@@ -118,8 +122,8 @@ class Postgres:
 
     def __init__(self, url: str, fence: int | None = None, readers: int = READERS) -> None:
         self._url, self._fence = url, fence
-        self._writer = Threads("store-writer", [_Connection(url, "matchyard" if fence is None else writer_name(fence))])
-        self._readers = Threads("store-reader", [_Connection(url, "matchyard") for _ in range(readers)])
+        self._writer = Threads("store-writer", [_Connection(url, fence)])
+        self._readers = Threads("store-reader", [_Connection(url) for _ in range(readers)])
 
     @classmethod
     async def open(cls, url: str) -> "Postgres":

@@ -46,7 +46,8 @@ class SimulatedServer:
         effects = self.core.settle(self.now)
         self.woken |= {bot_id: None for bot_id in effects.woken if bot_id in self.polls}
         ended = [job for job in effects.jobs.values() if job.outcome]
-        self._uncommitted.append((entries.encode(effects).SerializeToString(), ended))
+        [entry] = entries.encode(effects)
+        self._uncommitted.append((entry.SerializeToString(), ended))
         self._on_settled()
 
     def commit(self):
