@@ -13,7 +13,7 @@ from ..common.limits import NAME_CHARS_MAX, SLOTS_MAX
 from ..common.paths import user_data_dir
 from ..common.text import checked_text, clip
 from ..common.units import parse_duration
-from .flags import FOLDER, NEW_FOLDER, together
+from .flags import NEW_FOLDER, together
 from .options import (
     DURATION,
     SIZE,
@@ -61,6 +61,7 @@ def _parse_secret_name(text: str) -> str:
 
 
 PERIOD = Parsed("duration", _parse_period)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 def _timing(flag: str, default: str, help_text: str, kind: Parsed = PERIOD) -> Any:
