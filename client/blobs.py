@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from ..common.errors import (
+    Aborted,
     BadRequest,
     Code,
     Damaged,
@@ -200,7 +201,7 @@ class Blobs:
         while True:
             try:
                 return self._write_from(offset, name, digest, source)
-            except BadRequest:
+            except (BadRequest, Aborted):
                 _check_unchanged(digest, source)
                 if not offset or not next(pauses, False):
                     raise

@@ -33,6 +33,7 @@ class FaultyStore:
         self.breaks = []
         self.unimplemented = set()
         self.forgets_partial_uploads = False
+        self.wrong_offset_code = "INVALID_ARGUMENT"
         self._partial = {}
         self._server = grpc.server(ThreadPoolExecutor(8), [self._handlers(service) for service in SERVICES])
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
@@ -104,7 +105,7 @@ class FaultyStore:
             name = name or request.resource_name
             data = self._partial.setdefault(name, bytearray())
             if request.write_offset not in (0, len(data)):
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "wrong offset")
+                context.abort(grpc.StatusCode[self.wrong_offset_code], "wrong offset")
             data[request.write_offset :] = request.data
             if request.finish_write and self.put(bytes(data)) == parse_write_name(name).digest:
                 return bs_pb.WriteResponse(committed_size=len(data))

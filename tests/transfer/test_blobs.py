@@ -72,7 +72,14 @@ def test_broken_streams_resume_where_they_stopped(blobs, store):
     assert store.streamed_bytes == 2 * LARGE
 
 
-@pytest.mark.parametrize("fault", [{"unimplemented": {"QueryWriteStatus"}}, {"forgets_partial_uploads": True}])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"unimplemented": {"QueryWriteStatus"}},
+        {"forgets_partial_uploads": True},
+        {"forgets_partial_uploads": True, "wrong_offset_code": "ABORTED"},
+    ],
+)
 def test_an_upload_that_cannot_resume_starts_again(blobs, store, fault):
     vars(store).update(fault, breaks=[2])
     content = made(LARGE)
