@@ -91,9 +91,22 @@ class Evictor:
     def _filled(self) -> int:
         return self._store.size + self._store.blobs * OVERHEAD_BYTES
 
+    async def _is_hopeless(self, wanted: int) -> bool:
+        """Keeps a large write from emptying the store only to be refused. A claim alone may be on an absent blob."""
+        room = self.max_bytes - wanted
+        if room >= min(self.max_bytes * _LOW_WATER, self._claims.claimed_bytes()):
+            return False
+        last = None
+        while room >= 0 and (page := await self._store.oldest(last)):
+            room -= sum(entry.digest.size + OVERHEAD_BYTES for entry in page if entry.digest in self._claims)
+            last = page[-1]
+        return room < 0
+
     async def _evict(self, wanted: int) -> bool:
         """Whether `wanted` more bytes fit beside what is claimed. What is only in use just now can go later."""
         store, claims = self._store, self._claims
+        if await self._is_hopeless(wanted):
+            return False
         target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self._arriving)
         kept_excess = await store.kept_bytes() - max(0, self.max_bytes - claims.claimed_bytes() - wanted) // 2
         claimed, last, staying = set(), None, 0

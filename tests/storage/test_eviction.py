@@ -88,6 +88,15 @@ async def test_work_and_writes_are_refused_while_pins_fill_the_store(cas):
     await cas.put(noise(2 * MIB))
 
 
+async def test_a_write_that_cannot_fit_evicts_nothing(cas):
+    await cas.put(noise(2 * MIB))
+    await cas.content.pin_inputs(await action_with(cas, noise(2 * MIB)))
+    bystander, output = await cas.put(noise(MIB)), await finish_job(cas, noise(200 * KIB))
+    with refused("RESOURCE_EXHAUSTED", "--max-storage"):
+        await cas.put(noise(3 * MIB))
+    assert await cas.missing(bystander, output) == []
+
+
 async def test_outputs_outlast_churn_for_their_time(cas, monkeypatch):
     kept = await finish_job(cas, noise(MIB))
     monkeypatch.setattr(content_module, "OUTPUTS_KEPT_SECONDS", 0.001)
