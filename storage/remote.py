@@ -269,7 +269,7 @@ async def _open_ledger(folder: Path, url: str | None, fsync: bool) -> Ledger:
     try:
         from .ledger_postgres import PostgresLedger
     except ImportError:
-        raise SetupError("PostgreSQL needs an extra package: pip install 'matchyard[postgres]'") from None
+        raise SetupError("PostgreSQL needs an extra: run pip install '.[postgres]' in Matchyard's source") from None
     return await PostgresLedger.open(url)
 
 
@@ -280,7 +280,7 @@ async def open_remote(
     try:
         from .bucket import Bucket
     except ImportError:
-        raise SetupError("blobs in S3 need an extra package: pip install 'matchyard[s3]'") from None
+        raise SetupError("blobs in S3 need an extra: run pip install '.[s3]' in Matchyard's source") from None
     bucket = await asyncio.to_thread(Bucket, url)
     cache_bytes = max(MIB, min(max_bytes, CACHE_BYTES_MAX))
     async with (
