@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,6 +29,7 @@ _ANDROID_PROPERTIES = {
 }
 _GETPROP_LINE = re.compile(r"^\[([^\]]+)\]: \[(.*)\]\s*$", re.MULTILINE)
 _NVIDIA_QUERY = "--query-gpu=uuid,index,pci.bus_id,memory.total,driver_version,compute_cap,name"
+_NO_REASON = (False, "false", "0", "")
 _JSON_FORM = '[{"handle": "NAME", "properties": {"KEY": "VALUE"}}]'
 
 
@@ -58,10 +60,19 @@ def probe_for(command: str, timeout: float) -> Callable[[], Found]:
     return lambda: parse_devices(run_hook(command, timeout))
 
 
+def _object(members: list[tuple[str, object]]) -> dict[str, object]:
+    if len(named := dict(members)) < len(members):
+        ((key, _),) = Counter(key for key, _ in members).most_common(1)
+        raise BadRequest(f"an object has '{clip(key)}' twice: give several values as a list")
+    return named
+
+
 def parse_devices(text: str) -> Found:
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise BadRequest("its output is not UTF-8")
     try:
         # Numbers stay as they were written: version 15.10 is not 15.1.
-        listed = json.loads(text.removeprefix("\ufeff"), parse_float=str, parse_int=str)
+        listed = json.loads(text.removeprefix("\ufeff"), parse_float=str, parse_int=str, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"its output is not JSON ({clip(str(error))}); print {_JSON_FORM}") from None
     if not isinstance(listed, list):
@@ -77,7 +88,7 @@ def parse_devices(text: str) -> Found:
             for value in values if isinstance(values, list) else [values]:
                 if isinstance(value, dict | list):
                     raise BadRequest(f"property '{clip(key)}' is not a string, a number or a list of them")
-                if value is not None and not (key == dialect.OUT_OF_SERVICE and value is False):
+                if value is not None and not (key == dialect.OUT_OF_SERVICE and value in _NO_REASON):
                     pairs.append((key, value if isinstance(value, str) else json.dumps(value)))
         add_device(found, handle, pairs)
     return found

@@ -9,7 +9,7 @@ import pytest
 
 from matchyard.client import Command
 from matchyard.common.errors import BadRequest
-from matchyard.worker.probes import parse_devices
+from matchyard.worker.probes import parse_devices, probe_for
 from tests.harness import lacking, wait_until
 from tests.worker.rig import need_bwrap, sleepers, unique_sleep
 
@@ -175,6 +175,16 @@ def test_a_probes_values_are_kept_as_written():
     assert parse_devices(text) == {"7": [("ios", "15.10"), ("tags", "a"), ("tags", "true")]}
 
 
+@pytest.mark.parametrize("value", ['""', '"false"', "0", "null", "[]"])
+def test_a_device_with_no_reason_to_be_out_of_service_is_not(value):
+    assert parse_devices(f'[{{"handle": "a", "properties": {{"out-of-service": {value}}}}}]') == {"a": []}
+
+
+def test_a_probe_that_prints_another_encoding_is_refused():
+    with pytest.raises(BadRequest, match="UTF-8"):
+        probe_for(r"""printf '[{"handle": "Jos\351"}]'""", 20)()
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -187,6 +197,7 @@ def test_a_probes_values_are_kept_as_written():
         '[{"handle": "a"}, {"handle": "a"}]',
         '[{"handle": "a", "properties": {"k": {}}}]',
         '[{"handle": "a", "properties": {"": "v"}}]',
+        '[{"handle": "a", "properties": {"k": 1, "k": 2}}]',
         '[{"handle": "\\ud800"}]',
     ],
     ids=lambda text: text[:50],
