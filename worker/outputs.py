@@ -24,6 +24,8 @@ HELD_FILE_BYTES_MAX = 64 * KIB
 HELD_BYTES_MAX = 8 * MIB
 
 ANY, FILE, FOLDER = "output", "output file", "output directory"
+# In both of the old fields, which is how a client that uses them says that it does not know the kind.
+EITHER = "output file or directory"
 
 
 class Output(NamedTuple):
@@ -36,9 +38,9 @@ def declared_outputs(command: re_pb.Command, working_directory: Parts) -> list[O
     for name in command.output_node_properties:
         if name not in NODE_PROPERTIES:
             raise BadRequest(f"the output node property '{clip(name)}' is not supported: use mtime or unix_mode")
-    kinds = dict.fromkeys(command.output_paths, ANY) or (
-        dict.fromkeys(command.output_files, FILE) | dict.fromkeys(command.output_directories, FOLDER)
-    )
+    if not (kinds := dict.fromkeys(command.output_paths, ANY)):
+        kinds = dict.fromkeys(command.output_files, FILE)
+        kinds |= {path: EITHER if path in kinds else FOLDER for path in command.output_directories}
     return [Output(path, normalize(working_directory, path, kind), kind) for path, kind in kinds.items()]
 
 
@@ -116,7 +118,7 @@ class Collector:
         is_folder = output.kind == FOLDER if mode is None else stat.S_ISDIR(mode)
         if output.kind == ANY:
             result.output_symlinks.append(link)
-        elif mode is not None and is_folder != (output.kind == FOLDER):
+        elif mode is not None and output.kind != EITHER and is_folder != (output.kind == FOLDER):
             raise _wrong_kind(output, mode, "a symlink to ")
         if output.kind != ANY or mode is not None:
             (result.output_directory_symlinks if is_folder else result.output_file_symlinks).append(link)

@@ -123,6 +123,17 @@ def test_the_old_output_fields(each_bot):
     assert not result.output_symlinks
 
 
+def test_a_path_in_both_old_fields_may_be_of_either_kind(each_bot):
+    paths = ["d", "dangling", "f", "ld", "lf"]
+    script = "mkdir d; echo 1 > f; ln -s f lf; ln -s d ld; ln -s nowhere dangling"
+    done = each_bot.run(script, output_files=paths, output_directories=paths).ok()
+    assert done.files == {"f": b"1\n"}
+    assert [entry.path for entry in done.result.output_directories] == ["d"]
+    assert [link.path for link in done.result.output_file_symlinks] == ["dangling", "lf"]
+    assert [link.path for link in done.result.output_directory_symlinks] == ["ld"]
+    assert not done.result.output_symlinks
+
+
 @pytest.mark.parametrize(
     ("script", "fields", "code", "words"),
     [
