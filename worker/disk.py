@@ -4,10 +4,12 @@ import contextlib
 import errno
 import fcntl
 import logging
+import mmap
 import os
 import queue
 import stat
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -25,6 +27,7 @@ _PATH_BYTES_MAX = 700
 _BLOCK_BYTES = 4096
 _RUBBISH_WAITING_MAX = 4
 _CLOSE_SECONDS_MAX = 5.0
+_CLOCK_TICK_SECONDS_MAX = 0.02
 
 # Any write, chmod, link or rename moves a file's ctime, and no program can set it back.
 Stamp = tuple[int, int, int]
@@ -32,6 +35,21 @@ Stamp = tuple[int, int, int]
 
 def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_ctime_ns, status.st_ino, status.st_size
+
+
+def stamps_show_every_write(path: bytes) -> bool:
+    """Tries it on a new file at `path`. Some file systems, such as tmpfs, miss a write through a memory mapping."""
+    try:
+        write_file(path, b"0")
+        before = stamp_of(os.lstat(path))
+        time.sleep(_CLOCK_TICK_SECONDS_MAX)
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
+            pages[0] += 1
+        return stamp_of(os.lstat(path)) != before
+    except OSError:
+        return False
+    finally:
+        remove(path)
 
 
 def footprint(size: int) -> int:

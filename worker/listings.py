@@ -73,7 +73,8 @@ def _parse(data: bytes, path: str, function: Function) -> Listing:
 
 
 def _join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
+    """Only for messages, which show no more than this."""
+    return (f"{folder}/{name}" if folder else name)[:100]
 
 
 def _too_deep() -> BadRequest:

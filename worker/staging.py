@@ -89,7 +89,10 @@ class Tree:
         self.inputs = inputs
 
     def sweep(self) -> None:
-        """Removes what the action added."""
+        """Removes what the action added, also beside the root, where one with no sandbox can write."""
+        for name in os.listdir(self.home):
+            if (path := self.home + b"/" + name) != self.root:
+                _remove(path)
         if _traits(self.root) != self._clean_traits:
             self._replace_root()
         pending = [(self.root, self._top)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..client.blobs import Blobs
 from .cache import Cache
-from .disk import WorkDir, remove
+from .disk import WorkDir, remove, stamps_show_every_write
 from .listings import Inputs
 from .spares import Spares
 from .staging import Tree
@@ -30,6 +30,9 @@ class Trees:
         self._cache = cache
         self._spares = Spares(work_dir, cache)
         self._idle_max = 2 * slots
+        self._keeps_trees = stamps_show_every_write(work_dir.new_path())
+        if not self._keeps_trees:
+            log.info("inputs are copied afresh for each job: file times in %s miss some writes", work_dir.path)
         self._lock = threading.Lock()
         # The most recently used comes last.
         self._idle: dict[Tree, Inputs] = {}
@@ -55,7 +58,7 @@ class Trees:
     def put_back(self, tree: Tree) -> None:
         """Never raises."""
         assert tree.inputs is not None
-        if not (tree.is_reusable and _swept(tree) and self._make_room(tree.inputs.disk_bytes)):
+        if not (self._keeps_trees and tree.is_reusable and _swept(tree) and self._make_room(tree.inputs.disk_bytes)):
             self._discard(tree, tree.inputs)
             return
         with self._lock:

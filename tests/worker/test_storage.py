@@ -2,20 +2,21 @@
 
 import os
 import random
+import sys
 
 import psutil
 import pytest
 
 from matchyard.client.blobs import Blobs
-from matchyard.common.errors import BadRequest, SetupError
+from matchyard.common.errors import BadRequest, Code, SetupError
 from matchyard.common.limits import MIB, TREE_DEPTH_MAX
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import EMPTY, SHA256, Digest, MissingBlobs
 from matchyard.worker.cache import Cache
 from matchyard.worker.disk import WorkDir
 from matchyard.worker.listings import Listings
-from tests.harness import wait_until
-from tests.worker.rig import Link, Program
+from tests.harness import lacking, wait_until
+from tests.worker.rig import Link, Program, sleepers, unique_sleep
 
 
 def files_in(folder):
@@ -53,12 +54,29 @@ def test_many_slots_share_programs_through_a_cache_that_churns(yard):
 
 
 def test_an_untouched_input_is_not_copied_again(yard):
-    yard.start_bot()
+    if "copied afresh" in yard.start_bot().log:
+        lacking("the temporary folder is on a file system, such as tmpfs, on which a bot keeps no trees")
     tool = random.Random(2).randbytes(2 * MIB)
     first = yard.run("ls -i tool", {"tool": tool, "source": "1"}).ok().stdout
     # Were it copied, the new files would take the number that it had freed.
     yard.run("touch 1 2 3", {"other": "2"}).ok()
     assert yard.run("cd bin; ls -i tool", {"bin": {"a": "3", "tool": tool}}).ok().stdout == first
+
+
+@pytest.mark.parametrize("disk_bytes", [None, 64 * MIB], ids=["disk", "tmpfs"])
+def test_a_write_through_a_memory_mapping_reaches_no_later_action(yard, disk_bytes):
+    """On tmpfs, writing to a page that was read first changes none of the file's times."""
+    yard.start_bot("--sandbox", "none", disk_bytes=disk_bytes)
+    inputs = {"in": "a" * 2 * MIB}
+    harm = "import mmap; file = open('in', 'r+b'); pages = mmap.mmap(file.fileno(), 0); pages[0] += 1"
+    assert yard.run([sys.executable, "-c", harm + "; print(pages[:2].decode())"], inputs).ok().stdout == "ba\n"
+    assert yard.run("head -c 2 in", inputs).ok().stdout == "aa"
+
+
+def test_what_an_action_leaves_above_its_root_reaches_no_later_action(yard):
+    yard.start_bot("--sandbox", "none")
+    yard.run("mkdir ../node_modules", {"in": "a"}).ok()
+    assert yard.run("ls ..", {"in": "a"}).ok().stdout == "root\n"
 
 
 def test_the_work_folder_stays_within_its_bound(yard):
@@ -79,7 +97,7 @@ def test_damage_to_the_work_folder_reaches_no_action(yard, while_stopped):
     if while_stopped:
         bot.kill()
     damaged = [path for path in files_in(bot.work_dir) if path.read_bytes().startswith(b"good")]
-    assert len(damaged) >= 4
+    assert len(damaged) >= (2 if "copied afresh" in bot.log else 4)
     for path in damaged:
         times = path.stat()
         with path.open("r+b") as file:
@@ -116,6 +134,42 @@ def test_large_blobs_stream(yard):
         with open(status) as lines:
             peak = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
     assert peak < size
+
+
+def test_an_action_with_80000_inputs(yard):
+    """One blob is at more paths than ext4 allows links to a file, and its Directory is over gRPC's usual 4 MiB."""
+    yard.start_bot()
+    distinct = {f"d{folder}": {f"f{n}": f"{folder * 100 + n}\n" for n in range(100)} for folder in range(140)}
+    inputs = distinct | {"same": {f"f{n}": "" if n % 100 else "1\n" for n in range(66_000)}}
+    script = "find . -type f | wc -l; find . -type f -size +0 -exec cat {} + | awk '{ sum += $1 } END { print sum }'"
+    assert yard.run(script, inputs).ok().stdout.split() == ["80000", str(sum(range(14_000)) + 660)]
+
+
+@pytest.mark.parametrize("harm", ["deleted", "damaged"])
+def test_an_input_that_is_lost_while_its_job_is_queued_is_asked_for_again(yard, harm):
+    yard.start_bot("--slots", "1")
+    seconds, data = unique_sleep(), harm * 100_000
+    blocker = yard.start(f"sleep {seconds}; true")
+    (sleeper,) = wait_until(lambda: sleepers(seconds))
+    queued, digest = yard.start("wc -c < in", {"in": data}), Digest.of(data.encode())
+    (stored,) = yard.farm.folder.rglob(f"files/*/sha256-{digest.hash}-*")
+    if harm == "deleted":
+        stored.unlink()
+    else:
+        stored.write_text(data.upper())
+    sleeper.kill()
+    blocker().ok()
+    status = queued().status
+    assert (status.code, status.details) == (Code.FAILED_PRECONDITION, MissingBlobs([digest]).to_status().details)
+    assert Blobs(yard.client.connection).find_missing([digest]) == {digest}
+    assert yard.run("wc -c < in", {"in": data}).ok().stdout.strip() == str(digest.size)
+
+
+def test_names_are_utf8_whatever_the_bots_locale(yard):
+    yard.start_bot(env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    data = "部署" * 100_000
+    done = yard.run("cp 部署.txt 出/😀", {"源": {"部署.txt": data}}, working_directory="源", output_paths=["出/😀"])
+    assert done.ok().files == {"出/😀": data.encode()}
 
 
 def test_the_cache_evicts_what_was_least_recently_used(tmp_path):
