@@ -1,5 +1,6 @@
 """Local files and folders as blobs and Directory messages, and back again."""
 
+import errno
 import os
 import shutil
 import stat
@@ -88,6 +89,8 @@ def upload_directory(blobs: Blobs, path: Path) -> Digest:
 def download_file(blobs: Blobs, digest: Digest, target: Path) -> None:
     """A file that is already at `target` is replaced only once the whole blob is here."""
     with local_errors("write", target):
+        if target.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         if target.exists() and not target.is_file():
             # A pipe or a device, such as /dev/stdout, has to be written to and not replaced.
             blobs.download({digest: target})
