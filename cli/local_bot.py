@@ -74,8 +74,13 @@ def _welcome(address: str, web_url: str, settings: Settings) -> str:
     rows = {
         "Make a token": create,
         "Dashboard": web_url,
-        "Run a command": f"matchyard{remote} execute command . -- uname -a",
+        "Run a command": f"matchyard{remote} execute command -- uname -a",
         "Build": f"bazel build --remote_executor={executor} //...",
     }
+    if settings.tls_cert:
+        rows["TLS"] = "use a name that the certificate holds; unless its authority is public, add"
+        rows["TLS"] += " --server-cert FILE (Bazel: --tls_certificate)"
+    if settings.tls_client_ca:
+        rows["Certificate"] = "add --client-cert and --client-key (Bazel: --tls_client_certificate, --tls_client_key)"
     lines = [f"  {label + ':':15}{text}" for label, text in rows.items() if text]
     return "\n".join(["Matchyard is up. Ctrl-C stops it.", *lines])

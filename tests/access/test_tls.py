@@ -92,6 +92,7 @@ def test_up_with_mutual_tls_and_tokens(farm, authority):
     farm.processes.append(up := Process(arguments, farm.folder / "up.log", farm.env).start())
     wait_for_log(up, "registered")
     assert f"--remote grpcs://{address} --auth-token token" in up.log
+    assert "--server-cert" in up.log and "--client-cert" in up.log
     assert farm.cli("--remote", address, *authority.client_flags("ann"), *ECHO).stdout == "hello\n"
     assert farm.json("token", "list", "--data-dir", farm.folder / "server") == []
     assert up.stop() == 0
