@@ -65,8 +65,6 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     _check_exposure(settings, [address, *filter(None, [http])])
     if config.trust and not settings.auth:
         raise SetupError(f"{settings.config} says whom to let in, but everyone would be: pass --auth")
-    if settings.store and not settings.blobs:
-        log.warning("without --blobs each replica has blobs of its own, so run only one")
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
         # Bound first, so that callers wait for a server that is starting, and are not refused.

@@ -16,6 +16,7 @@ class Card(NamedTuple):
     address: str
     certificate: bytes
     secret: str
+    blobs: str  # Where it keeps them.
 
 
 class Seat(NamedTuple):
@@ -26,13 +27,13 @@ class Seat(NamedTuple):
 
 class Election:
     def __init__(self, database: Postgres, card: Card) -> None:
-        self._database, self._card = database, card
+        self._database, self.card = database, card
 
     async def _execute(self, sql: str, *parameters: object) -> list[tuple[int, ...]]:
         return await self._database.read(lambda session: session.execute(sql, parameters))
 
     async def look(self) -> Seat:
-        sql = "SELECT fence, expires_at < clock_timestamp(), address, certificate, secret FROM leadership"
+        sql = "SELECT fence, expires_at < clock_timestamp(), address, certificate, secret, blobs FROM leadership"
         [(fence, is_free, *card)] = await self._database.read(lambda session: session.execute(sql))
         return Seat(fence, is_free, Card(*card))
 
@@ -46,9 +47,10 @@ class Election:
         )
         sql = (
             "UPDATE leadership SET fence = fence + 1, expires_at = clock_timestamp() + make_interval(secs => ?), "
-            "address = ?, certificate = ?, secret = ? WHERE fence = ? AND expires_at < clock_timestamp() RETURNING 1"
+            "address = ?, certificate = ?, secret = ?, blobs = ? "
+            "WHERE fence = ? AND expires_at < clock_timestamp() RETURNING 1"
         )
-        return bool(await self._execute(sql, seconds, *self._card, free.fence))
+        return bool(await self._execute(sql, seconds, *self.card, free.fence))
 
     async def renew(self, fence: int, seconds: float) -> bool:
         """Succeeds, however late, unless another has claimed the seat."""

@@ -1,16 +1,18 @@
 """Moving an embedded installation to PostgreSQL and S3. The source keeps all that it had."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from ...common.errors import SetupError
+from ...common.text import clip
 from ...common.units import SIZE_MAX
 from ..content import Copied, copy_blobs, open_content
 from ..data_dir import locked
-from ..store import entries, sqlite
+from ..store import entries, sqlite, tokens
 from ..store.database import Database, Session, insert
 from ..store.opening import open_database
 
@@ -37,7 +39,7 @@ class Migrated(NamedTuple):
     damaged_blobs: int  # Left behind.
 
 
-def _begin(session: Session) -> None:
+def _begin(token_names: Collection[str], session: Session) -> None:
     """Keeps servers from scheduling on the target, and clears what an earlier try left there."""
     [(address, is_free)] = session.execute("SELECT address, expires_at < clock_timestamp() FROM leadership FOR UPDATE")
     if address not in (MIGRATING, MIGRATED):
@@ -47,6 +49,11 @@ def _begin(session: Session) -> None:
             raise SetupError("that database already has jobs of its own: migrate to an empty one")
     session.execute("UPDATE leadership SET fence = fence + 1, address = ?, expires_at = 'infinity'", [MIGRATING])
     session.execute("TRUNCATE jobs, job_labels, facts, bot_events")
+    # One that was copied earlier may have been revoked since. Those made in the target stay.
+    session.execute("DELETE FROM tokens WHERE grant_json::json -> 'migrated' IS NOT NULL")
+    for (name,) in session.execute("SELECT name FROM tokens"):
+        if name in token_names:
+            raise SetupError(f"the data folder and that database both have a token named '{clip(name)}': revoke one")
 
 
 def _finish(session: Session) -> None:
@@ -61,6 +68,8 @@ def _page(table: str, after: Sequence[Any], session: Session) -> list[Any]:
 
 
 def _store(table: str, rows: Sequence[Any], session: Session) -> None:
+    if table == "tokens":
+        rows = [(*row[:2], json.dumps(json.loads(row[2]) | {"migrated": True}), row[3]) for row in rows]
     if table == "bot_events":  # The target numbers them itself.
         insert(session, "bot_events (bot, at, event)", [row[1:] for row in rows])
     else:
@@ -89,7 +98,8 @@ async def migrate(data_dir: Path, store: str, blobs: str, say: Callable[[str], N
     with locked(data_dir):
         async with open_database(data_dir) as source, open_database(data_dir, store) as target:
             await source.write(entries.recover)
-            await target.write(_begin)
+            token_names = {token.identity.name for token in await source.read(tokens.read_all)}
+            await target.write(partial(_begin, token_names))
             copied = await _copy_blobs(data_dir, store, blobs, say) if blobs else Copied()
             rows = {}
             for table in _TABLES:

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import socket
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from ...common.errors import Exhausted, Unavailable
+from ...common.errors import Exhausted, SetupError, Unavailable
 from ..addresses import Address, parse_listen
 from ..engine.parts import Parts
 from ..listening import listen
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 4.0
 RENEW_EVERY_SECONDS = 0.5
 LOOK_EVERY_SECONDS = 0.25
-# Restoring a queue keeps the event loop too busy to renew.
+# Part of restoring a queue keeps the event loop too busy to renew.
 RESTORE_SECONDS_PER_JOB = 100e-6
 # How long callers are held: through a takeover, and through a database's restart.
 TAKEOVER_PATIENCE_SECONDS = 15.0
@@ -89,6 +90,7 @@ class Replica:
         self._set_trouble("")
         if not seat.is_free:
             if seat.fence != self._followed:
+                self._check_blobs(seat.holder)
                 await self._follow(seat)
                 log.info("forwarding to the replica at %s", seat.holder.address)
             return
@@ -97,7 +99,18 @@ class Replica:
         if await self._election.claim(seat, seconds):
             await self._follow(None)
             self._followed = seat.fence + 1
-            await self._lead(seat.fence + 1)
+            await self._lead(seat.fence + 1, seconds)
+
+    def _check_blobs(self, holder: Card) -> None:
+        """Otherwise what is uploaded to one replica is missing at the other. Only a newcomer gives up."""
+        if holder.blobs != (own := self._election.card.blobs):
+            fault = (
+                f"the server that schedules on this database keeps its blobs in {holder.blobs}, and this one in {own}: "
+                "give every replica the same --blobs s3://…"
+            )
+            if not self._followed:
+                raise SetupError(fault)
+            log.error("%s", fault)
 
     async def _follow(self, seat: Seat | None) -> None:
         old, self._peer = self._peer, Peer(seat.holder) if seat else None
@@ -105,10 +118,15 @@ class Replica:
         if old:
             await old.close()
 
-    async def _lead(self, fence: int) -> None:
+    async def _lead(self, fence: int, seconds: float) -> None:
         database = self._database.another(fence)
         try:
-            async with open_term(self._parts, database) as term:
+            async with contextlib.AsyncExitStack() as stack:
+                keeping = asyncio.create_task(self._keep_seat(fence, seconds))
+                try:
+                    term = await stack.enter_async_context(open_term(self._parts, database))
+                finally:
+                    keeping.cancel()
                 term.engine.journal.trusted_until = self._trusted_until
                 self._here = Here(term)
                 self.has_looked.set()
@@ -123,6 +141,15 @@ class Replica:
             with contextlib.suppress(Unavailable, Exhausted, TimeoutError):
                 await asyncio.wait_for(self._election.resign(fence), 1)
             await database.close()
+
+    async def _keep_seat(self, fence: int, seconds: float) -> None:
+        """While restoring. If that outlasted the lease, replicas would take the seat from each other for ever."""
+        while True:
+            await asyncio.sleep(RENEW_EVERY_SECONDS)
+            with contextlib.suppress(Unavailable, Exhausted):
+                asked_at = time.monotonic()
+                if await self._election.renew(fence, seconds):
+                    self._trusted_until = asked_at + seconds
 
     async def _renew(self, fence: int, term: Term) -> bool:
         """False once deposed. While the database is away the term goes on, but can store and so promise nothing."""
@@ -157,7 +184,11 @@ async def open_replica(
     )
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, 0)
-        card = Card(str(await _advertised(settings.advertise, bound, database)), certificate, secrets.token_hex(32))
+        blobs = (
+            settings.blobs.rstrip("/") or f"a folder on {socket.gethostname()}, {str(settings.data_dir.resolve())!a}"
+        )
+        advertised = await _advertised(settings.advertise, bound, database)
+        card = Card(str(advertised), certificate, secrets.token_hex(32), blobs)
         # Its own connection, so that no query can make a renewal late.
         own = database.another(readers=1)
         stack.push_async_callback(own.close)
@@ -169,6 +200,8 @@ async def open_replica(
                 )
             await server.start()
             await replica.has_looked.wait()
+            if replica.task.done():
+                replica.task.result()
             yield replica
         finally:
             replica.task.cancel()

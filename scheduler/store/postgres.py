@@ -27,7 +27,7 @@ _TYPES = {
 # `fence` is unique so that changing it conflicts with the key lock that each write takes, and renewing does not.
 _LEADERSHIP = """CREATE TABLE leadership (
     fence BIGINT NOT NULL UNIQUE, expires_at TIMESTAMPTZ NOT NULL,
-    address TEXT NOT NULL, certificate BYTEA NOT NULL, secret TEXT NOT NULL
+    address TEXT NOT NULL, certificate BYTEA NOT NULL, secret TEXT NOT NULL, blobs TEXT NOT NULL
 )"""
 _HOLDS_FENCE = "FROM leadership WHERE fence = ? FOR KEY SHARE"
 _UPGRADE_LOCK = 0x6D61746368
@@ -109,7 +109,7 @@ def _upgrade(session: Session) -> None:
     if session.execute("SELECT to_regclass('store_format')") == [(None,)]:
         session.execute("CREATE TABLE store_format AS SELECT 0 AS version")
         session.execute(_LEADERSHIP)
-        session.execute("INSERT INTO leadership VALUES (0, '-infinity', '', '', '')")
+        session.execute("INSERT INTO leadership VALUES (0, '-infinity', '', '', '', '')")
     [(found,)] = session.execute("SELECT version FROM store_format")
     schema.check_version(found, "the PostgreSQL database")
     if found < schema.VERSION:

@@ -7,11 +7,13 @@ import signal
 import subprocess
 
 import grpc
+import psycopg
 import pytest
 
 from matchyard.protos import bots_pb2, jobs_pb2
 from matchyard.scheduler.store.journal import Deposed
 from matchyard.scheduler.store.postgres import Postgres
+from tests.access.secured import new_token
 from tests.harness import MATCHYARD, wait_until
 from tests.server.wire import Code, Wire, active, completed, refusal, response
 
@@ -120,6 +122,27 @@ def test_a_scheduler_that_stops_cleanly_hands_over(pair):
     assert response(stream).status.code == 0 and LEADS in follower.log
 
 
+def test_a_slow_restore_keeps_the_seat(farm, postgres, store):
+    def expiry():
+        return postgres.execute(store, "SELECT extract(epoch FROM expires_at) FROM leadership")[0][0]
+
+    new_token(farm, "ada", "client", store=store)  # Makes the tables.
+    with psycopg.connect(store) as blocker:
+        blocker.execute("LOCK TABLE facts")
+        server = farm.start_server("--store", store, wait=False)
+        claimed = wait_until(lambda: max(expiry(), 0), "the seat to be claimed")
+        wait_until(lambda: expiry() > claimed, "the seat to be renewed")
+        assert LEADS not in server.log
+    wait_until(lambda: LEADS in server.log, "the restore to end")
+
+
+def test_a_replica_with_other_blobs_is_refused_but_a_restart_is_not(farm, store):
+    first = farm.start_server("--store", store)
+    done = farm.cli("server", "--listen", "127.0.0.1:0", "--http", "off", "--store", store, check=False)
+    assert done.returncode == 1 and "the same --blobs" in done.stderr.splitlines()[-1]
+    first.restart()
+
+
 def test_the_replicas_port_refuses_others(pair, postgres, store):
     [(address, certificate)] = postgres.execute(store, "SELECT address, certificate FROM leadership")
     options = [("grpc.ssl_target_name_override", "replica.matchyard.invalid"), ("grpc.enable_http_proxy", 0)]
@@ -139,6 +162,18 @@ def test_mistakes_in_the_store_url_are_one_line_without_the_password(farm, postg
     for url, cause in urls.items():
         done = farm.cli("server", "--listen", "127.0.0.1:0", "--http", "off", "--store", url, check=False)
         assert done.returncode == 1 and cause in done.stderr.splitlines()[-1] and "hunter2" not in done.stderr
+
+
+def test_a_second_migration_drops_tokens_revoked_since_the_first(farm, store):
+    folder = farm.folder / "server"
+    new_token(farm, "gone", "client")
+    new_token(farm, "native", "client", store=store)
+    farm.cli("migrate", "--data-dir", folder, "--store", store)
+    farm.cli("token", "revoke", "gone", "--data-dir", folder)
+    farm.cli("migrate", "--data-dir", folder, "--store", store)
+    assert [token["name"] for token in farm.json("token", "list", "--store", store)] == ["native"]
+    new_token(farm, "native", "operator")
+    assert "token named 'native'" in farm.cli("migrate", "--data-dir", folder, "--store", store, check=False).stderr
 
 
 def test_migration_moves_everything_and_can_be_run_again(farm, flags, postgres, store):

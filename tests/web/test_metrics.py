@@ -79,10 +79,10 @@ def test_demand_that_was_not_looked_at_is_not_reported_as_none():
     assert demand.measure(queues("a", total=2), 1) == {("", "k=a"): 2, OTHER: 2}
 
 
-def test_any_replica_serves_the_pages_and_reports_an_outage(farm, postgres):
-    store = postgres.new_database()
-    farm.start_server("--store", store)
-    site = Site(farm.start_server("--store", store, name="second", http=True).http)
+def test_any_replica_serves_the_pages_and_reports_an_outage(farm, postgres, s3):
+    flags = ["--store", postgres.new_database(), "--blobs", s3.new_bucket()]
+    farm.start_server(*flags, env=s3.env)
+    site = Site(farm.start_server(*flags, env=s3.env, name="second", http=True).http)
     farm.start_bot("worker")
     with Client(farm.address) as api:
         job = api.jobs.wait(api.jobs.submit(Command(["expr", "40000", "+", "2"]), group="g")).id
