@@ -17,6 +17,8 @@ from .disk import footprint
 ENTRIES_REMEMBERED_MAX = 200_000
 # The Directory messages of one level are in memory together.
 LEVEL_BYTES_MAX = 512 * MIB
+# What a Timestamp may hold.
+MTIMES_NS = range(-62_135_596_800 * 10**9, 253_402_300_800 * 10**9)
 
 
 class File(NamedTuple):
@@ -55,6 +57,8 @@ def _file(node: re_pb.FileNode, function: Function) -> File:
             mode = properties.unix_mode.value & 0o777
         if properties.HasField("mtime"):
             mtime_ns = properties.mtime.seconds * 10**9 + properties.mtime.nanos
+            if mtime_ns not in MTIMES_NS:
+                raise BadRequest(f"input '{clip(node.name)}' has an mtime outside the years 1 to 9999")
     return File(digest, mode, mtime_ns)
 
 

@@ -16,6 +16,7 @@ from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import EMPTY, Digest, Function, new_hasher
 from .cache import Cache
 from .disk import Stamp, stamp_of
+from .listings import MTIMES_NS
 from .paths import Escape, Parts, View, normalize, shown
 
 NODE_PROPERTIES = ("mtime", "unix_mode")
@@ -83,6 +84,8 @@ class Collector:
 
     def add_outputs(self, view: View, outputs: list[Output], result: re_pb.ActionResult) -> None:
         self._root = view.root
+        if not os.path.lexists(view.root):
+            return
         if not stat.S_ISDIR(os.lstat(view.root).st_mode):
             raise NotReady("the command replaced its own input root")
         for output in outputs:
@@ -175,6 +178,8 @@ class Collector:
         node.digest.hash, node.digest.size_bytes = digest.hash, digest.size
         node.is_executable = bool(status.st_mode & stat.S_IXUSR)
         if "mtime" in self._properties:
+            if status.st_mtime_ns not in MTIMES_NS:
+                raise NotReady(f"output '{self._shown(path)}' has an mtime outside the years 1 to 9999")
             node.node_properties.mtime.FromNanoseconds(status.st_mtime_ns)
         if "unix_mode" in self._properties:
             node.node_properties.unix_mode.value = stat.S_IMODE(status.st_mode)

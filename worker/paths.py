@@ -66,6 +66,9 @@ class View(NamedTuple):
                 pending += reversed(target.split(b"/"))
         return b"/".join([self.root, *done])
 
+    def parts_of(self, path: bytes) -> Parts:
+        return tuple(path[len(self.root) :].split(b"/")[1:])
+
     def inside(self, path: bytes) -> bytes:
         """What the action calls a path in the tree."""
         return self.seen_as + path[len(self.root) :] or b"/"

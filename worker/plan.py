@@ -19,7 +19,8 @@ from .outputs import Output, declared_outputs
 from .paths import Parts, normalize
 
 SECRET_BYTES_MAX = 64 * KIB
-_ID_MAX = 2**32 - 2
+# bubblewrap takes no higher id.
+_ID_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """One lease from start to end: fetch, stage, run, collect, upload, clean up."""
 
 import contextlib
+import dataclasses
 import errno
 import logging
 import os
@@ -28,7 +29,7 @@ from .devices import Devices, Loan
 from .images import Sandboxes
 from .listings import Listings
 from .live_logs import LiveLogs
-from .outputs import Collector, make_folder, make_parents
+from .outputs import Collector, declared_outputs, make_folder, make_parents
 from .paths import shown
 from .plan import Plan, read_plan, secret_variables
 from .processes import Launcher, LauncherLost, kill_strays
@@ -144,6 +145,9 @@ class Runner:
         sandbox = self.sandboxes.for_image(plan.image)
         view = sandbox.view(tree.root)
         cwd = make_folder(view, plan.working_directory, "the working directory")
+        if (reached := view.parts_of(cwd)) != plan.working_directory:
+            # By way of a symlink, so `.` and `..` in an output's path are not what they seemed.
+            plan = dataclasses.replace(plan, outputs=declared_outputs(plan.command, reached))
         make_parents(view, plan.outputs)
         times.input_fetch_completed_timestamp.FromNanoseconds(time.time_ns())
 

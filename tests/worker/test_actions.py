@@ -146,6 +146,7 @@ def test_a_path_in_both_old_fields_may_be_of_either_kind(each_bot):
         ("true", {"working_directory": "up"}, Code.INVALID_ARGUMENT, "out of the input root"),
         ("true", {"output_paths": ["file/o"]}, Code.INVALID_ARGUMENT, "in the way"),
         ("true", {"env": {"A=B": ""}}, Code.INVALID_ARGUMENT, "A=B"),
+        ("true", {"needs": [("unixUID", "4294967294")]}, Code.INVALID_ARGUMENT, "unixUID"),
         ("yes", {}, Code.FAILED_PRECONDITION, "printed more than"),
         ("truncate -s 17M o", {"output_paths": ["o"]}, Code.FAILED_PRECONDITION, "--max-output"),
     ],
@@ -201,6 +202,17 @@ def test_an_action_cannot_change_what_one_beside_it_sees(each_bot):
     assert reader().ok().stdout == "original"
     second.kill()
     writer().ok()
+
+
+def test_outputs_are_found_from_where_a_linked_working_directory_leads(each_bot):
+    inputs = {"w": Link("a/b"), "a": {"b": {}}}
+    done = each_bot.run("echo 1 > ../o; touch f", inputs, working_directory="w", output_paths=[".", "../o"]).ok()
+    assert done.files == {"../o": b"1\n"}
+    assert [file.name for file in done.tree(".").root.files] == ["f"]
+
+
+def test_an_action_may_remove_its_own_root(each_bot):
+    assert each_bot.run('rm -r "$PWD"; echo done', {"o": "x"}, output_paths=["o"]).ok().files == {}
 
 
 def test_locked_outputs_are_still_collected(each_bot):

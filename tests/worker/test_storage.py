@@ -165,6 +165,16 @@ def test_an_input_that_is_lost_while_its_job_is_queued_is_asked_for_again(yard, 
     assert yard.run("wc -c < in", {"in": data}).ok().stdout.strip() == str(digest.size)
 
 
+def test_an_mtime_that_a_timestamp_cannot_hold_is_refused(yard):
+    yard.start_bot("--sandbox", "none", disk_bytes=4 * MIB)  # Unlike ext4, tmpfs keeps such a time.
+    node = re_pb.FileNode(name="f", digest=EMPTY[SHA256].to_proto())
+    node.node_properties.mtime.seconds, node.node_properties.mtime.nanos = 2**63 - 1, 2**31 - 1
+    given = yard.run("true", {"f": node})
+    made = yard.run("touch -d @999999999999 f", output_paths=["f"], output_node_properties=["mtime"])
+    assert (given.code, made.code) == (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION)
+    assert all("'f' has an mtime outside" in done.message for done in (given, made))
+
+
 def test_names_are_utf8_whatever_the_bots_locale(yard):
     yard.start_bot(env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
     data = "部署" * 100_000
