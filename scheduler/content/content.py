@@ -186,16 +186,17 @@ class Content:
         named += (digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes)
         needed = set(digests_from_protos(named, function))
         missing: list[Digest] = []
-        roots = {}
+        roots, trees = {}, []
         for directory in result.output_directories:
             if directory.HasField("root_directory_digest"):
                 roots[Digest.from_proto(directory.root_directory_digest, function)] = directory.path
             if directory.HasField("tree_digest") or not directory.HasField("root_directory_digest"):
-                tree = Digest.from_proto(directory.tree_digest, function)
-                if (files := await self.messages.tree_files(tree)) is None:
-                    missing.append(tree)
-                else:
-                    needed.update((tree, *files))
+                trees.append(Digest.from_proto(directory.tree_digest, function))
+        for tree in dict.fromkeys(trees):
+            if (files := await self.messages.tree_files(tree)) is None:
+                missing.append(tree)
+            else:
+                needed.update((tree, *files))
         if roots:
             listings, absent = await self.messages.walk(roots)
             missing += absent

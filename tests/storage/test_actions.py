@@ -1,6 +1,7 @@
 """Opening actions, pinning their inputs and checking their outputs."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
@@ -155,6 +156,18 @@ async def test_every_kind_of_output_is_checked(cas):
     result.output_files.add(path="no digest")
     with pytest.raises(BadRequest):
         await cas.content.missing_outputs(result, SHA256)
+
+
+async def test_a_tree_that_many_outputs_name_is_read_once(embedded):
+    absent = Digest.of(b"absent")
+    tree = await embedded.put(
+        re_pb.Tree(root={"files": [{"name": "f", "digest": absent.to_proto()}]}).SerializeToString()
+    )
+    result = re_pb.ActionResult(output_directories=[{"path": path, "tree_digest": tree.to_proto()} for path in "abc"])
+    messages = embedded.content.messages
+    with mock.patch.object(messages, "tree_files", wraps=messages.tree_files) as read:
+        assert await embedded.content.missing_outputs(result, SHA256) == [absent]
+    assert read.call_count == 1
 
 
 async def test_only_what_is_asked_for_and_fits_is_inlined(cas):
