@@ -6,6 +6,8 @@ from ..common.errors import SetupError
 from ..common.limits import KIB, MESSAGE_BYTES_MAX
 from .addresses import Address
 
+# Room for a large JWT beside a build tool's own headers. Past the default 8 KiB, gRPC fails calls at random.
+HEADER_BYTES_MAX = 32 * KIB
 _OPTIONS = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
     ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
@@ -22,16 +24,16 @@ _OPTIONS = [
     # Thousands of bots come back at once after a restart. gRPC would cancel all but the first thousand.
     ("grpc.server.max_pending_requests", 200_000),
     ("grpc.server.max_pending_requests_hard_limit", 200_000),
-    # Room for a large JWT beside a build tool's own headers. Past the default 8 KiB, gRPC fails calls at random.
-    ("grpc.max_metadata_size", 32 * KIB),
-    ("grpc.absolute_max_metadata_size", 32 * KIB + 1),
     ("grpc.enable_channelz", 0),
 ]
 
 
-def listen(address: Address, credentials: grpc.ServerCredentials | None) -> tuple[grpc.aio.Server, Address]:
+def listen(
+    address: Address, credentials: grpc.ServerCredentials | None, header_bytes_max: int = HEADER_BYTES_MAX
+) -> tuple[grpc.aio.Server, Address]:
     """A server that is bound but not started, and its address with any port 0 filled in."""
-    server = grpc.aio.server(options=_OPTIONS)
+    headers = [("grpc.max_metadata_size", header_bytes_max), ("grpc.absolute_max_metadata_size", header_bytes_max + 1)]
+    server = grpc.aio.server(options=_OPTIONS + headers)
     return server, listen_also(server, address, credentials)
 
 

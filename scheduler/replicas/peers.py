@@ -17,12 +17,15 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ...common.errors import Code, Unauthenticated, Unavailable, error_for
-from ...common.limits import MESSAGE_BYTES_MAX
+from ...common.limits import MESSAGE_BYTES_MAX, MIB
 from ...protos import dialect
 from ...protos.methods import Method
 from ..access.identity import Identity, Role
 from ..services.rpc import Call, Guard
 from .election import Card
+
+# An identity travels with all of its instances' names, in JSON.
+PEER_HEADER_BYTES_MAX = MIB
 
 _SERVER_NAME = "replica.matchyard.invalid"
 _SECRET_HEADER = "matchyard-replica"

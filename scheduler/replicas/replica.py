@@ -22,7 +22,7 @@ from ..term import SERVICES, Term, open_term
 from .election import Card, Election, Seat, own_host
 from .gateway import Gateway, Here, Target
 from .migration import MIGRATING
-from .peers import Peer, new_credentials, peer_guard
+from .peers import PEER_HEADER_BYTES_MAX, Peer, new_credentials, peer_guard
 
 log = logging.getLogger(__name__)
 
@@ -179,9 +179,8 @@ async def open_replica(
     assert isinstance(database, Postgres)
     default = Address("127.0.0.1" if address.port is None else address.host, 0, "--peer-listen")
     credentials, certificate = new_credentials()
-    server, bound = listen(
-        parse_listen(settings.peer_listen, "--peer-listen") if settings.peer_listen else default, credentials
-    )
+    wanted = parse_listen(settings.peer_listen, "--peer-listen") if settings.peer_listen else default
+    server, bound = listen(wanted, credentials, PEER_HEADER_BYTES_MAX)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, 0)
         blobs = (

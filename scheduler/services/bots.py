@@ -111,7 +111,9 @@ class BotsService:
         for reported in leases:
             lease_id, state = reported.id, reported.state
             if state == bots_pb2.COMPLETED and (lease := bot.leases.get(lease_id)) and lease.job.lease is lease:
-                reports.append(await read_completion(reported, lease, self._engine.parts.content, self._engine.clock()))
+                # The bot is alive, even if its result cannot be checked while S3 is away.
+                now = bot.silent_since = self._engine.clock()
+                reports.append(await read_completion(reported, lease, self._engine.parts.content, now))
             else:
                 reports.append(Report(lease_id, state))
         return reports

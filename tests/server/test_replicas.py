@@ -143,6 +143,16 @@ def test_a_replica_with_other_blobs_is_refused_but_a_restart_is_not(farm, store)
     first.restart()
 
 
+def test_the_widest_identity_is_forwarded(farm, flags, store):
+    instances = [str(number).ljust(256, "x") for number in range(256)]
+    token = new_token(farm, "ada", "client", instances, store).read_text()
+    farm.start_server(*flags, "--auth")
+    with Wire(farm.start_server(*flags, "--auth", name="follower").address) as wire:
+        headers = [("authorization", f"Bearer {token}")]
+        assert not wire.ListOperations(name=instances[-1], metadata=headers).operations
+        refusal(Code.PERMISSION_DENIED, wire.ListOperations, name="other", metadata=headers)
+
+
 def test_the_replicas_port_refuses_others(pair, postgres, store):
     [(address, certificate)] = postgres.execute(store, "SELECT address, certificate FROM leadership")
     options = [("grpc.ssl_target_name_override", "replica.matchyard.invalid"), ("grpc.enable_http_proxy", 0)]

@@ -1,8 +1,17 @@
 """The timers, through a real server."""
 
+import asyncio
+import time
+from dataclasses import fields
+
 import grpc
 
+from matchyard.cli.server import server as server_command
+from matchyard.common.errors import Unavailable
 from matchyard.protos import dialect, jobs_pb2
+from matchyard.scheduler.content import Content
+from matchyard.scheduler.server import open_server
+from matchyard.scheduler.settings import Settings
 from tests.harness import wait_until
 from tests.server.wire import Code, Wire, completed, refusal, response
 
@@ -42,3 +51,26 @@ def test_a_client_may_ping_often_during_a_silent_action(farm):
     with Wire(farm.start_server().address, options=options) as wire:
         stream, _ = wire.start(deadline=3)
         refusal(grpc.StatusCode.DEADLINE_EXCEEDED, lambda: stream)
+
+
+async def test_a_bot_whose_result_cannot_be_checked_is_not_taken_for_dead(tmp_path, monkeypatch):
+    async def away(*_):
+        raise Unavailable("S3 is away")
+
+    def report_through_an_outage(address):
+        with Wire(address) as wire:
+            stream, name = wire.start()
+            bot = wire.bot()
+            report = completed(bot.take(), exit_code=3)
+            with monkeypatch.context() as patch:
+                patch.setattr(Content, "missing_outputs", away)
+                until = time.monotonic() + 2.5
+                while time.monotonic() < until:
+                    refusal(Code.UNAVAILABLE, bot.update, [report])
+            bot.update([report])
+            assert response(stream).result.exit_code == 3 and len(wire.job(name).attempts) == 1
+
+    flags = ["--listen", "127.0.0.1:0", "--http", "off", "--data-dir", str(tmp_path), "--bot-timeout", "2s"]
+    given = server_command.make_context("server", flags).params
+    async with open_server(Settings(**{field.name: given[field.name] for field in fields(Settings)})) as running:
+        await asyncio.to_thread(report_through_an_outage, str(running.address))
