@@ -48,6 +48,7 @@ class Row:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     instead: set[str] = field(default_factory=set)
+    count_with_key: int = 0  # Those that have something instead.
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,8 +112,9 @@ def _rows(answers: Iterable[tuple[Refusal | None, Iterable[Bot], int]]) -> list[
         row.count += number
         if len(row.examples) < EXAMPLES_MAX:
             row.examples += [bot.id for bot in islice(bots, EXAMPLES_MAX - len(row.examples))]
-        if refusal:
+        if refusal and refusal.instead:
             row.instead |= refusal.instead
+            row.count_with_key += number
     rows: list[Row] = []
     for verdict in Verdict:
         alike = sorted((row for row in by_text.values() if row.verdict == verdict), key=lambda row: -row.count)
@@ -133,7 +135,9 @@ def _phrase(row: Row) -> str:
     if row.instead:
         values = sorted(row.instead)
         listed = ", ".join(map(clip, values[:EXAMPLES_MAX])) + (", …" if len(values) > EXAMPLES_MAX else "")
-        text += f" ({'it has' if row.count == 1 else 'they have'} {clip(row.key)}={listed})"
+        one, several = ("it", "they") if row.count_with_key == row.count else ("1", f"{row.count_with_key:,}")
+        who = f"{one} has" if row.count_with_key == 1 else f"{several} have"
+        text += f" ({who} {clip(row.key)}={listed})"
     return text
 
 
