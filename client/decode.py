@@ -96,7 +96,7 @@ def job(message: jobs_pb2.Job) -> Job:
         submitted=message.submitted,
         cached=message.cached,
         submitted_at=_time(message.submitted_at),
-        deadline_at=_time(spec.start_within_seconds and message.submitted_at + spec.start_within_seconds),
+        deadline_at=_time(message.deadline_at),
         started_at=_time(message.started_at),
         ended_at=_time(message.ended_at),
         action_digest=Digest(spec.action_digest.hash, spec.action_digest.size_bytes, function),

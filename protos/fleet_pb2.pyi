@@ -496,16 +496,20 @@ class GetOverviewRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SHAPES_MAX_FIELD_NUMBER: _builtins.int
+    WITHOUT_EXPLANATIONS_FIELD_NUMBER: _builtins.int
     shapes_max: _builtins.int
     """Describe at most this many shapes, the longest queues first."""
+    without_explanations: _builtins.bool
+    """Each explanation looks at every bot, so a caller that reads none should say so."""
     def __init__(
         self,
         *,
         shapes_max: _builtins.int = ...,
+        without_explanations: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shapes_max", b"shapes_max"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shapes_max", b"shapes_max", "without_explanations", b"without_explanations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -529,15 +533,20 @@ class Overview(_message.Message):
         WAITING_SINCE_FIELD_NUMBER: _builtins.int
         EXAMPLE_JOB_ID_FIELD_NUMBER: _builtins.int
         EXPLANATION_FIELD_NUMBER: _builtins.int
+        UNMATCHED_FIELD_NUMBER: _builtins.int
         instance_name: _builtins.str
         queued: _builtins.int
         waiting_since: _builtins.float
         """Submission time and id of the job at the front."""
         example_job_id: _builtins.int
+        unmatched: _builtins.bool
+        """No known bot could run these jobs."""
         @_builtins.property
         def needs(self) -> _remote_execution_pb2.Platform: ...
         @_builtins.property
-        def explanation(self) -> _jobs_pb2.Explanation: ...
+        def explanation(self) -> _jobs_pb2.Explanation:
+            """In a large fleet, only the first few shapes have one."""
+
         def __init__(
             self,
             *,
@@ -547,10 +556,11 @@ class Overview(_message.Message):
             waiting_since: _builtins.float = ...,
             example_job_id: _builtins.int = ...,
             explanation: _jobs_pb2.Explanation | None = ...,
+            unmatched: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "needs", b"needs"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["example_job_id", b"example_job_id", "explanation", b"explanation", "instance_name", b"instance_name", "needs", b"needs", "queued", b"queued", "waiting_since", b"waiting_since"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["example_job_id", b"example_job_id", "explanation", b"explanation", "instance_name", b"instance_name", "needs", b"needs", "queued", b"queued", "unmatched", b"unmatched", "waiting_since", b"waiting_since"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

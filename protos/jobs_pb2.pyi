@@ -267,6 +267,7 @@ class Job(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
+    DEADLINE_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
@@ -280,6 +281,8 @@ class Job(_message.Message):
     started_at: _builtins.float
     ended_at: _builtins.float
     cached: _builtins.bool
+    deadline_at: _builtins.float
+    """When it has to start, or had to; a lost attempt moves this on. 0 without a deadline."""
     @_builtins.property
     def spec(self) -> Global___JobSpec:
         """With every job id made absolute. A build tool's action has its invocation as group, its
@@ -320,10 +323,11 @@ class Job(_message.Message):
         attempts: _abc.Iterable[Global___Attempt] | None = ...,
         result: _remote_execution_pb2.ActionResult | None = ...,
         cached: _builtins.bool = ...,
+        deadline_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "instance_name", b"instance_name", "needs", b"needs", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "instance_name", b"instance_name", "needs", b"needs", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -30,12 +30,6 @@ RETRIED_CODES = frozenset(
 _RAN_CODES = (Code.OK, Code.DEADLINE_EXCEEDED)
 
 
-def _start_by(job: Job) -> float:
-    """A waiting job's deadline. A retry may wait as long again as the first attempt could."""
-    since = max((attempt.ended_at for attempt in job.attempts if not attempt.handed_back), default=job.submitted_at)
-    return job.deadline + (since - job.submitted_at)
-
-
 class Jobs:
     def __init__(self, policy: Policy, agenda: Agenda, placement: Placement) -> None:
         self.live: dict[int, Job] = {}  # An ended job is the store's alone.
@@ -85,7 +79,7 @@ class Jobs:
                 self._dependents.setdefault(other, {})[job.id] = job
                 job.blockers += 1
         if job.deadline:
-            self._agenda.at(_start_by(job), self._check_deadline, job.id)
+            self._agenda.at(job.start_by, self._check_deadline, job.id)
         if not job.blockers:
             self._enqueue(job, now)
 
@@ -168,7 +162,7 @@ class Jobs:
 
     def _check_deadline(self, job_id: int, now: float) -> None:
         job = self.live.get(job_id)
-        if job and job.state == State.PENDING and not job.follows and _start_by(job) <= now:
+        if job and job.state == State.PENDING and not job.follows and job.start_by <= now:
             waited = format_duration(job.deadline - job.submitted_at)
             again = " again" if job.attempts_counted else ""
             message = f"it did not start{again} within {waited}: {self._last_words(job, now)}"
@@ -287,7 +281,7 @@ class Jobs:
         self._agenda.effects.jobs[job.id] = job
         self._enqueue(job, now)
         if job.deadline:
-            self._agenda.at(_start_by(job), self._check_deadline, job.id)
+            self._agenda.at(job.start_by, self._check_deadline, job.id)
         if job.stop_after_failures:
             self._stop_if_failing([job], self.batches[job.batch_id], now)
 

@@ -202,6 +202,15 @@ class Job:
         return Reason.WaitingForScheduling if self.shape.witness else Reason.NoMatchingBot
 
     @property
+    def start_by(self) -> float:
+        """The deadline of its latest wait, or 0. After a lost attempt it may wait as long again."""
+        if not self.deadline:
+            return 0.0
+        # An attempt that still runs, or that ended the job, has the job's own `ended_at`.
+        lost = (one.ended_at for one in self.attempts if not one.handed_back and one.ended_at != self.ended_at)
+        return self.deadline + (max(lost, default=self.submitted_at) - self.submitted_at)
+
+    @property
     def attempts_counted(self) -> int:
         return sum(not attempt.handed_back for attempt in self.attempts)
 

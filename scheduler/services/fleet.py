@@ -16,13 +16,13 @@ from ..core.explain import explain, verdicts
 from ..core.model import Availability, Bot, Demand, Hold, Reservation
 from ..engine.engine import Engine
 from ..store import history
-from .fleet_views import absent_bot_view, bot_view, is_visible, overview
+from .fleet_views import absent_bot_view, bot_view, is_visible
 from .job_views import explanation_view, job_view
+from .overview import overview
 from .paging import PAGE_BYTES_MAX, page_size
 from .rpc import Call
 
 REASON_CHARS_MAX = 1000
-SHAPES_SHOWN_MAX = 100
 BOTS_PER_RESERVATION_MAX = 10_000
 
 _Hold = fleet_pb2.SetHoldRequest
@@ -56,7 +56,7 @@ class FleetService:
 
     async def GetOverview(self, request: fleet_pb2.GetOverviewRequest, call: Call) -> fleet_pb2.Overview:
         self._engine.journal.check()
-        return overview(self._engine, call, min(request.shapes_max, SHAPES_SHOWN_MAX))
+        return await overview(self._engine, request, call)
 
     async def ListBots(self, request: fleet_pb2.ListBotsRequest, call: Call) -> fleet_pb2.BotList:
         self._engine.journal.check()

@@ -1,7 +1,5 @@
-"""Bots and the farm as the Fleet service shows them."""
+"""Bots as the Fleet service shows them."""
 
-import heapq
-from collections import Counter
 from collections.abc import Iterable
 
 from ...common.text import natural_key
@@ -11,12 +9,7 @@ from ..core.model import Availability, Bot, Hold, Holds
 from ..core.needs import Properties
 from ..core.offers import Device
 from ..core.vocabulary import ID
-from ..engine.engine import Engine
-from .job_views import explain_job
 from .rpc import Call
-
-# Each explanation looks at every bot, so a large fleet gets fewer of them.
-BOTS_LOOKED_AT_MAX = 50_000
 
 
 def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
@@ -79,34 +72,3 @@ def _device_availability(bot: Bot, device: Device) -> tuple[Availability, str]:
 
 def is_visible(bot: Bot, call: Call) -> bool:
     return not bot.instance or call.sees(bot.instance)
-
-
-def overview(engine: Engine, call: Call, shapes_max: int) -> fleet_pb2.Overview:
-    fleet, tally = engine.core.fleet, engine.parts.tally
-    shapes = [shape for shape in fleet.shapes.values() if shape.jobs and call.sees(shape.demand.instance)]
-    bots = [bot for bot in fleet.bots.values() if is_visible(bot, call)]
-    states = [bot.availability[0] for bot in bots]
-    running = [lease.job for bot in bots for lease in bot.leases.values() if lease.job.lease is lease]
-    view = fleet_pb2.Overview(
-        queued=sum(len(shape.jobs) for shape in shapes),
-        unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
-        running=sum(call.sees(job.demand.instance) for job in running),
-        slots=sum(bot.offer.slots for bot, state in zip(bots, states, strict=True) if state != Availability.DEAD),
-        bots={state.name: number for state, number in Counter(states).items()},
-        shapes_total=len(shapes),
-    )
-    if call.instances is None:
-        view.blocked = len(engine.core.jobs.live) - view.queued - view.running
-        view.cache_hits, view.leases = tally.cache_hits, tally.leases
-    shapes_max = min(shapes_max, max(BOTS_LOOKED_AT_MAX // (len(fleet.bots) + 1), 3))
-    for shape in heapq.nlargest(shapes_max, shapes, key=lambda shape: len(shape.jobs)):
-        front = next(iter(shape.jobs.values()))
-        view.shapes.add(
-            instance_name=shape.demand.instance,
-            needs=front.payload.read_origin().needs,
-            queued=len(shape.jobs),
-            waiting_since=front.submitted_at,
-            example_job_id=front.id,
-            explanation=explain_job(engine, front),
-        )
-    return view

@@ -20,6 +20,7 @@ def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False)
         needs=origin.needs,
         arguments=origin.arguments,
         submitted_at=origin.submitted_at,
+        deadline_at=job.start_by,
         state=job.state,  # type: ignore[arg-type]
         reason=job.reason,  # type: ignore[arg-type]
         started_at=job.attempts[-1].started_at if job.attempts and job.state != State.PENDING else 0,

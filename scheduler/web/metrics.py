@@ -97,7 +97,7 @@ class Metrics:
             raise Denied("metrics cover every instance, so they take a token that is not limited to some")
         site, farm = visit.site, None
         with contextlib.suppress(MatchyardError):
-            request = fleet_pb2.GetOverviewRequest(shapes_max=DEMANDS_MAX)
+            request = fleet_pb2.GetOverviewRequest(shapes_max=DEMANDS_MAX, without_explanations=True)
             farm = await calls.ask(site, "Fleet.GetOverview", request, visit.call, PATIENCE_SECONDS)
         families = [
             _gauge("healthy", "1 if this server can reach the scheduler.", farm is not None and not site.trouble()),

@@ -134,7 +134,24 @@ def test_a_retry_may_wait_as_long_again_and_no_longer(rig):
     job = rig.submit(deadline=rig.now + 40)
     rig.silence(bot)
     rig.advance(69)
-    assert job.state == State.PENDING
+    assert (job.state, job.start_by) == (State.PENDING, rig.now + 1)
     rig.advance(1)
-    assert job.reason == Reason.Deadline
+    assert (job.reason, job.start_by) == (Reason.Deadline, rig.now)
     assert "did not start again within 40s" in job.outcome.message
+
+
+def test_the_attempt_that_runs_or_ends_a_job_leaves_its_deadline_alone(rig):
+    rig.bot("b")
+    job = rig.submit(deadline=(deadline := rig.now + 40))
+    rig.advance(5)
+    assert (job.state, job.start_by) == (State.RUNNING, deadline)
+    rig.core.jobs.cancel(job, "enough", rig.now)
+    assert job.start_by == deadline
+
+
+def test_what_bots_have_instead_is_said_only_of_those_that_have_it(rig):
+    rig.bot("plain")
+    rig.bot("old", "gpu=t4")
+    assert rig.explain("gpu=a100").summary.endswith("2 lack gpu=a100 (1 has gpu=t4)")
+    rig.bot("older", "gpu=k80")
+    assert rig.explain("gpu=a100").summary.endswith("3 lack gpu=a100 (2 have gpu=k80, t4)")

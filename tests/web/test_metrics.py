@@ -2,11 +2,15 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 from matchyard.client import Client, Command
 from matchyard.protos import fleet_pb2
+from matchyard.scheduler.services.overview import BOTS_LOOKED_AT_MAX
 from matchyard.scheduler.web.metrics import DEMAND_KEPT_SECONDS, DEMANDS_MAX, OTHER, Demand
+from matchyard.scheduler.web.overview import SHAPES_SHOWN
 from tests.harness import ROOT, wait_until
+from tests.server.wire import Wire
 from tests.web.visits import HTML, Site
 
 
@@ -56,6 +60,18 @@ def test_metrics_and_logs_tell_what_happened(farm):
     lines = [json.loads(line) for line in server.log.splitlines()]
     assert any(line.get("job") == failed.id and line["message"].startswith("job failed") for line in lines)
     assert any(line.get("bot") == "worker" for line in lines)
+
+
+def test_a_large_fleet_has_every_queue_in_its_metrics_and_a_link_for_each_reason_left_out(farm):
+    site = Site(farm.start_server("--bot-timeout", "1h", http=True).http)
+    with Wire(farm.address) as wire, ThreadPoolExecutor(32) as threads:
+        list(threads.map(lambda n: wire.bot(bot_id=f"b{n}", parent=""), range(BOTS_LOOKED_AT_MAX // SHAPES_SHOWN)))
+    with Client(farm.address) as api:
+        api.jobs.submit_group([Command(["true"], needs={"k": str(n)}) for n in range(SHAPES_SHOWN)])
+    metrics = site.metrics()
+    assert all(metrics["matchyard_unmet_demand_jobs", "", f"k={n}"] == 1 for n in range(SHAPES_SHOWN))
+    page = site.get("/").text
+    assert (page.count("bots can start it"), page.count("No known bot fits. Why it waits")) == (SHAPES_SHOWN - 1, 1)
 
 
 def queues(values, total=None):
