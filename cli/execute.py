@@ -12,6 +12,8 @@ from . import flags
 from .options import connection_options, open_client, verbose_option
 from .output import note, print_json, print_json_list, relay, say
 
+_COMMAND_WORDS = "words after --"
+
 
 @click.group()
 @connection_options
@@ -20,9 +22,28 @@ def execute() -> None:
     """Run a command remotely and wait for it."""
 
 
-@execute.command()
-@click.argument("input_root", type=flags.FOLDER)
-@click.argument("arguments", nargs=-1, required=True, metavar="-- CMD...")
+class _WithOptionalRoot(click.Command):
+    """Click drops `--`, which alone tells `FOLDER -- CMD` from `-- CMD`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            ctx.meta[_COMMAND_WORDS] = len(args) - args.index("--") - 1
+        return super().parse_args(ctx, args)
+
+
+def _root_and_command(words: tuple[str, ...]) -> tuple[Path | None, tuple[str, ...]]:
+    ctx, first = click.get_current_context(), words[0]
+    # No program is a folder, so a path to one is the root even after `--`.
+    is_path_to_folder = ("/" in first or first == ".") and Path(first).is_dir()
+    if len(words) == ctx.meta.get(_COMMAND_WORDS) and not is_path_to_folder:
+        return None, words
+    if len(words) == 1:
+        raise click.BadParameter("give the command after `--`, as in `execute command . -- ls`")
+    return flags.INPUT_FOLDER.convert(first, None, ctx), words[1:]
+
+
+@execute.command(cls=_WithOptionalRoot)
+@click.argument("words", nargs=-1, required=True, metavar="[INPUT_ROOT] -- CMD...")
 @flags.need_options
 @flags.output_option
 @click.option(
@@ -38,8 +59,7 @@ def execute() -> None:
 @flags.cache_option
 @flags.reporting_options
 def command(
-    input_root: Path,
-    arguments: tuple[str, ...],
+    words: tuple[str, ...],
     outputs: tuple[str, ...],
     output_files: tuple[tuple[str, bool], ...],
     output_directory: Path,
@@ -49,7 +69,7 @@ def command(
     cache: bool,
     as_json: bool,
 ) -> None:
-    """Run CMD on a bot, in a copy of the folder INPUT_ROOT.
+    """Run CMD on a bot, in a copy of the folder INPUT_ROOT, or else in an empty one.
 
     Prints its output as it comes, downloads its outputs, and exits with its code (124 if it timed out).
     Ctrl-C cancels it.
@@ -60,6 +80,7 @@ def command(
     """
     from ..client import Command
 
+    input_root, arguments = _root_and_command(words)
     client = open_client()
     work = Command(
         arguments,

@@ -1,5 +1,6 @@
 """The flags that `execute`, `explain`, `job` and `fleet` have in common."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Callable
@@ -9,13 +10,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..common.errors import BadRequest
-from ..common.limits import PRIORITY_MAX, PRIORITY_MIN
+from ..common.limits import MIB, PRIORITY_MAX, PRIORITY_MIN
 from ..common.moments import parse_moment
 from ..common.text import clip
+from ..common.units import format_size
 from .options import DURATION, F, Parsed, connection_options, json_option, verbose_option
+from .output import note
 
 if TYPE_CHECKING:
     from ..client import Client, Digest
+
+LARGE_INPUT_FILES = 5000
+LARGE_INPUT_BYTES = 256 * MIB
 
 
 def _parse_job_id(text: str) -> int:
@@ -28,6 +34,21 @@ def _parse_digest(text: str) -> "Digest":
     from ..storage.digests import Digest
 
     return Digest.parse(text)
+
+
+def _parse_input_folder(text: str) -> Path:
+    """Remarks on a large one: a checkout's `.git` and `.venv` are easily forgotten, and sending them is slow."""
+    FOLDER.convert(text, None, None)
+    files = size = 0
+    for parent, _, names in os.walk(text):
+        files += len(names)
+        with contextlib.suppress(OSError):  # The upload says what cannot be read.
+            size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
+        if files > LARGE_INPUT_FILES or size > LARGE_INPUT_BYTES:
+            amount = f"{LARGE_INPUT_FILES:,} files" if files > LARGE_INPUT_FILES else format_size(LARGE_INPUT_BYTES)
+            note(f"The input folder '{clip(text)}' holds over {amount}. All of it is sent, hidden files too.")
+            break
+    return Path(text)
 
 
 def _parse_variable(text: str) -> tuple[str, str]:
@@ -43,6 +64,7 @@ JOB_ID = Parsed("id", _parse_job_id)
 DIGEST = Parsed("digest", _parse_digest)
 POSITIVE = click.IntRange(min=1)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+INPUT_FOLDER = Parsed("directory", _parse_input_folder)
 NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 

@@ -31,7 +31,7 @@ def _split_words(text: str) -> list[str]:
 # Whatever follows the program's name is the program's, even without `--`.
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("arguments", nargs=-1, required=True, metavar="-- CMD...")
-@click.option("--input", "--input-dir", "folder", type=flags.FOLDER, help="A folder to upload and run in.")
+@click.option("--input", "--input-dir", "folder", type=flags.INPUT_FOLDER, help="A folder to upload and run in.")
 @click.option("--input-digest", type=flags.DIGEST, help="A stored folder to run in, from `cas upload-dir`.")
 @flags.output_option
 @flags.need_options

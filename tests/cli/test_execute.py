@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from matchyard.cli.flags import INPUT_FOLDER, LARGE_INPUT_BYTES
 from tests.cli.rig import column, sh, started, unique, until_running
 from tests.harness import wait_until
 
@@ -26,6 +27,21 @@ def test_a_command_gets_its_inputs_and_returns_its_outputs_streams_and_code(lab,
     modes = {name: os.access(tmp_path / "out" / name, os.X_OK) for name in ("tool", "plain", "marked")}
     assert modes == {"tool": True, "plain": False, "marked": True}
     assert api.jobs.page(1).jobs[0].name.startswith("sh -c 'cp sub/word tool;")
+
+
+def test_the_input_folder_is_optional(lab, tmp_path):
+    (tmp_path / "word").touch()
+    assert lab.cli("execute", "command", "-p", "pool", "ci", "--", "sh", "-c", "ls; echo $0", "--").stdout == "--\n"
+    assert lab.cli("execute", "command", "--", tmp_path, "ls").stdout == "word\n"
+
+
+def test_a_large_input_folder_gets_a_remark(tmp_path, capsys):
+    (tmp_path / ".venv").mkdir()
+    for size, is_large in ((LARGE_INPUT_BYTES, False), (LARGE_INPUT_BYTES + 1, True)):
+        with open(tmp_path / ".venv/sparse", "wb") as file:
+            file.truncate(size)
+        assert INPUT_FOLDER.convert(str(tmp_path), None, None) == tmp_path
+        assert ("holds over 256 MiB" in capsys.readouterr().err) == is_large
 
 
 def test_a_command_runs_every_time_unless_the_cache_is_asked_for(lab, tmp_path):

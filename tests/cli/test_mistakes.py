@@ -39,6 +39,7 @@ MISTAKES = {
     "job submit --name {not_utf8} -- true": "is not valid UTF-8",
     f"job submit --input-digest {ABSENT} -- true": "is missing from the store",
     "execute command no-folder -- true": "'no-folder' does not exist",
+    "execute command . --": "give the command after `--`",
     "fleet drain build nobody": "there is no bot 'nobody'",
     "fleet drain build --device P8": "has no device 'P8'",
     "fleet reserve r build --until 2001-01-01": "has already passed",
