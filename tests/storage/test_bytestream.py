@@ -49,9 +49,10 @@ async def test_reads_take_offsets_and_limits(cas, size):
         assert await cas.read(digest, offset, limit) == data[offset:][: limit or None]
     for offset in (0, 7, size):
         assert unpacked(await cas.read(read_name("", digest, True), offset)) == data[offset:]
-    for offset in (-1, size + 1):
-        with refused("OUT_OF_RANGE"):
-            await cas.read(digest, offset)
+    for offset in (-1, size + 1, size + 2, -(2**63), 2**63 - 1):
+        for compressed in (False, True):
+            with refused("OUT_OF_RANGE"):
+                await cas.read(read_name("", digest, compressed), offset)
     with refused("INVALID_ARGUMENT"):
         await cas.read(digest, 0, -1)
     with refused("INVALID_ARGUMENT"):

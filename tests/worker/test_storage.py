@@ -137,8 +137,8 @@ def test_large_blobs_stream(yard):
 
 
 def test_an_action_with_80000_inputs(yard):
-    """One blob is at more paths than ext4 allows links to a file, and its Directory is over gRPC's usual 4 MiB."""
-    yard.start_bot()
+    """One blob is at more than 65,000 paths, in a Directory that is over gRPC's usual 4 MiB."""
+    yard.start_bot(disk_bytes=512 * MIB)  # A real disk takes longer to free these files than the test takes.
     distinct = {f"d{folder}": {f"f{n}": f"{folder * 100 + n}\n" for n in range(100)} for folder in range(140)}
     inputs = distinct | {"same": {f"f{n}": "" if n % 100 else "1\n" for n in range(66_000)}}
     script = "find . -type f | wc -l; find . -type f -size +0 -exec cat {} + | awk '{ sum += $1 } END { print sum }'"
