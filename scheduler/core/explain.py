@@ -8,7 +8,7 @@ from itertools import filterfalse, islice
 
 from ...common.text import clip, count
 from .fleet import Fleet
-from .matching import Refusal, bot_refusal, class_refusal, service_refusal
+from .matching import Refusal, bot_refusals, class_refusal, service_refusal
 from .model import Bot, Demand, Job, Shape
 from .needs import ANY_OF, NOT, Clause
 from .placement import Placement, try_start
@@ -61,7 +61,7 @@ class Explanation:
 
 def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
     """Every known bot's answer, with how many bots give it. None means that they can start it now."""
-    demand = shape.demand
+    demand, refusal_of = shape.demand, bot_refusals(shape)
     named = fleet.named(shape.pinned or ())
     for bot_class in fleet.classes.values():
         if refusal := class_refusal(demand, bot_class):
@@ -73,9 +73,9 @@ def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusa
             bots = {bot: None for bot in named if bot.bot_class is bot_class}
             if other := next(filterfalse(bots.__contains__, bot_class.bots), None):
                 others = filterfalse(bots.__contains__, bot_class.bots)
-                yield bot_refusal(demand, other), others, len(bot_class.bots) - len(bots)
+                yield refusal_of(other), others, len(bot_class.bots) - len(bots)
         for bot in bots:
-            verdict = bot_refusal(demand, bot) or service_refusal(bot) or try_start(demand, priority, bot)
+            verdict = refusal_of(bot) or service_refusal(bot) or try_start(demand, priority, bot)
             yield verdict if isinstance(verdict, Refusal) else None, (bot,), 1
 
 

@@ -2,11 +2,11 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, filterfalse
 from typing import TypeVar
 
 from ...common.errors import Exhausted
-from .matching import bot_refusal, class_refusal
+from .matching import bot_refusal, bot_refusals, class_refusal
 from .model import Bot, BotClass, Demand, Job, Shape
 from .needs import ANY_OF
 from .offers import Offer
@@ -196,7 +196,7 @@ class Fleet:
             bots: Iterable[Bot] = (bot for bot_class in classes for bot in bot_class.bots)
         else:
             bots = (bot for bot in self.named(shape.pinned) if not class_refusal(shape.demand, bot.bot_class))
-        return (bot for bot in bots if not bot_refusal(shape.demand, bot))
+        return filterfalse(bot_refusals(shape), bots)
 
     # A shape is matched while it has a witness, so a bot's going costs only the shapes that relied on it.
 

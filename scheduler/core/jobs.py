@@ -265,7 +265,7 @@ class Jobs:
     def _close_attempt(self, job: Job, cause: str, now: float) -> Attempt:
         attempt = job.attempts[-1]
         attempt.ended_at, attempt.cause = now, clip(cause, 1000)
-        job.lease = None
+        self._placement.detach(job)
         return attempt
 
     def _retry(self, job: Job, reason: Reason, outcome: Outcome, now: float) -> None:

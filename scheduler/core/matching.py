@@ -1,12 +1,13 @@
 """Whether a bot can take a job. Every "no" is a `Refusal` that says why, for placement and users alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...common.text import clip
 from ...common.text import count as counted
 from .comparisons import format_amount
-from .model import Bot, BotClass, BotStatus, Demand
+from .model import Bot, BotClass, BotStatus, Demand, Shape
 from .needs import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, Needs, first_unmet
 from .offers import Device
 from .vocabulary import DEVICE_PREFIX, ID
@@ -55,6 +56,21 @@ def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
     if needs.devices and assign_devices(needs, offer.devices.values()) is None:
         return _device_refusal(needs, list(offer.devices.values()))
     return None
+
+
+def bot_refusals(shape: Shape) -> Callable[[Bot], Refusal | None]:
+    """`bot_refusal` for a walk over many bots: decided once for all that the shape cannot tell apart."""
+    demand = shape.demand
+    if shape.by_identity or not (demand.needs.resources or demand.needs.devices):
+        return partial(bot_refusal, demand)
+    decided: dict[tuple[object, ...], Refusal | None] = {}
+
+    def refusal(bot: Bot) -> Refusal | None:
+        if (equipment := bot.offer.equipment) not in decided:
+            decided[equipment] = bot_refusal(demand, bot)
+        return decided[equipment]
+
+    return refusal
 
 
 def service_refusal(bot: Bot) -> Refusal | None:
@@ -135,6 +151,8 @@ def assign_devices(needs: Needs, devices: Iterable[Device]) -> dict[str, str] | 
         label: [device.handle for device in devices if not first_unmet(clauses, device.properties)]
         for label, clauses in needs.devices
     }
+    if not all(choices.values()):
+        return None
     holders: dict[str, str] = {}
 
     def seat(label: str, tried: set[str]) -> bool:

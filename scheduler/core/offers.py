@@ -36,6 +36,7 @@ class Offer:
     unhealthy_reason: str
     # What makes this bot rare or common: the host's properties, its resources' names, its devices' properties.
     traits: tuple[tuple[str, frozenset[str]], ...]
+    equipment: tuple[object, ...]  # Equal for bots with the same resources and the same kinds of device.
     source: bytes  # The message that this was read from, for the shell to compare and store.
 
 
@@ -70,6 +71,7 @@ def parse_offer(
         holds_while_busy=settings.get(dialect.HOLD_WHILE_BUSY) == "true",
         unhealthy_reason=clip(settings.get(dialect.UNHEALTHY_REASON, ""), 500),
         traits=_traits(properties, resources, attached.values()),
+        equipment=(*resources.items(), *(device.kind for device in attached.values())),
         source=source,
     )
 

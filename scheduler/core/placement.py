@@ -4,7 +4,7 @@ After `settle`, no listening bot can start any queued job. So a new job only has
 and a bot that gains room only has to look for a job.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, TypeVar
 
@@ -49,6 +49,7 @@ class Placement:
         self.vacancies = Vacancies()
         self.fleet = Fleet(self.vacancies.refresh)
         self.queue = Queue(policy)
+        self.running: Counter[str] = Counter()  # Jobs that have a lease, by instance.
         self._agenda = agenda
         self._new_id = new_id
         self._has_caps = any(limits.running is not None for limits in (policy.default_user, *policy.users.values()))
@@ -136,7 +137,15 @@ class Placement:
             bot.busy_devices[handle] = lease
         bot.exclusive = bot.exclusive or job.demand.exclusive
         self.queue.count_running(job, 1)
+        self.running[job.demand.instance] += 1
         return lease
+
+    def detach(self, job: Job) -> None:
+        """Ends the job's claim on its lease, which may go on holding its slot."""
+        job.lease, instance = None, job.demand.instance
+        self.running[instance] -= 1
+        if not self.running[instance]:
+            del self.running[instance]
 
     def release(self, lease: Lease) -> None:
         bot, job = lease.bot, lease.job

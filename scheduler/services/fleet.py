@@ -1,5 +1,6 @@
 """Our Fleet service."""
 
+import heapq
 import math
 from collections.abc import Iterable
 from functools import lru_cache
@@ -19,6 +20,7 @@ from ..store import history
 from .fleet_views import absent_bot_view, bot_view, is_visible
 from .job_views import explanation_view, job_view
 from .overview import overview
+from .pacing import in_turns
 from .paging import PAGE_BYTES_MAX, page_size
 from .rpc import Call
 
@@ -64,16 +66,16 @@ class FleetService:
             call.check_instance(request.instance_name)
         named = {self._bot(bot_id, call) for bot_id in request.ids}
         states = set[int](request.states)
-        bots = [
-            bot
-            for bot in self._fitting(request)
-            if is_visible(bot, call) and (not named or bot in named) and (not states or bot.availability[0] in states)
-        ]
-        reply, size, room = fleet_pb2.BotList(total=len(bots)), page_size(request.page_size), PAGE_BYTES_MAX
-        if request.page_token:
-            last = natural_key(request.page_token[:NAME_CHARS_MAX])
-            bots = [bot for bot in bots if _order(bot.id) > last]
-        for bot in sorted(bots, key=lambda bot: _order(bot.id)):
+        size, last = page_size(request.page_size), request.page_token[:NAME_CHARS_MAX]
+        reply, room, first = fleet_pb2.BotList(), PAGE_BYTES_MAX, list[Bot]()
+        fitting = self._fitting(request)
+        async for some in in_turns(filter(named.__contains__, fitting) if named else fitting):
+            bots = [bot for bot in some if is_visible(bot, call) and (not states or bot.availability[0] in states)]
+            reply.total += len(bots)
+            if last:
+                bots = [bot for bot in bots if _order(bot.id) > _order(last)]
+            first = heapq.nsmallest(size + 1, first + bots, key=lambda bot: _order(bot.id))
+        for bot in first:
             if len(reply.bots) == size or room <= 0:
                 reply.next_page_token = reply.bots[-1].id
                 break

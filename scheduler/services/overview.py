@@ -1,6 +1,5 @@
 """The whole farm at one moment, for the dashboard and the metrics."""
 
-import asyncio
 import heapq
 from collections import Counter
 
@@ -9,20 +8,21 @@ from ..core.model import Availability, Job, Shape
 from ..engine.engine import Engine
 from .fleet_views import is_visible
 from .job_views import explain_job
+from .pacing import in_turns, pause_if_large
 from .rpc import Call
 
 SHAPES_SHOWN_MAX = 100
 # Each explanation looks at every bot, so a large fleet gets fewer of them.
 BOTS_LOOKED_AT_MAX = 50_000
 EXPLANATIONS_MIN = 3
-# From here on, other calls get a pause between explanations. `sleep(0)` would give each only one of its steps.
-LARGE_FLEET_BOTS = 500
-PAUSE_SECONDS = 0.002
 
 
 async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: Call) -> fleet_pb2.Overview:
+    states, slots = await _count_bots(engine, call)
     shapes = [shape for shape in engine.core.fleet.shapes.values() if shape.jobs and call.sees(shape.demand.instance)]
-    view = _totals(engine, shapes, call)
+    view = _count_jobs(engine, shapes, call)
+    view.slots = slots
+    view.bots.update({state.name: number for state, number in states.items()})
     longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))
     for shape in longest:
         front = _front(shape)
@@ -38,8 +38,7 @@ async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: 
         bots = len(engine.core.fleet.bots)
         explained = longest[: max(BOTS_LOOKED_AT_MAX // (bots + 1), EXPLANATIONS_MIN)]
         for index, shape in enumerate(explained):
-            if bots >= LARGE_FLEET_BOTS:
-                await asyncio.sleep(PAUSE_SECONDS)
+            await pause_if_large(bots)
             if shape.jobs:  # It may have emptied during a pause.
                 view.shapes[index].explanation.CopyFrom(explain_job(engine, _front(shape)))
     return view
@@ -49,16 +48,21 @@ def _front(shape: Shape) -> Job:
     return next(iter(shape.jobs.values()))
 
 
-def _totals(engine: Engine, shapes: list[Shape], call: Call) -> fleet_pb2.Overview:
-    bots = [bot for bot in engine.core.fleet.bots.values() if is_visible(bot, call)]
-    states = [bot.availability[0] for bot in bots]
-    running = [lease.job for bot in bots for lease in bot.leases.values() if lease.job.lease is lease]
+async def _count_bots(engine: Engine, call: Call) -> tuple[Counter[Availability], int]:
+    """By state, and the slots of those that live."""
+    states, slots = Counter[Availability](), 0
+    async for bots in in_turns(engine.core.fleet.bots.values()):
+        seen = [(bot.availability[0], bot.offer.slots) for bot in bots if is_visible(bot, call)]
+        states.update(state for state, _ in seen)
+        slots += sum(number for state, number in seen if state != Availability.DEAD)
+    return states, slots
+
+
+def _count_jobs(engine: Engine, shapes: list[Shape], call: Call) -> fleet_pb2.Overview:
     view = fleet_pb2.Overview(
         queued=sum(len(shape.jobs) for shape in shapes),
         unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
-        running=sum(call.sees(job.demand.instance) for job in running),
-        slots=sum(bot.offer.slots for bot, state in zip(bots, states, strict=True) if state != Availability.DEAD),
-        bots={state.name: number for state, number in Counter(states).items()},
+        running=sum(number for instance, number in engine.core.placement.running.items() if call.sees(instance)),
         shapes_total=len(shapes),
     )
     if call.instances is None:

@@ -65,6 +65,8 @@ class Invariants:
         queued = [job for job in core.jobs.live.values() if job.state == State.PENDING and self._is_ready(job)]
         assert {job.id for job in queued} == {i for shape in core.fleet.shapes.values() for i in shape.jobs}
         assert (core.queue.size, core.queue.running) == (len(queued), len(leases))
+        by_instance = Counter(job.demand.instance for job in core.jobs.live.values() if job.state == State.RUNNING)
+        assert dict(core.placement.running) == dict(by_instance)
         for job in queued:
             is_matched = any(self._fits(job, bot) for bot in bots)
             assert job.reason == (Reason.WaitingForScheduling if is_matched else Reason.NoMatchingBot)

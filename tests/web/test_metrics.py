@@ -62,13 +62,16 @@ def test_metrics_and_logs_tell_what_happened(farm):
     assert any(line.get("bot") == "worker" for line in lines)
 
 
-def test_a_large_fleet_has_every_queue_in_its_metrics_and_a_link_for_each_reason_left_out(farm):
+def test_a_large_fleet_is_listed_and_counted_whole_and_a_reason_left_out_has_a_link(farm):
     site = Site(farm.start_server("--bot-timeout", "1h", http=True).http)
+    ids = [f"b{n}" for n in range(BOTS_LOOKED_AT_MAX // SHAPES_SHOWN)]
     with Wire(farm.address) as wire, ThreadPoolExecutor(32) as threads:
-        list(threads.map(lambda n: wire.bot(bot_id=f"b{n}", parent=""), range(BOTS_LOOKED_AT_MAX // SHAPES_SHOWN)))
+        list(threads.map(lambda bot_id: wire.bot(bot_id=bot_id, parent=""), reversed(ids)))
     with Client(farm.address) as api:
         api.jobs.submit_group([Command(["true"], needs={"k": str(n)}) for n in range(SHAPES_SHOWN)])
+        assert [bot.id for bot in api.fleet.list()] == ids
     metrics = site.metrics()
+    assert metrics["matchyard_bots", "idle"] == metrics["matchyard_slots",] == len(ids)
     assert all(metrics["matchyard_unmet_demand_jobs", "", f"k={n}"] == 1 for n in range(SHAPES_SHOWN))
     page = site.get("/").text
     assert (page.count("bots can start it"), page.count("No known bot fits. Why it waits")) == (SHAPES_SHOWN - 1, 1)
