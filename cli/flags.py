@@ -20,8 +20,8 @@ from .output import note
 if TYPE_CHECKING:
     from ..client import Client, Digest
 
-LARGE_INPUT_FILES = 5000
-LARGE_INPUT_BYTES = 256 * MIB
+LARGE_INPUT_FILES = 2000
+LARGE_INPUT_BYTES = 100 * MIB
 
 
 def _parse_job_id(text: str) -> int:

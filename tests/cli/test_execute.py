@@ -41,7 +41,7 @@ def test_a_large_input_folder_gets_a_remark(tmp_path, capsys):
         with open(tmp_path / ".venv/sparse", "wb") as file:
             file.truncate(size)
         assert INPUT_FOLDER.convert(str(tmp_path), None, None) == tmp_path
-        assert ("holds over 256 MiB" in capsys.readouterr().err) == is_large
+        assert ("holds over 100 MiB" in capsys.readouterr().err) == is_large
 
 
 def test_a_command_runs_every_time_unless_the_cache_is_asked_for(lab, tmp_path):
