@@ -15,6 +15,8 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 from tests.clients.bazel import Bazel
 
 ACTIONS = 300
+# Until then the JVM's compiler takes a good part of the machine.
+WARMING_BUILDS = 8
 FOLDERS, FILES_PER_FOLDER = 100, 100
 STAGINGS = 7
 SERVERS = {"ours": partial(servers.matchyard, bot=True), "casd": partial(servers.casd, executing=True)}
@@ -25,11 +27,12 @@ def build(bazel, server):
     rule = f'genrule(name = "t%d" % n, outs = ["%d.txt" % n], cmd = "echo {uuid.uuid4().hex} %d > $@" % n)'
     bazel.load({"BUILD": f"[{rule} for n in range({ACTIONS})]"})
     with server() as address:
-        bazel.run("build", "//:all", "--nobuild", "--jobs=16", remote=address)
+        command = ["build", "//:all", "--jobs=16", f"--remote_executor=grpc://{address}"]
+        bazel.run(*command, "--nobuild")
         started = time.perf_counter()
-        done = bazel.run("build", "//:all", "--jobs=16", remote=address)
+        done = bazel.run(*command)
         seconds = time.perf_counter() - started
-    assert done.runners == {"remote": ACTIONS}, done.runners
+    assert f" {ACTIONS} remote." in done.output, done.output
     return {"s": seconds}
 
 
@@ -61,9 +64,9 @@ def staging(server):
 
 
 def rows(rounds):
-    with servers.scratch() as folder, Bazel(9, folder) as bazel:
-        for _ in range(2):
-            build(bazel, SERVERS["ours"])  # Warms the JVM.
+    with servers.scratch() as folder, Bazel(9, folder, short_lived=False) as bazel:
+        for _ in range(WARMING_BUILDS):
+            build(bazel, SERVERS["ours"])
         values = interleaved(rounds, {name: partial(build, bazel, server) for name, server in SERVERS.items()})
     values |= interleaved(rounds, {name: partial(staging, server) for name, server in SERVERS.items()})
     return [

@@ -7,6 +7,7 @@ Each is optional: a bot that uses none of them gets one lease at a time, for SHA
 CAPACITY = "capacity"  # How many leases it runs at once.
 DIGEST_FUNCTION = "digest-function"  # Repeated; lower case, as in "blake3". Also in each lease.
 HOLD_WHILE_BUSY = "hold-while-busy"  # "true": its updates may be held open while it has leases.
+CARRY_BLOBS = "carry-blobs"  # "true": its leases may hold `CarriedBlobs`. Also in each lease, if the server agrees.
 UNHEALTHY_REASON = "unhealthy-reason"  # Why its status is UNHEALTHY.
 
 # Device properties, from the bot.

@@ -140,3 +140,27 @@ class HandBack(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HandBack: _TypeAlias = HandBack  # noqa: Y015
+
+@_typing.final
+class CarriedBlobs(_message.Message):
+    """Small blobs that travel in a lease's `inline_assignment`, which saves a call each way: the Command and the
+    root Directory to the bot, and its outputs back. Whoever receives them works out their digests.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        blobs: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CarriedBlobs: _TypeAlias = CarriedBlobs  # noqa: Y015

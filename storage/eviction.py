@@ -26,10 +26,16 @@ class Claims(Protocol):
     def claimed_bytes(self) -> int:
         """The room that jobs need."""
 
+    def let_go(self) -> None:
+        """Gives up whatever is claimed only in case it is wanted again."""
+
 
 class NoClaims(frozenset[Digest]):
     def claimed_bytes(self) -> int:
         return 0
+
+    def let_go(self) -> None:
+        """There is nothing to give up."""
 
 
 class Evictor:
@@ -105,6 +111,7 @@ class Evictor:
     async def _evict(self, wanted: int) -> bool:
         """Whether `wanted` more bytes fit beside what is claimed. What is only in use just now can go later."""
         store, claims = self._store, self._claims
+        claims.let_go()
         if await self._is_hopeless(wanted):
             return False
         target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self._arriving)

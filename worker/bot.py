@@ -121,6 +121,7 @@ class Bot:
         complaint = self._complaint
         configs = [(dialect.CAPACITY, str(self._settings.slots)), (dialect.HOLD_WHILE_BUSY, "true")]
         configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTIONS_BY_NAME]
+        configs += [(dialect.CARRY_BLOBS, "true")] if self._settings.remote_cas is None else []
         configs += [(dialect.UNHEALTHY_REASON, complaint)] if complaint else []
         worker = bots_pb2.Worker(
             devices=[device(self._settings.id, self._host), *(device(*d) for d in self._devices.reported().items())],

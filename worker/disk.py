@@ -11,6 +11,8 @@ import stat
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 
 from ..client.blobs import local_errors
@@ -33,8 +35,7 @@ _CLOCK_TICK_SECONDS_MAX = 0.02
 Stamp = tuple[int, int, int]
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_ctime_ns, status.st_ino, status.st_size
+stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ctime_ns", "st_ino", "st_size")
 
 
 def stamps_show_every_write(path: bytes) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..client.blobs import Blobs
@@ -97,8 +97,10 @@ class Listings:
         self._known: OrderedDict[Digest, Listing] = OrderedDict()
         self._entries = 0
 
-    def fetch(self, blobs: Blobs, root: Digest, also: Sequence[Digest]) -> tuple[Inputs, dict[Digest, bytes]]:
-        """One round trip for each level that has something new. The blobs in `also` travel with the first."""
+    def fetch(
+        self, blobs: Blobs, root: Digest, also: Sequence[Digest], at_hand: Mapping[Digest, bytes]
+    ) -> tuple[Inputs, dict[Digest, bytes]]:
+        """One round trip for each level that has something new and not `at_hand`. `also` goes with the first."""
         listings: dict[Digest, Listing] = {}
         others: dict[Digest, bytes] = {}
         unknown = self._descend({root: ""}, listings)
@@ -107,7 +109,7 @@ class Listings:
                 return Inputs(root, listings, *_measure(root, listings, {}, 0)[:2]), others
             if sum(digest.size for digest in unknown) > LEVEL_BYTES_MAX:
                 raise BadRequest(f"the input tree's Directory messages are over {LEVEL_BYTES_MAX // MIB} MiB")
-            found = blobs.read_many([*also, *unknown])
+            found = {**at_hand, **blobs.read_many(digest for digest in (*also, *unknown) if digest not in at_hand)}
             others |= {digest: found[digest] for digest in also}
             fresh = {digest: _parse(found[digest], path, digest.function) for digest, path in unknown.items()}
             unknown, also = self._descend(unknown, listings, fresh), ()

@@ -127,7 +127,7 @@ class Runner:
         if command.size > MESSAGE_BYTES_MAX:
             raise BadRequest(f"the Command is over the limit of {MESSAGE_BYTES_MAX // MIB} MiB")
         root = Digest.from_proto(action.input_root_digest, function)
-        inputs, fetched = _patiently(task, lambda: self._listings.fetch(blobs, root, [command]))
+        inputs, fetched = _patiently(task, lambda: self._listings.fetch(blobs, root, [command], task.brought(function)))
         plan = read_plan(action, fetched[command])
         if not plan.arguments:
             if plan.outputs or not action.do_not_cache:
@@ -254,7 +254,9 @@ class Runner:
                     result.ClearField(field.name)  # type: ignore[arg-type]
         if ending.cause == launcher.TIMED_OUT:
             outcome = status(Code.DEADLINE_EXCEEDED, f"the command timed out after {format_duration(plan.timeout)}")
-        _patiently(task, lambda: blobs.upload(collector.sources))
+        # The server takes no result, and so no blobs, with a failure.
+        if outcome.code or not task.take_along(collector.sources):
+            _patiently(task, lambda: blobs.upload(collector.sources))
         times.output_upload_completed_timestamp.FromNanoseconds(time.time_ns())
         collector.offer_to(self._cache)
         return outcome

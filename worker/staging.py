@@ -36,6 +36,8 @@ class _Folder:
     stamps: dict[bytes, Stamp] = field(default_factory=dict)
     links: dict[bytes, bytes] = field(default_factory=dict)
     folders: dict[bytes, "_Folder"] = field(default_factory=dict)
+    # The folder's own, from when it was last seen to hold only our names. Adding or removing one changes it.
+    stamp: Stamp | None = None
 
 
 class _Gap(NamedTuple):
@@ -75,6 +77,7 @@ class Tree:
         os.mkdir(path, 0o700)
         os.mkdir(self.root, 0o755)
         self._clean_traits = _traits(self.root)
+        self._swept_at = 0
 
     def stage(self, inputs: Inputs, blobs: Blobs, check: Callable[[], None]) -> None:
         """`check` is called often, and raises to give up."""
@@ -95,6 +98,7 @@ class Tree:
                 _remove(path)
         if _traits(self.root) != self._clean_traits:
             self._replace_root()
+        self._swept_at = self._now()
         pending = [(self.root, self._top)]
         while pending:
             path, folder = pending.pop()
@@ -108,22 +112,23 @@ class Tree:
 
     def _drop_strangers(self, path: bytes, folder: _Folder) -> None:
         """Afterwards the folder holds only names that we put there, and its subfolders are as we made them."""
-        for name in set(os.listdir(path)).difference(folder.files, folder.links, folder.folders):
-            _remove(path + b"/" + name)
-        for name in list(folder.folders):
-            if _traits(path + b"/" + name) != self._clean_traits:
+        if (stamp := _stamp_at(path)) is None or stamp != folder.stamp:
+            for name in set(os.listdir(path)).difference(folder.files, folder.links, folder.folders):
                 _remove(path + b"/" + name)
+            folder.stamp = stamp if stamp and stamp[0] < self._swept_at else None
+        for name, child in list(folder.folders.items()):
+            below = path + b"/" + name
+            if not (child.stamp and child.stamp == _stamp_at(below)) and _traits(below) != self._clean_traits:
+                _remove(below)
                 del folder.folders[name]
 
     def _prune(self, path: bytes, folder: _Folder, listing: Listing) -> None:
         """Leaves only what is intact and in `listing`."""
         self._drop_strangers(path, folder)
         prefix, stamps, wanted = path + b"/", folder.stamps, listing.files
-        for name, file in list(folder.files.items()):
-            try:
-                intact = stamp_of(os.lstat(prefix + name)) == stamps.get(name)
-            except FileNotFoundError:
-                intact = False
+        found = _stamps_in(path, folder.files)
+        for name, file in list(folder.files.items()) if found != stamps or wanted != folder.files else ():
+            intact = name in stamps and found[name] == stamps[name]
             if not intact or wanted.get(name) != file:
                 if not (intact and self._spares.keep(file, prefix + name)):
                     _remove(prefix + name)
@@ -165,6 +170,11 @@ class Tree:
             folder.folders[name] = self._arrange(prefix + name, child, inputs.listings[digest], inputs, gaps, check)
         return folder
 
+    def _now(self) -> int:
+        """By the file system's own clock."""
+        os.utime(self.home)
+        return os.lstat(self.home).st_ctime_ns
+
     def _distrust_recent(self, gaps: list[_Gap]) -> None:
         """A change within the clock tick of a file's last one would not show in its stamp.
 
@@ -172,8 +182,7 @@ class Tree:
         """
         give_up_at = time.monotonic() + _CLOCK_WAIT_SECONDS_MAX
         while True:
-            os.utime(self.home)
-            now = os.lstat(self.home).st_ctime_ns
+            now = self._now()
             gaps = [gap for gap in gaps if gap.folder.stamps[gap.name][0] >= now]
             if sum(gap.file.digest.size for gap in gaps) < MIB or time.monotonic() > give_up_at:
                 break
@@ -185,6 +194,23 @@ class Tree:
 def _remove(path: bytes) -> None:
     if not disk.remove(path):
         raise OSError(0, "an earlier action left something that cannot be removed", path)
+
+
+def _stamp_at(path: bytes, folder: int | None = None) -> Stamp | None:
+    try:
+        return stamp_of(os.lstat(path, dir_fd=folder))
+    except FileNotFoundError:
+        return None
+
+
+def _stamps_in(path: bytes, names: Iterable[bytes]) -> dict[bytes, Stamp | None]:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return {name: stamp_of(os.lstat(name, dir_fd=folder)) for name in names}
+    except FileNotFoundError:
+        return {name: _stamp_at(name, folder) for name in names}
+    finally:
+        os.close(folder)
 
 
 def _target_of(path: bytes) -> bytes | None:

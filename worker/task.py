@@ -2,18 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
-from ..client.blobs import Blobs
+from ..client.blobs import Blobs, Source
 from ..common.errors import BadRequest, Code
-from ..common.limits import MESSAGE_BYTES_MAX
+from ..common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX, MESSAGE_BYTES_MAX
 from ..common.text import clip
 from ..protos import bots_pb2, dialect, reports_pb2
 from ..protos import remote_execution_pb2 as re_pb
-from ..storage.digests import Digest
+from ..storage.digests import Digest, Function
 
 
 class Stopped(Exception):
@@ -48,6 +48,9 @@ class Task:
             for entry in device.properties
             if entry.key == dialect.DEVICE_ID
         }
+        self._carries_blobs = configs.get(dialect.CARRY_BLOBS) == "true"
+        self._brought = lease.inline_assignment
+        self._taken_along: list[bytes] = []
         self.log_fields = {"lease": self.id} | ({"job": self.job_id} if self.job_id else {})
 
         # Set by the session: the server has cancelled the lease, or no longer knows it.
@@ -69,6 +72,20 @@ class Task:
                 if digest.size <= MESSAGE_BYTES_MAX:
                     return re_pb.Action.FromString(blobs.read(digest))
         raise BadRequest("the lease's payload is neither an Action nor the Digest of one")
+
+    def brought(self, function: Function) -> dict[Digest, bytes]:
+        """The blobs that came with the lease."""
+        carried = reports_pb2.CarriedBlobs()
+        with contextlib.suppress(DecodeError):
+            self._brought.Unpack(carried)
+        return {Digest.of(data, function): data for data in carried.blobs}
+
+    def take_along(self, sources: Mapping[Digest, Source]) -> bool:
+        """Puts the blobs into the report, if the server allows that and they are few and small."""
+        blobs = [source for source in sources.values() if isinstance(source, bytes)]
+        if self._carries_blobs and len(sources) == len(blobs) <= CARRIED_BLOBS_MAX:
+            self._taken_along = blobs if sum(map(len, blobs)) <= CARRIED_BYTES_MAX else []
+        return bool(self._taken_along)
 
     def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
         """Has the job run elsewhere. From any thread."""
@@ -99,4 +116,6 @@ class Task:
         report = bots_pb2.Lease(id=self.id, state=bots_pb2.COMPLETED, status=outcome)
         if result is not None:
             report.result.Pack(result)
+            if self._taken_along:
+                report.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=self._taken_along))
         self.report = report

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from google.protobuf.message import DecodeError
 
 from ...common.errors import BadRequest
-from ...common.limits import KIB, MESSAGE_BYTES_MAX, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ...common.limits import CARRIED_BYTES_MAX, KIB, MESSAGE_BYTES_MAX, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
 from ...common.units import format_size
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import Digest, digests_from_protos
@@ -75,6 +75,11 @@ class Messages:
         # Weighed in entries.
         self._listings: Recent[Digest, Listing] = Recent(200_000)
         self._trees: Recent[Digest, tuple[Digest, ...]] = Recent(50_000)
+        self._small: Recent[Digest, bytes] = Recent(8 * MIB)
+
+    def at_hand(self, digest: Digest) -> bytes | None:
+        """The bytes of a small Command or Directory that was read lately."""
+        return self._small.get(digest)
 
     async def parse(
         self,
@@ -101,6 +106,9 @@ class Messages:
             if len(intact) < len(blobs):
                 await self._store.check(blobs.keys() - intact.keys())
             parsed |= intact
+            for digest in intact if kind in ("Command", "Directory") else ():
+                if digest.size <= CARRIED_BYTES_MAX // 2:
+                    self._small.put(digest, blobs[digest], digest.size + 300)
         return parsed
 
     async def listings(self, paths: Mapping[Digest, str]) -> dict[Digest, Listing]:

@@ -4,6 +4,7 @@ A job counts once on its root, and a directory once on each of its children and 
 jobs share it. So a job costs only as much as it differs from those that are already pinned.
 """
 
+import asyncio
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from .listings import Listing, Messages, too_deep, too_large
 
 # How long room is held for an action that was turned away for missing inputs, while its client uploads them.
 _RETRY_SECONDS = 60
+# The last large tree stays pinned for a moment, unless room is needed: a build's next action shares most of it.
+LINGER_SECONDS = 2.0
+LINGERING_ENTRIES_MIN = 1000
 
 
 @dataclass(slots=True, eq=False)
@@ -43,12 +47,20 @@ class Pins:
         self._blobs: dict[Digest, int] = {}
         self.size = self._doubts = 0
         self._awaited_bytes, self._awaited_until = 0, 0.0
+        self._lingering: tuple[Digest, asyncio.TimerHandle] | None = None
 
     def __contains__(self, digest: Digest) -> bool:
         return digest in self._blobs
 
     def claimed_bytes(self) -> int:
         return self.size + (self._awaited_bytes if time.monotonic() < self._awaited_until else 0)
+
+    def let_go(self) -> None:
+        """Of what no job needs any more."""
+        if self._lingering:
+            (root, timer), self._lingering = self._lingering, None
+            timer.cancel()
+            self._release_directory(root)
 
     def doubt(self) -> None:
         """What is pinned may have gone all the same."""
@@ -81,32 +93,40 @@ class Pins:
             before = self.size
             self._hold_directory(root, listings, extents)
             self._hold(blobs)
+            added = self.size - before
         finally:
             for digest in borrowed:
                 self._release_directory(digest)
 
         # Pinned first and looked up second, so that nothing can be evicted in between.
-        pin = Pin(root, blobs)
         try:
-            if bytes_max is not None and self.size > max(bytes_max, before):
+            if bytes_max is not None and self.size > bytes_max:
+                self.let_go()
+            if bytes_max is not None and self.size > bytes_max and added:
                 raise Exhausted(
-                    f"the inputs of this action ({format_size(self.size - before)}) and of queued and running jobs "
-                    f"({format_size(before)}) would fill the store: try again later, or raise --max-storage"
+                    f"the inputs of this action ({format_size(added)}) and of queued and running jobs "
+                    f"({format_size(self.size - added)}) would fill the store: try again later, or raise --max-storage"
                 )
             if missing := await self._store.missing(needed):
                 raise self._turn_away(needed, missing, bytes_max)
         except BaseException:
-            self.release(pin)
+            self._release_directory(root)
+            self._release(blobs)
             raise
         for digest in listings:
             self._directories[digest].checked_at = losses
-        return pin
+        return Pin(root, blobs)
 
     def release(self, pin: Pin) -> None:
-        if not pin.released:
-            pin.released = True
+        if pin.released:
+            return
+        pin.released = True
+        self._release(pin.blobs)
+        if self._directories[pin.root].extent[0] < LINGERING_ENTRIES_MIN:
             self._release_directory(pin.root)
-            self._release(pin.blobs)
+        else:
+            self.let_go()
+            self._lingering = pin.root, asyncio.get_running_loop().call_later(LINGER_SECONDS, self.let_go)
 
     def _turn_away(self, needed: set[Digest], missing: list[Digest], bytes_max: int | None) -> MissingBlobs:
         size = sum(digest.size for digest in needed)

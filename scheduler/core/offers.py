@@ -33,6 +33,7 @@ class Offer:
     functions: frozenset[str]
     forbids_network: bool
     holds_while_busy: bool
+    carries_blobs: bool
     unhealthy_reason: str
     # What makes this bot rare or common: the host's properties, its resources' names, its devices' properties.
     traits: tuple[tuple[str, frozenset[str]], ...]
@@ -69,6 +70,7 @@ def parse_offer(
         functions=frozenset({DEFAULT_FUNCTION, *(v.lower() for k, v in configs if k == dialect.DIGEST_FUNCTION)}),
         forbids_network=dialect.NETWORK_FORBIDDEN in properties.get(dialect.NETWORK, NO_VALUES),
         holds_while_busy=settings.get(dialect.HOLD_WHILE_BUSY) == "true",
+        carries_blobs=settings.get(dialect.CARRY_BLOBS) == "true",
         unhealthy_reason=clip(settings.get(dialect.UNHEALTHY_REASON, ""), 500),
         traits=_traits(properties, resources, attached.values()),
         equipment=(*resources.items(), *(device.kind for device in attached.values())),

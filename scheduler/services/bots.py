@@ -153,9 +153,8 @@ class BotsService:
             if lease.state == LeaseState.PENDING:
                 if room < 0:
                     continue
-                room -= lease.job.payload.digest.size
                 new.append(lease)
-            add_lease(reply, lease)
+            room -= add_lease(reply, lease, self._engine.parts.content)
         # BuildGrid's bots learn each action's digest from here. Ours read the lease's requirements.
         if new and not bot.offer.holds_while_busy:
             call.set_trailers(

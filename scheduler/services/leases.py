@@ -4,11 +4,12 @@ from google.protobuf.message import DecodeError
 from google.protobuf.timestamp_pb2 import Timestamp
 from google.rpc import status_pb2
 
-from ...common.errors import BadRequest, Code
+from ...common.errors import BadRequest, Code, Exhausted
+from ...common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX
 from ...common.text import clip
 from ...protos import bots_pb2, dialect, reports_pb2
 from ...protos import remote_execution_pb2 as re_pb
-from ...storage.digests import MissingBlobs
+from ...storage.digests import Digest, MissingBlobs
 from ..content import Content
 from ..core.model import Lease, LeaseState, Outcome, Report
 from ..store.records import Work
@@ -22,10 +23,11 @@ def set_time(timestamp: Timestamp, at: float) -> None:
     timestamp.seconds, timestamp.nanos = int(at), int(at % 1 * 1e9)
 
 
-def add_lease(session: bots_pb2.BotSession, lease: Lease) -> None:
+def add_lease(session: bots_pb2.BotSession, lease: Lease, content: Content) -> int:
+    """Returns about how many bytes that took."""
     message = session.leases.add(id=lease.id, state=lease.state)
     if lease.state != LeaseState.PENDING:
-        return
+        return 0
     job = lease.job
     work: Work = job.payload
     message.payload.type_url, message.payload.value = _ACTION_URL, work.read_origin().action
@@ -38,6 +40,15 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease) -> None:
         configs.add(key=dialect.SUBMITTED, value="true")
     for label, handle in lease.devices.items():
         message.requirements.devices.add(handle=label).properties.add(key=dialect.DEVICE_ID, value=handle)
+    if not lease.bot.offer.carries_blobs:
+        return work.digest.size
+    configs.add(key=dialect.CARRY_BLOBS, value="true")
+    action = re_pb.Action.FromString(message.payload.value)
+    wanted = [
+        Digest(d.hash, d.size_bytes, work.digest.function) for d in (action.command_digest, action.input_root_digest)
+    ]
+    message.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=filter(None, map(content.messages.at_hand, wanted))))
+    return message.ByteSize()
 
 
 async def read_completion(reported: bots_pb2.Lease, lease: Lease, content: Content, now: float) -> Report:
@@ -51,10 +62,14 @@ async def read_completion(reported: bots_pb2.Lease, lease: Lease, content: Conte
         return Report(lease.id, LeaseState.COMPLETED, Outcome(code, message, status=kept), handed_back)
     try:
         result = _result(reported, work)
+        if lease.bot.offer.carries_blobs and reported.HasField("inline_assignment"):
+            await content.write_verified(_carried(reported, work))
         if missing := await content.missing_outputs(result, work.digest.function):
             raise MissingBlobs(missing)
     except (BadRequest, MissingBlobs) as error:
         return Report(lease.id, LeaseState.COMPLETED, Outcome(Code.INTERNAL, f"the bot's result is unusable: {error}"))
+    except Exhausted as error:
+        return Report(lease.id, LeaseState.COMPLETED, Outcome(error.code, str(error)))
     _stamp(result.execution_metadata, lease, now)
     if code:
         outcome = Outcome(code, status.message[:MESSAGE_CHARS_MAX] or "the action timed out", None, result)
@@ -71,6 +86,16 @@ def _result(reported: bots_pb2.Lease, work: Work) -> re_pb.ActionResult:
         return re_pb.ActionResult.FromString(reported.result.value)
     except DecodeError:
         raise BadRequest("it is not a valid ActionResult") from None
+
+
+def _carried(reported: bots_pb2.Lease, work: Work) -> dict[Digest, bytes]:
+    try:
+        blobs = reports_pb2.CarriedBlobs.FromString(reported.inline_assignment.value).blobs
+    except DecodeError:
+        raise BadRequest("the blobs that came with it cannot be read") from None
+    if len(blobs) > CARRIED_BLOBS_MAX or sum(map(len, blobs)) > CARRIED_BYTES_MAX:
+        raise BadRequest(f"it carries over {CARRIED_BLOBS_MAX} blobs or {CARRIED_BYTES_MAX:,} bytes")
+    return {Digest.of(data, work.digest.function): data for data in blobs}
 
 
 def _stamp(metadata: re_pb.ExecutedActionMetadata, lease: Lease, now: float) -> None:

@@ -99,7 +99,7 @@ class Build:
 class Bazel:
     """One workspace and its Bazel server, which stays warm until `close`. Everything lives in `folder`."""
 
-    def __init__(self, major_version, folder, startup_flags=()):
+    def __init__(self, major_version, folder, startup_flags=(), short_lived=True):
         self.major_version, self.folder = major_version, Path(folder)
         self.workspace = self.folder / "workspace"
         self.workspace.mkdir(parents=True)
@@ -121,7 +121,7 @@ class Bazel:
             "--local_startup_timeout_secs=300",
             "--connect_timeout_secs=120",
             # Short builds spend more on the optimising compiler than it gives back.
-            "--host_jvm_args=-XX:TieredStopAtLevel=1",
+            *(["--host_jvm_args=-XX:TieredStopAtLevel=1"] if short_lived else []),
             *startup_flags,
         ]
         self._offline_flags = None

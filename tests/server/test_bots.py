@@ -2,7 +2,7 @@
 
 import pytest
 
-from matchyard.protos import bots_pb2, jobs_pb2
+from matchyard.protos import bots_pb2, jobs_pb2, reports_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
 from tests.harness import wait_until
@@ -144,6 +144,21 @@ def test_an_unusable_result_is_never_passed_on(wire, report):
     bot.run(stdout_raw=b"good")
     assert response(stream).result.stdout_raw == b"good"
     assert "unusable" in wire.job(name).attempts[0].cause
+
+
+def test_a_bot_that_asks_gets_and_returns_small_blobs_with_its_leases(wire):
+    command, root = re_pb.Command(arguments=["make"]), re_pb.Directory(symlinks=[{"name": "a", "target": "b"}])
+    stream, name = wire.start(wire.action(command=command, root=root))
+    bot, carried = wire.bot(configs={"carry-blobs": "true"}), reports_pb2.CarriedBlobs()
+    for output in (bytes(70_000), wire.instance.encode()):
+        lease = bot.take()
+        assert lease.inline_assignment.Unpack(carried)
+        assert carried.blobs == [command.SerializeToString(), root.SerializeToString()]
+        report = completed(lease, stdout_digest=Digest.of(output).to_proto())
+        report.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=[output]))
+        bot.update([report])
+    assert wire.BatchReadBlobs(digests=[response(stream).result.stdout_digest]).responses[0].data == output
+    assert "65,536 bytes" in wire.job(name).attempts[0].cause
 
 
 def test_only_a_bot_that_is_ok_gets_work_and_its_properties_may_change(wire):

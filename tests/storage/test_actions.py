@@ -8,6 +8,7 @@ import pytest
 from matchyard.common.errors import BadRequest
 from matchyard.common.limits import TREE_DEPTH_MAX
 from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.scheduler.content import open_content
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest, MissingBlobs
 from tests.storage.wiring import MIB, action_on, directory, noise
 
@@ -109,7 +110,25 @@ async def test_80000_inputs(embedded):
     held = await pin(embedded, root)
     assert content.usage().pinned_bytes == content.usage().bytes
     content.release(held)
-    assert content.usage().pinned_bytes == 0
+    # So large a tree lingers for a moment, in case the next action shares it.
+    assert content.usage().pinned_bytes
+    async with asyncio.timeout(30):
+        while content.usage().pinned_bytes:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("comer", ["upload", "pin"])
+async def test_a_lingering_tree_gives_way_to_whatever_needs_its_room(tmp_path, comer):
+    async with open_content(tmp_path, max_bytes=10 * MIB, fsync=False) as content:
+        first, second = ([await content.write(noise(size), SHA256)] for size in (5 * MIB, 4 * MIB + MIB // 2))
+        roots = [await content.write(directory([(str(n), f) for n in range(1000)]), SHA256) for [f] in (first, second)]
+        content.start_evicting()
+        content.release(await content.pin_inputs(await action_on(content, roots[0])))
+        if comer == "upload":
+            await content.write(noise(7 * MIB), SHA256)
+        else:
+            await content.pin_inputs(await action_on(content, roots[1]))
+        assert content.usage().pinned_bytes < 5 * MIB
 
 
 async def test_shared_inputs_count_once_and_go_with_the_last_pin(cas):

@@ -46,6 +46,17 @@ def test_any_tree_can_follow_any_other(yard):
         yard.run(chance.choice(harms), inputs)
 
 
+@pytest.mark.parametrize(
+    "harm", ["touch d/e/new", "chmod 700 d/e", "rm d/e/f", "mv d/e d/x; mkdir d/e", "echo >> d/e/f"]
+)
+def test_a_tree_that_has_long_been_clean_is_still_checked(yard, harm):
+    yard.start_bot("--slots", "1")
+    inputs, look = {"d": {"e": {"f": "original"}}}, "sleep 0.03; stat -c '%n %a' $(find d); cat d/e/f"
+    clean = [yard.run(look, inputs).ok().stdout for _ in range(4)]
+    yard.run(f"{harm}; sleep 0.03", inputs).ok()
+    assert {yard.run(look, inputs).ok().stdout, *clean} == {"d 755\nd/e 755\nd/e/f 644\noriginal"}
+
+
 def test_many_slots_share_programs_through_a_cache_that_churns(yard):
     yard.start_bot("--slots", "8", "--max-storage", "1MiB", "--health-command", "true", "--health-period", "10ms")
     tools = [Program(f"#!/bin/sh\necho {number}; exit\n" + "#" * 200_000) for number in range(6)]
@@ -218,14 +229,14 @@ def store_chain(blobs, depth, width):
 def test_the_bot_checks_trees_itself(yard):
     """Our server refuses these first; another may not."""
     blobs, listings = Blobs(yard.client.connection), Listings()
-    assert listings.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX, 1), [])[0].entries == TREE_DEPTH_MAX
+    assert listings.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX, 1), [], {})[0].entries == TREE_DEPTH_MAX
     for reader in (listings, Listings()):
         with pytest.raises(BadRequest, match="folders deep"):
-            reader.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX + 1, 1), [])
+            reader.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX + 1, 1), [], {})
     with pytest.raises(BadRequest, match="more than 2,000,000"):
-        listings.fetch(blobs, store_chain(blobs, 12, 10), [])
+        listings.fetch(blobs, store_chain(blobs, 12, 10), [], {})
     with pytest.raises(MissingBlobs):
-        listings.fetch(blobs, Digest.of(b"never stored"), [])
+        listings.fetch(blobs, Digest.of(b"never stored"), [], {})
 
 
 def test_a_work_folder_has_one_owner_and_a_version(tmp_path):
