@@ -120,8 +120,8 @@ async def test_80000_inputs(embedded):
 @pytest.mark.parametrize("comer", ["upload", "pin"])
 async def test_a_lingering_tree_gives_way_to_whatever_needs_its_room(tmp_path, comer):
     async with open_content(tmp_path, max_bytes=10 * MIB, fsync=False) as content:
-        first, second = ([await content.write(noise(size), SHA256)] for size in (5 * MIB, 4 * MIB + MIB // 2))
-        roots = [await content.write(directory([(str(n), f) for n in range(1000)]), SHA256) for [f] in (first, second)]
+        files = [await content.write(noise(size), SHA256) for size in (5 * MIB, 4 * MIB + MIB // 2)]
+        roots = [await content.write(directory([(str(n), f) for n in range(1000)]), SHA256) for f in files]
         content.start_evicting()
         content.release(await content.pin_inputs(await action_on(content, roots[0])))
         if comer == "upload":
