@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 FOLD_AFTER_SECONDS = 0.25
 RETRY_AFTER_SECONDS = 0.5
 # Waking the writer costs more than the write. So while commits have company, each waits this long for more.
-GATHER_SECONDS = 0.002
+GATHER_SECONDS = 0.004
 
 
 class Deposed(Unavailable):
