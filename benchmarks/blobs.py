@@ -1,6 +1,7 @@
 """Blob traffic, beside buildbox-casd."""
 
 import os
+import tempfile
 import time
 import uuid
 
@@ -22,6 +23,12 @@ TARGETS = {
     "Stream write, MiB/s": 0.9,
     "Stream read, MiB/s": 1,
 }
+
+
+def warm_memory(data):
+    """A virtual machine's first use of a page can cost more than the write that fills it, and falls on either side."""
+    with tempfile.TemporaryFile() as file:
+        file.writelines([data] * 3)
 
 
 async def load(address, small, large):
@@ -57,6 +64,8 @@ async def load(address, small, large):
         await calls.upload([b"to open the connection"])
         steps = [lambda: calls.upload(small), find, read_batches, write, read]
         for work, step, amount in zip(TARGETS, steps, [SMALL_BLOBS] * 3 + [LARGE_MIB] * 2, strict=True):
+            if step is write:
+                warm_memory(large)
             started = time.perf_counter()
             await step()
             figures[work] = amount / (time.perf_counter() - started)

@@ -1,10 +1,13 @@
 """Actions a second, and one action's time, with simulated bots that finish every lease at once."""
 
 import asyncio
+import contextlib
 import gc
+import random
 import statistics
 import time
 import uuid
+from collections import Counter
 from functools import partial
 
 import uvloop
@@ -18,6 +21,7 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 LINUX = [("OSFamily", "linux"), ("ISA", "x86-64")]
 MACOS = [("OSFamily", "macos")]
 POLL_SECONDS = 30
+TURNS, ACTIONS_PER_TURN = 6, 800
 _BOT_METHODS = [method for method in METHODS if method.name.endswith("BotSession")]
 
 
@@ -63,7 +67,9 @@ async def in_lanes(items, lanes, step):
     return seconds
 
 
-async def load(address, *, actions, clients=64, bots=16, slots=1, properties=2, backlog=0, idle_bots=0):
+@contextlib.asynccontextmanager
+async def fleet(address, *, clients=64, bots=16, slots=1, properties=2, backlog=0, idle_bots=0):
+    """Connects the bots. Gives a function that runs so many actions, and returns the time of all and of each."""
     tasks, streams, idle = [], [], []
 
     async def add_bot(calls, offered, slots=1, **manner):
@@ -77,11 +83,12 @@ async def load(address, *, actions, clients=64, bots=16, slots=1, properties=2, 
         streams.append(calls.Execute(re_pb.ExecuteRequest(action_digest=action)))
         await streams[-1].read()
 
-    async def measure():
-        await in_lanes(work_to_do[:bots], clients, calls.run)
+    async def run(number):
+        actions = await calls.new_actions(number, LINUX)
+        gc.freeze()  # Or the load's own collector would walk the open streams, at the server's expense.
         started = time.perf_counter()
-        seconds = await in_lanes(work_to_do[bots:], clients, calls.run)
-        return {"actions/s": actions / (time.perf_counter() - started), "ms": statistics.median(seconds) * 1000}
+        each = await asyncio.wait_for(in_lanes(actions, clients, calls.run), 600)
+        return time.perf_counter() - started, each
 
     async with Calls(address) as calls:
         try:
@@ -89,21 +96,23 @@ async def load(address, *, actions, clients=64, bots=16, slots=1, properties=2, 
             if backlog:
                 await add_bot(calls, MACOS, stuck=True)
                 await in_lanes(await calls.new_actions(backlog, MACOS), 16, enqueue)
-            work_to_do = await calls.new_actions(actions + bots, LINUX)
             offered = LINUX + [("feature", f"f{number}") for number in range(properties - len(LINUX))]
-            # Some servers hold the registration open until they have work.
-            tasks.append(
-                starting := asyncio.gather(*(add_bot(calls, offered, slots, batching=slots > 1) for _ in range(bots)))
-            )
-            await asyncio.wait([starting], timeout=1)
-            gc.collect()
-            gc.freeze()  # Or the load's own collector would walk the open streams, at the server's expense.
-            return await asyncio.wait_for(measure(), 600)
+            # Not waited for: some servers hold a registration open until they have work.
+            tasks += [asyncio.create_task(add_bot(calls, offered, slots, batching=slots > 1)) for _ in range(bots)]
+            await asyncio.sleep(1)
+            await run(bots)
+            yield run
         finally:
             gc.unfreeze()
             for each in (*tasks, *streams):
                 each.cancel()
             await asyncio.gather(*tasks, *(connection.channel.close() for connection in idle), return_exceptions=True)
+
+
+async def load(address, *, actions, **shape):
+    async with fleet(address, **shape) as run:
+        seconds, each = await run(actions)
+    return {"actions/s": actions / seconds, "ms": statistics.median(each) * 1000}
 
 
 def against(server, **shape):
@@ -114,26 +123,43 @@ def against(server, **shape):
     return contender
 
 
+async def close_race():
+    """These differ by less than a shared machine's speed drifts, so they are all kept up and take short turns."""
+    contenders = {
+        "null": (servers.null, {}),
+        "plain": (servers.matchyard, {}),
+        "backlog": (servers.matchyard, {"backlog": 5000}),
+        "properties": (servers.matchyard, {"properties": 64}),
+        "fsync": (partial(servers.matchyard, "--fsync"), {}),
+        "idle bots": (servers.matchyard, {"idle_bots": 2000}),
+    }
+    async with contextlib.AsyncExitStack() as stack:
+        addresses = {name: stack.enter_context(server()) for name, (server, _) in contenders.items()}
+        runs = {
+            name: await stack.enter_async_context(fleet(addresses[name], **contenders[name][1])) for name in addresses
+        }
+        seconds = Counter()
+        for turn in range(TURNS):
+            for name in random.Random(turn).sample(list(runs), len(runs)):
+                seconds[name] += (await runs[name](ACTIONS_PER_TURN))[0]
+    return {name: TURNS * ACTIONS_PER_TURN / spent for name, spent in seconds.items()}
+
+
 def rows(rounds):
-    ours = partial(against, servers.matchyard, actions=5000)
     values = interleaved(
         rounds,
         {
-            "null": against(servers.null, actions=5000),
-            "plain": ours(),
-            "backlog": ours(backlog=5000),
-            "properties": ours(properties=64),
-            "idle bots": ours(idle_bots=2000),
-            "batching": ours(actions=15_000, bots=4, slots=32, clients=512),
-            "fsync": against(partial(servers.matchyard, "--fsync"), actions=5000),
-            "postgres": against(servers.matchyard_on_postgres, actions=5000),
+            "race": lambda: uvloop.run(close_race()),
+            "batching": against(servers.matchyard, actions=10_000, bots=4, slots=32, clients=512),
+            "buildgrid": against(servers.buildgrid, actions=250),
+            "postgres": against(servers.matchyard_on_postgres, actions=4000),
             "postgres and s3": against(partial(servers.matchyard_on_postgres, with_s3=True), actions=3000),
-            "buildgrid": against(servers.buildgrid, actions=300),
-            "one": ours(actions=1000, clients=1),
-            "buildgrid one": against(partial(servers.buildgrid, for_latency=True), actions=60, clients=1),
+            "one": against(servers.matchyard, actions=1000, clients=1, bots=1),
+            "buildgrid one": against(partial(servers.buildgrid, for_latency=True), actions=60, clients=1, bots=1),
         },
     )
     rate = {name: figures for (name, figure), figures in values.items() if figure == "actions/s"}
+    rate |= {figure: figures for (name, figure), figures in values.items() if name == "race"}
     plain, buildgrid = ("plain rate", rate["plain"]), ("BuildGrid", rate["buildgrid"])
     return [
         Ratio("Actions/s, one-slot bots", rate["plain"], *buildgrid, 30),

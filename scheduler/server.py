@@ -167,12 +167,12 @@ def _open_scheduling(
 def _services(parts: Parts, scheduling: Scheduling) -> list[Service]:
     content = parts.content
     services: list[Service] = [
-        CapabilitiesService(),
-        CasService(content),
-        ByteStreamService(content),
-        BlobsService(content),
-        ActionCacheService(parts.cache, content),
         *scheduling.services.values(),
+        ByteStreamService(content),
+        CasService(content),
+        ActionCacheService(parts.cache, content),
+        BlobsService(content),
+        CapabilitiesService(),
     ]
     services.append(HealthService([service.DESCRIPTOR.full_name for service in services], scheduling.trouble))
     return [*services, ReflectionService(service.DESCRIPTOR.full_name for service in services)]

@@ -16,7 +16,8 @@ from .services.logs import LogsService
 from .services.operations import OperationsService
 from .store.database import Database
 
-SERVICES: tuple[Any, ...] = (ExecutionService, OperationsService, BotsService, JobsService, FleetService, LogsService)
+# The busiest first: gRPC tries each in turn.
+SERVICES: tuple[Any, ...] = (BotsService, ExecutionService, OperationsService, JobsService, FleetService, LogsService)
 DRAIN_SECONDS = 5.0
 
 

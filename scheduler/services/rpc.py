@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
+from functools import lru_cache
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -34,6 +35,12 @@ _DETAILS_BYTES_MAX = 2000
 class Service(Protocol):
     @property
     def DESCRIPTOR(self) -> Any: ...
+
+
+@lru_cache(maxsize=1024)
+def _host_of(peer: str) -> str:
+    kind, _, address = peer.partition(":")
+    return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
 
 
 class Call:
@@ -65,8 +72,7 @@ class Call:
             if named := self.header(dialect.USER_HEADER):
                 self._user = named.decode(errors="replace")[:NAME_CHARS_MAX]
             else:
-                kind, _, address = (self.context.peer() if self.context else "").partition(":")
-                self._user = unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
+                self._user = _host_of(self.context.peer() if self.context else "")
         return self._user
 
     @property
