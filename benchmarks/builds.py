@@ -18,7 +18,7 @@ ACTIONS = 300
 # Until then the JVM's compiler takes a good part of the machine.
 WARMING_BUILDS = 8
 FOLDERS, FILES_PER_FOLDER = 100, 100
-STAGINGS = 7
+STAGINGS = 20
 SERVERS = {"ours": partial(servers.matchyard, bot=True), "casd": partial(servers.casd, executing=True)}
 
 

@@ -2,14 +2,14 @@
 
 Each tree has its own copy of every file, so an action that writes to an input harms neither the
 cache nor an action that is running beside it. A file is kept for the next action only if its
-stamp shows that nothing has touched it.
+stamp, or a watch set before its stamp was last read, shows that nothing has touched it.
 """
 
 import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,13 +22,16 @@ from .disk import Stamp, stamp_of
 from .listings import File, Inputs, Listing
 from .processes import wait_for_spawns
 from .spares import Spares
+from .watches import Watches
 
 DOWNLOAD_BYTES_MAX = 8 * MIB
 _CLOCK_WAIT_SECONDS_MAX = 0.02
+# A smaller tree is looked over in a few milliseconds.
+WATCHED_ENTRIES_MIN = 2000
 _NOTHING = Listing({}, {}, {}, 0)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Folder:
     """What we put in one folder. A file with no stamp is never trusted."""
 
@@ -78,10 +81,14 @@ class Tree:
         os.mkdir(self.root, 0o755)
         self._clean_traits = _traits(self.root)
         self._swept_at = 0
+        self._watches: Watches[_Folder] = Watches()
+        self._is_large = False
 
     def stage(self, inputs: Inputs, blobs: Blobs, check: Callable[[], None]) -> None:
         """`check` is called often, and raises to give up."""
         gaps: list[_Gap] = []
+        self._is_large = inputs.entries >= WATCHED_ENTRIES_MIN
+        self._watches.listen()
         if _traits(self.root) != self._clean_traits:
             self._replace_root()
         self._arrange(self.root, self._top, inputs.listings[inputs.root], inputs, gaps, check)
@@ -105,6 +112,10 @@ class Tree:
             self._drop_strangers(path, folder)
             pending += [(path + b"/" + name, child) for name, child in folder.folders.items()]
 
+    def close(self) -> None:
+        """Before it is removed."""
+        self._watches.close()
+
     def _replace_root(self) -> None:
         _remove(self.root)
         os.mkdir(self.root, 0o755)
@@ -113,6 +124,7 @@ class Tree:
     def _drop_strangers(self, path: bytes, folder: _Folder) -> None:
         """Afterwards the folder holds only names that we put there, and its subfolders are as we made them."""
         if (stamp := _stamp_at(path)) is None or stamp != folder.stamp:
+            self._watches.doubt(folder)
             for name in set(os.listdir(path)).difference(folder.files, folder.links, folder.folders):
                 _remove(path + b"/" + name)
             folder.stamp = stamp if stamp and stamp[0] < self._swept_at else None
@@ -126,7 +138,7 @@ class Tree:
         """Leaves only what is intact and in `listing`."""
         self._drop_strangers(path, folder)
         prefix, stamps, wanted = path + b"/", folder.stamps, listing.files
-        found = _stamps_in(path, folder.files)
+        found = self._look_over(path, folder, wanted)
         for name, file in list(folder.files.items()) if found != stamps or wanted != folder.files else ():
             intact = name in stamps and found[name] == stamps[name]
             if not intact or wanted.get(name) != file:
@@ -141,6 +153,18 @@ class Tree:
         for name in folder.folders.keys() - listing.folders.keys():
             self._prune(prefix + name, folder.folders.pop(name), _NOTHING)
             os.rmdir(prefix + name)
+
+    def _look_over(self, path: bytes, folder: _Folder, wanted: dict[bytes, File]) -> Mapping[bytes, Stamp | None]:
+        """The stamps that the folder's files have now."""
+        if folder.stamp and self._is_large and wanted == folder.files:
+            if self._watches.is_quiet(folder):
+                return folder.stamps
+            # First, so that no change can fall between the look and the watch.
+            self._watches.watch(folder, [path + b"/" + name for name in folder.files])
+        found = _stamps_in(path, folder.files)
+        if found != folder.stamps or wanted != folder.files:
+            self._watches.doubt(folder)
+        return found
 
     def _arrange(
         self,
@@ -178,13 +202,14 @@ class Tree:
     def _distrust_recent(self, gaps: list[_Gap]) -> None:
         """A change within the clock tick of a file's last one would not show in its stamp.
 
-        Waiting for the next tick is worth it only for files that cost more to copy again.
+        Waiting for the next tick is worth it only for files that cost more to copy again, or keep a folder unwatched.
         """
         give_up_at = time.monotonic() + _CLOCK_WAIT_SECONDS_MAX
         while True:
             now = self._now()
             gaps = [gap for gap in gaps if gap.folder.stamps[gap.name][0] >= now]
-            if sum(gap.file.digest.size for gap in gaps) < MIB or time.monotonic() > give_up_at:
+            is_cheap = not self._is_large and sum(gap.file.digest.size for gap in gaps) < MIB
+            if not gaps or is_cheap or time.monotonic() > give_up_at:
                 break
             time.sleep(0.001)
         for gap in gaps:

@@ -73,6 +73,7 @@ class Trees:
         self._work_dir.finish_removing()
 
     def _discard(self, tree: Tree, inputs: Inputs) -> None:
+        tree.close()
         if inputs.entries > _REMOVED_AT_ONCE_MAX:
             self._work_dir.remove_later(tree.home)
         else:

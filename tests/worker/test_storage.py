@@ -1,8 +1,10 @@
 """The cache, staged trees and the work folder."""
 
+import contextlib
 import os
 import random
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ from matchyard.storage.digests import EMPTY, SHA256, Digest, MissingBlobs
 from matchyard.worker.cache import Cache
 from matchyard.worker.disk import WorkDir
 from matchyard.worker.listings import Listings
+from matchyard.worker.staging import WATCHED_ENTRIES_MIN
 from tests.harness import lacking, wait_until
 from tests.worker.rig import Link, Program, sleepers, unique_sleep
 
@@ -55,6 +58,38 @@ def test_a_tree_that_has_long_been_clean_is_still_checked(yard, harm):
     clean = [yard.run(look, inputs).ok().stdout for _ in range(4)]
     yard.run(f"{harm}; sleep 0.03", inputs).ok()
     assert {yard.run(look, inputs).ok().stdout, *clean} == {"d 755\nd/e 755\nd/e/f 644\noriginal"}
+
+
+def test_no_kind_of_change_escapes_the_watches_on_a_large_tree(yard):
+    bot = yard.start_bot("--slots", "1")
+    filler = {str(number): "" for number in range(WATCHED_ENTRIES_MIN)}
+    inputs = {"filler": filler, "a": {"f": "first"}, "b": {"f": "other"}}
+    mapping = "import mmap; file = open('a/f', 'r+b'); pages = mmap.mmap(file.fileno(), 0); pages[0] += 1"
+    harms = [
+        "echo >> a/f",
+        "chmod 600 a/f",
+        "truncate -s 1 a/f",
+        "mkdir new; ln a/f new/link; echo >> new/link; rm -r new",
+        "ln a/f $TMPDIR/link; echo >> $TMPDIR/link",
+        "mv a c; mv b a; mv c b",
+        "mv a/f b/f",
+        f'{sys.executable} -c "{mapping}"',
+        # More events than the kernel queues, with ours last.
+        "for turn in 1 2 3 4 5 6 7 8 9; do touch filler/*; done; echo >> a/f",
+    ]
+
+    def watches():
+        descriptors = Path(f"/proc/{bot.pid}/fdinfo").iterdir()
+        with contextlib.suppress(FileNotFoundError):
+            return sum(path.read_text().count("inotify wd:") for path in descriptors)
+
+    for harm in harms:
+        for _ in range(4):
+            assert yard.run("sleep 0.02; stat -c %a a/f; cat a/f b/f", inputs).ok().stdout == "644\nfirstother", harm
+        if sys.platform == "linux" and "copied afresh" not in bot.log:
+            wait_until(lambda: watches() == WATCHED_ENTRIES_MIN + 2, "every file to be watched", 5)
+        yard.run(harm, inputs).ok()
+    assert yard.run("cat a/f", inputs).ok().stdout == "first"
 
 
 def test_many_slots_share_programs_through_a_cache_that_churns(yard):
