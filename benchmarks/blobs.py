@@ -14,25 +14,27 @@ from matchyard.common.limits import MIB
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
 
-SMALL_BLOBS, SMALL_BYTES, LARGE_MIB = 20_000, 2048, 512
+SMALL_BLOBS, SMALL_BYTES, LARGE_MIB = 20_000, 2048, 256
 DIGESTS_PER_QUERY = 2000
 TARGETS = {
     "Batch write, 2 KiB blobs/s": 2,
     "FindMissingBlobs, digests/s": 1,
     "Batch read, blobs/s": 1,
     "Stream write, MiB/s": 0.9,
+    "Stream write, just after memory was freed, MiB/s": 0.9,
     "Stream read, MiB/s": 1,
 }
 
 
 def warm_memory(data):
-    """A virtual machine's first use of a page can cost more than the write that fills it, and falls on either side."""
+    """A virtual machine's first use of a page can cost more than the write that fills it. This pays that cost first."""
     with tempfile.TemporaryFile() as file:
         file.writelines([data] * 3)
 
 
 async def load(address, small, large):
-    digests, name = [digest_of(blob) for blob in small], f"blobs/{digest_of(large).hash}/{len(large)}"
+    digests, other = [digest_of(blob) for blob in small], large[::-1]
+    name, other_name = (f"blobs/{digest_of(blob).hash}/{len(blob)}" for blob in (large, other))
 
     async def find():
         for start in range(0, len(digests), DIGESTS_PER_QUERY):
@@ -45,7 +47,7 @@ async def load(address, small, large):
             reply = await calls.BatchReadBlobs(re_pb.BatchReadBlobsRequest(digests=digests[part]))
             assert {each.data for each in reply.responses} == set(small[part])
 
-    def pieces():
+    def pieces(name, large):
         resource = f"uploads/{uuid.uuid4()}/{name}"
         for offset in range(0, len(large), MIB):
             data = large[offset : offset + MIB]
@@ -54,7 +56,10 @@ async def load(address, small, large):
             )
 
     async def write():
-        assert (await calls.Write(pieces())).committed_size == len(large)
+        assert (await calls.Write(pieces(name, large))).committed_size == len(large)
+
+    async def write_again():
+        assert (await calls.Write(pieces(other_name, other))).committed_size == len(other)
 
     async def read():
         assert sum([len(piece.data) async for piece in calls.Read(bs_pb.ReadRequest(resource_name=name))]) == len(large)
@@ -62,9 +67,9 @@ async def load(address, small, large):
     figures = {}
     async with Calls(address) as calls:
         await calls.upload([b"to open the connection"])
-        steps = [lambda: calls.upload(small), find, read_batches, write, read]
-        for work, step, amount in zip(TARGETS, steps, [SMALL_BLOBS] * 3 + [LARGE_MIB] * 2, strict=True):
-            if step is write:
+        steps = [lambda: calls.upload(small), find, read_batches, write, write_again, read]
+        for work, step, amount in zip(TARGETS, steps, [SMALL_BLOBS] * 3 + [LARGE_MIB] * 3, strict=True):
+            if step is write_again:
                 warm_memory(large)
             started = time.perf_counter()
             await step()

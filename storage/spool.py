@@ -3,11 +3,15 @@
 import contextlib
 import io
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..common.errors import BadRequest
 from .digests import Digest, new_hasher
 from .store import SMALL_BYTES_MAX, Store, disk_errors
+
+# They hash a large piece while it is being written.
+_hashers = ThreadPoolExecutor(thread_name_prefix="blob-hasher")
 
 
 def mismatch(claimed: Digest, actual: Digest) -> BadRequest:
@@ -27,13 +31,17 @@ class Spool:
     def write(self, data: bytes) -> None:
         if self.size + len(data) > self.digest.size:
             raise BadRequest(f"more data was sent than the size of {self.digest}")
+        hashing = _hashers.submit(self._hasher.update, data) if len(data) > SMALL_BYTES_MAX else None
         if self._memory:
             self._memory.write(data)
         else:
             # Opened each time, so that uploads which wait to be resumed hold no descriptors.
             with disk_errors(), self._path.open("ab") as file:
                 file.write(data)
-        self._hasher.update(data)
+        if hashing:
+            hashing.result()
+        else:
+            self._hasher.update(data)
         self.size += len(data)
 
     def verify(self) -> None:

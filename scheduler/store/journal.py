@@ -1,6 +1,6 @@
 """Group commits. Whatever changed while the last commit was under way goes into the next, as one appended row.
 
-Indexing is the costly part of a write, so it waits: entries are folded into the tables a few times a second,
+Indexing is the costly part of a write, so it waits: entries are folded into the tables once a second,
 or when a query needs them. A short job is thus indexed once, not once for each change.
 """
 
@@ -21,10 +21,10 @@ from .results import Results
 
 log = logging.getLogger(__name__)
 
-FOLD_AFTER_SECONDS = 0.25
+FOLD_AFTER_SECONDS = 1.0
 RETRY_AFTER_SECONDS = 0.5
 # Waking the writer costs more than the write. So while commits have company, each waits this long for more.
-GATHER_SECONDS = 0.004
+GATHER_SECONDS = 0.006
 
 
 class Deposed(Unavailable):

@@ -21,6 +21,8 @@ class _Connection:
     def __init__(self, path: Path, *, fsync: bool) -> None:
         self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
         self.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+        # Commits wait while the log is copied into the database, so that is done less often than by default.
+        self.execute("PRAGMA wal_autocheckpoint = 4000")
         self.execute("PRAGMA journal_size_limit = 67108864")
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
