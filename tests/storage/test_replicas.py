@@ -199,7 +199,7 @@ async def test_mistakes_in_the_set_up_are_named(start, shared, aws, postgres, ob
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, package, None)
             patch.delitem(sys.modules, module.__name__)
-            await fails(SetupError, rf"matchyard\[{extra}\]")
+            await fails(SetupError, rf"pip install .\.\[{extra}\]")
     obstore.put(objects, "format", b"2\n")
     await fails(SetupError, "s3://.* has format 2")
     postgres.execute(shared["ledger"], "UPDATE blob_state SET version = 2")

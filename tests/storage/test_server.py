@@ -18,14 +18,14 @@ from tests.storage.wiring import KIB, MIB, Cas, connect, noise, refused, spoil
 @contextlib.asynccontextmanager
 async def client(server):
     async with connect(server.address) as channel:
-        yield Cas(channel)
+        yield Cas(channel, server.address)
 
 
 async def test_what_was_acknowledged_outlasts_a_kill(farm):
     server, stored = farm.start_server(), {}
 
     async def write(cas, lane, enough):
-        with contextlib.suppress(grpc.aio.AioRpcError):
+        with contextlib.suppress(grpc.RpcError):
             for number in itertools.count():
                 data = noise((50, 20 * KIB, 300 * KIB)[number % 3], f"{lane} {number}")
                 stored[await cas.put(data)] = data

@@ -32,7 +32,7 @@ def noise(size, seed=0):
 
 @contextlib.contextmanager
 def refused(code, text=""):
-    with pytest.raises(grpc.aio.AioRpcError) as caught:
+    with pytest.raises(grpc.RpcError) as caught:
         yield
     assert caught.value.code().name == code, caught.value.details()
     assert text in caught.value.details()
@@ -58,8 +58,8 @@ def upload_name(digest, compressed=False):
 class Cas:
     """Has each RPC as an attribute. Like a default client, it takes replies of up to 4 MiB."""
 
-    def __init__(self, channel, content=None):
-        self.content = content
+    def __init__(self, channel, address, content=None):
+        self.address, self.content = address, content
         for service in SERVICES:
             for method in methods_of(service.DESCRIPTOR):
                 kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
@@ -67,13 +67,20 @@ class Cas:
                 setattr(self, method.name, call)
 
     async def write(self, requests, **options):
-        call = self.Write(**options)
-        # The server may answer before it has read everything.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            for request in requests:
-                await call.write(request)
-            await call.done_writing()
-        return (await call).committed_size
+        """Through the threaded client: grpc.aio's may turn an answer that comes in mid-write into INTERNAL."""
+        loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
+        with grpc.insecure_channel(
+            self.address, [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        ) as channel:
+            send = channel.stream_unary(
+                "/google.bytestream.ByteStream/Write",
+                bs_pb.WriteRequest.SerializeToString,
+                bs_pb.WriteResponse.FromString,
+            )
+            call = send.future(iter(requests), **options)
+            call.add_done_callback(lambda _: loop.call_soon_threadsafe(has_ended.set))
+            await has_ended.wait()
+            return call.result().committed_size
 
     async def put(self, data, function=SHA256):
         digest = Digest.of(data, function)
@@ -126,7 +133,7 @@ async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **wher
         await server.start()
         try:
             async with connect(f"127.0.0.1:{port}") as channel:
-                yield Cas(channel, content)
+                yield Cas(channel, f"127.0.0.1:{port}", content)
         finally:
             await server.stop(None)
 
