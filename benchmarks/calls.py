@@ -18,10 +18,6 @@ METHODS = [
 BLOBS_PER_BATCH = 500
 
 
-def kind_of(method):
-    return "_".join("stream" if streams else "unary" for streams in (method.streams_requests, method.streams_responses))
-
-
 def digest_of(data):
     return Digest.of(data).to_proto()
 
@@ -33,7 +29,7 @@ class Calls:
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         self.channel = grpc.aio.insecure_channel(address, options)
         for method in methods:
-            make = getattr(self.channel, kind_of(method))
+            make = getattr(self.channel, method.kind)
             setattr(self, method.name, make(method.path, method.request.SerializeToString, method.response.FromString))
 
     async def __aenter__(self):

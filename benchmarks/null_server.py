@@ -11,7 +11,7 @@ import grpc
 import uvloop
 from google.longrunning import operations_proto_pb2 as operations_pb
 
-from benchmarks.calls import METHODS, kind_of
+from benchmarks.calls import METHODS
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 
@@ -53,7 +53,7 @@ async def serve(address):
     server, relay = grpc.aio.server(), Relay()
     for method in METHODS:
         if behaviour := getattr(relay, method.name, None):
-            wrap = getattr(grpc, f"{kind_of(method)}_rpc_method_handler")
+            wrap = getattr(grpc, f"{method.kind}_rpc_method_handler")
             handler = wrap(behaviour, method.request.FromString, method.response.SerializeToString)
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(method.service, {method.name: handler})]

@@ -192,8 +192,7 @@ class Connection:
         key = (self._current, service.full_name, name)
         if key not in self._callables:
             method = next(method for method in methods_of(service) if method.name == name)
-            kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
-            self._callables[key] = getattr(self._channels[key[0]], kind)(
+            self._callables[key] = getattr(self._channels[key[0]], method.kind)(
                 method.path,
                 request_serializer=method.request.SerializeToString,
                 response_deserializer=method.response.FromString,

@@ -19,6 +19,11 @@ class Method(NamedTuple):
     def path(self) -> str:
         return f"/{self.service}/{self.name}"
 
+    @property
+    def kind(self) -> str:
+        """As gRPC's own names spell it, such as "unary_stream"."""
+        return "_".join("stream" if streams else "unary" for streams in (self.streams_requests, self.streams_responses))
+
 
 def methods_of(service: ServiceDescriptor) -> list[Method]:
     return [

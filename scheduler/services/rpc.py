@@ -164,8 +164,7 @@ def add_service(
     handlers = {}
     for method in methods_of(service.DESCRIPTOR):
         if handler := getattr(service, method.name, None):
-            kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
-            wrap = getattr(grpc, f"{kind}_rpc_method_handler")
+            wrap = getattr(grpc, f"{method.kind}_rpc_method_handler")
             handlers[method.name] = wrap(_behaviour(method, handler, observe, guard), response_serializer=_serialize)
     name = service.DESCRIPTOR.full_name
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])

@@ -62,8 +62,9 @@ class Cas:
         self.address, self.content = address, content
         for service in SERVICES:
             for method in methods_of(service.DESCRIPTOR):
-                kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
-                call = getattr(channel, kind)(method.path, method.request.SerializeToString, method.response.FromString)
+                call = getattr(channel, method.kind)(
+                    method.path, method.request.SerializeToString, method.response.FromString
+                )
                 setattr(self, method.name, call)
 
     async def write(self, requests, **options):

@@ -60,8 +60,7 @@ class FaultyStore:
                     context.abort(grpc.StatusCode.UNIMPLEMENTED, name)
                 return getattr(self, name)(request, context)
 
-            kind = "_".join("stream" if s else "unary" for s in (method.streams_requests, method.streams_responses))
-            handlers[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
+            handlers[method.name] = getattr(grpc, f"{method.kind}_rpc_method_handler")(
                 handle, method.request.FromString, method.response.SerializeToString
             )
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
