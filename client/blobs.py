@@ -227,11 +227,14 @@ class Blobs:
 
     def _write_from(self, start: int, name: str, digest: Digest, source: Source) -> None:
         local_failures: list[SetupError] = []
+        is_awaited = True
 
         def requests() -> Iterator[bs_pb.WriteRequest]:
             offset = start
             try:
                 for chunk in _chunks(digest, source, start) if start < digest.size else [b""]:
+                    if not is_awaited:
+                        return
                     yield bs_pb.WriteRequest(
                         resource_name=name if offset == start else "",
                         write_offset=offset,
@@ -244,9 +247,9 @@ class Blobs:
                 local_failures.append(error)
 
         try:
-            with self.connection.translating():
-                reply = self.connection.method(_BYTESTREAM, "Write")(requests(), metadata=self.connection.metadata)
+            reply = self.connection.call_once(_BYTESTREAM, "Write", requests(), timeout=None)
         finally:
+            is_awaited = False
             if local_failures:
                 raise local_failures[0]
         if reply.committed_size != digest.size:
@@ -292,14 +295,10 @@ class Blobs:
             request = bs_pb.ReadRequest(resource_name=name, read_offset=offset)
             try:
                 with self.connection.translating():
-                    call = self.connection.method(_BYTESTREAM, "Read")(request, metadata=self.connection.metadata)
-                    try:
-                        for reply in call:
-                            self.connection.has_answered = True
-                            offset += len(data := reply.data)
-                            yield data
-                    finally:
-                        call.cancel()
+                    for reply in self.connection.stream(_BYTESTREAM, "Read", request):
+                        self.connection.has_answered = True
+                        offset += len(data := reply.data)
+                        yield data
                 return
             except Unavailable:
                 if offset > request.read_offset:

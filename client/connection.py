@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -19,12 +19,15 @@ from ..common.limits import MESSAGE_BYTES_MAX, MIB, TOKEN_CHARS_MAX
 from ..common.text import checked_text, clip
 from ..protos import dialect
 from ..protos.methods import methods_of
+from .receiver import Receiver
+from .threads import shielded
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_SECONDS = 120.0
 TOKEN_READ_EVERY_SECONDS = 1.0
 FILE_BYTES_MAX = 4 * MIB
 T = TypeVar("T")
+Headers: TypeAlias = tuple[tuple[str, str | bytes], ...]
 
 _SCHEMES = {"grpc": (False, 50051), "http": (False, 80), "grpcs": (True, 443), "https": (True, 443)}
 _OPTIONS = [
@@ -158,7 +161,7 @@ def _user_name() -> str:
 
 
 class Connection:
-    """Thread-safe. Raises only `MatchyardError`s from `call`, `retrying` and `translating`.
+    """Thread-safe. Raises only `MatchyardError`s from `call`, `call_once`, `retrying` and `translating`.
 
     Once the server has answered, an outage of up to `patience_seconds` is ridden out.
     Before that a failure is reported at once: most likely there is no server.
@@ -177,7 +180,7 @@ class Connection:
         self._callables: dict[tuple[int, str, str], Any] = {}
 
     @property
-    def metadata(self) -> tuple[tuple[str, str | bytes], ...]:
+    def metadata(self) -> Headers:
         """The headers for a call. The token's file is read again, so that it can be replaced under a running bot."""
         if not (path := self.remote.auth_token):
             return (self._user_header,)
@@ -188,7 +191,10 @@ class Connection:
         return self._user_header, ("authorization", "Bearer " + self._token)
 
     def method(self, service: ServiceDescriptor, name: str) -> Any:
-        """grpc's callable for one RPC on the current replica. Pass it `metadata=self.metadata`."""
+        """grpc's callable for one RPC on the current replica. Pass it `metadata=self.metadata`.
+
+        It is not safe from Ctrl-C, which `call`, `call_once` and `stream` are.
+        """
         key = (self._current, service.full_name, name)
         if key not in self._callables:
             method = next(method for method in methods_of(service) if method.name == name)
@@ -201,7 +207,23 @@ class Connection:
 
     def call(self, service: ServiceDescriptor, name: str, request: Any, timeout: float = CALL_TIMEOUT_SECONDS) -> Any:
         """One unary RPC, which has to be safe to repeat."""
-        return self.retrying(lambda: self.method(service, name)(request, metadata=self.metadata, timeout=timeout))
+        return self.retrying(lambda: shielded(lambda: self._invoke(service, name, request, timeout)))
+
+    def call_once(self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None) -> Any:
+        """One try of an RPC that has one reply."""
+        with self.translating():
+            return shielded(lambda: self._invoke(service, name, request, timeout))
+
+    def stream(
+        self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None = None, headers: Headers = ()
+    ) -> Receiver:
+        """One try of an RPC that has many replies. Iterate over it inside `translating`."""
+        return Receiver(lambda: self._invoke(service, name, request, timeout, headers))
+
+    def _invoke(
+        self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None, headers: Headers = ()
+    ) -> Any:
+        return self.method(service, name)(request, metadata=self.metadata + headers, timeout=timeout)
 
     @contextmanager
     def translating(self) -> Iterator[None]:
@@ -261,7 +283,7 @@ class Connection:
 
     def close(self) -> None:
         for channel in self._channels:
-            channel.close()
+            shielded(channel.close)
 
     def __enter__(self) -> Self:
         return self

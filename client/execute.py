@@ -5,7 +5,6 @@ failure to get them is passed over: the stored output then supplies whatever was
 """
 
 import contextlib
-import queue
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +15,7 @@ from ..common.errors import Code, MatchyardError, Unimplemented
 from ..protos import jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import EMPTY, Digest, new_hasher
-from . import decode
+from . import decode, threads
 from .blobs import Blobs
 from .command import Command, Upload, output_path
 from .connection import Connection
@@ -76,43 +75,35 @@ class _Shown:
 
 
 class _Watch:
-    """Threads listen to the server; the caller's own thread gets what they hear, through `next`."""
+    """Threads listen to the server; the caller's own thread gets what they hear, from `events`."""
 
     def __init__(self, connection: Connection, execution: Execution, *, with_output: bool) -> None:
         self._connection, self._execution, self._with_output = connection, execution, with_output
-        self._events: queue.Queue[Explanation | LogChunk | re_pb.ExecuteResponse | Exception] = queue.Queue(EVENTS_MAX)
-        self._is_over = threading.Event()
-        self._has_changed = threading.Event()
+        self.events: threads.Mailbox[Explanation | LogChunk | re_pb.ExecuteResponse] = threads.Mailbox(EVENTS_MAX)
+        self._is_over, self._has_changed = threading.Event(), threading.Event()
         self._log: LogReader | None = None
-        for work in (self._follow_operation, self._follow_job):
-            threading.Thread(target=work, daemon=True).start()
 
-    def next(self) -> Explanation | LogChunk | re_pb.ExecuteResponse:
-        if isinstance(event := self._events.get(), Exception):
-            raise event
-        return event
+    def start(self) -> None:
+        for work in (self._follow_operation, self._follow_job):
+            threads.start(work)
 
     def close(self) -> None:
-        self._is_over.set()
-        self._has_changed.set()
+        self.events.close()
         if self._log:
             self._log.cancel()
         self._execution.abandon()
-
-    def _tell(self, event: Explanation | LogChunk | re_pb.ExecuteResponse | Exception) -> None:
-        while not self._is_over.is_set():
-            with contextlib.suppress(queue.Full):
-                return self._events.put(event, timeout=0.1)
-        return None
 
     def _follow_operation(self) -> None:
         try:
             for _ in self._execution.updates():
                 self._has_changed.set()
                 if self._execution.response is not None:
-                    self._tell(self._execution.response)
+                    self.events.put(self._execution.response)
         except Exception as error:
-            self._tell(error)
+            self.events.put(error)
+        finally:
+            self._is_over.set()
+            self._has_changed.set()
 
     def _follow_job(self) -> None:
         followed = None
@@ -126,7 +117,7 @@ class _Watch:
             except MatchyardError:
                 explanation = None
             if explanation:
-                self._tell(explanation)
+                self.events.put(explanation)
                 # Only the first job: if the action is sent again, the stored output says what is new.
                 if self._with_output and not followed and explanation.state is JobState.RUNNING:
                     followed = explanation.job_id
@@ -135,26 +126,22 @@ class _Watch:
 
     def _follow_log(self, job_id: int) -> None:
         self._log = LogReader(self._connection, job_id, follow=True)
-        if not self._is_over.is_set():
+        if not self.events.is_closed:
             with contextlib.suppress(MatchyardError, ValueError):
                 for chunk in self._log:
-                    self._tell(chunk)
+                    self.events.put(chunk)
 
 
 def _explain(connection: Connection, operation_name: str) -> Explanation | None:
     if not operation_name:
         return None
-    with connection.translating():
-        request = jobs_pb2.ExplainJobRequest(operation_name=operation_name)
-        reply = connection.method(JOBS, "ExplainJob")(
-            request, metadata=connection.metadata, timeout=EXPLAIN_TIMEOUT_SECONDS
-        )
-    return decode.explanation(reply)
+    request = jobs_pb2.ExplainJobRequest(operation_name=operation_name)
+    return decode.explanation(connection.call_once(JOBS, "ExplainJob", request, EXPLAIN_TIMEOUT_SECONDS))
 
 
 def _await_response(watch: _Watch, shown: Mapping[Stream, _Shown], on_progress: OnProgress) -> re_pb.ExecuteResponse:
     said, first_attempt, has_restarted = "", None, False
-    while not isinstance(event := watch.next(), re_pb.ExecuteResponse):
+    while not isinstance(event := watch.events.take(), re_pb.ExecuteResponse):
         if isinstance(event, LogChunk):
             first_attempt = event.attempt if first_attempt is None else first_attempt
             if event.attempt == first_attempt:
@@ -192,6 +179,7 @@ def execute(
 
     execution = Execution(connection, upload, action, shlex.join(command.arguments), priority=priority)
     with contextlib.closing(_Watch(connection, execution, with_output=on_output is not None)) as watch:
+        watch.start()
         response = _await_response(watch, shown, on_progress)
 
     result, timed_out = response.result, response.status.code == Code.DEADLINE_EXCEEDED

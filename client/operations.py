@@ -14,9 +14,10 @@ from ..protos import dialect
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import SHA256, Digest
 from .command import Upload
-from .connection import Connection
+from .connection import Connection, Headers
 from .needs import Needs
-from .streams import Headers, Replies
+from .streams import Replies
+from .threads import shielded
 from .values import Operation
 
 # How often one action is sent again, after its blobs were evicted or its operation was forgotten.
@@ -96,18 +97,19 @@ class Execution:
         if not has_spoken and not self._is_abandoned:
             raise Unavailable("the server ended the call without a word about the action")
 
-    def abandon(self) -> None:
-        """Stops following the action, and asks once that it be cancelled. Any thread may call this."""
+    def leave(self) -> None:
+        """Stops following the action, or never sends it. Any thread may call this."""
         self._is_abandoned = True
         self._replies.cancel()
+
+    def abandon(self) -> None:
+        """Leaves the action, and asks once that it be cancelled."""
+        self.leave()
         if self.name and self.response is None:
             # If this fails, the server cancels it for want of a watcher.
-            with contextlib.suppress(MatchyardError), self._connection.translating():
-                self._connection.method(_OPERATIONS, "CancelOperation")(
-                    operations_pb.CancelOperationRequest(name=self.name),
-                    metadata=self._connection.metadata,
-                    timeout=CANCEL_TIMEOUT_SECONDS,
-                )
+            with contextlib.suppress(MatchyardError):
+                request = operations_pb.CancelOperationRequest(name=self.name)
+                self._connection.call_once(_OPERATIONS, "CancelOperation", request, CANCEL_TIMEOUT_SECONDS)
 
 
 def _response(operation: operations_pb.Operation) -> re_pb.ExecuteResponse:
@@ -145,13 +147,20 @@ def request_dummies(connection: Connection, number: int, needs: Needs, *, wait: 
         for _ in execution.updates():
             pass
 
-    pool = ThreadPoolExecutor(DUMMIES_AT_ONCE)
+    def run() -> None:
+        pool = ThreadPoolExecutor(DUMMIES_AT_ONCE)
+        try:
+            # All are queued before any is waited for, or a full pool would hold the rest back.
+            for step in (start, finish) if wait else (start,):
+                list(pool.map(step, executions))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
     try:
-        # All are queued before any is waited for, or a full pool would hold the rest back.
-        for step in (start, finish) if wait else (start,):
-            list(pool.map(step, executions))
+        shielded(run)
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for execution in executions:
+            execution.leave()
     return [_operation(execution) for execution in executions]
 
 

@@ -1,16 +1,14 @@
 """Streams of replies that ride out a server's restart."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ..common.errors import Code, MatchyardError, Unavailable
-from .connection import Connection, Unreachable
-
-Headers: TypeAlias = tuple[tuple[str, str | bytes], ...]
+from .connection import Connection, Headers, Unreachable
+from .receiver import Receiver
 
 # A stream that lasted this long was served, even if it had nothing to say.
 SERVED_AFTER_SECONDS = 2.0
@@ -32,19 +30,19 @@ class Replies:
         ends_at: float | None = None,
     ) -> None:
         self._connection, self._service, self._resume = connection, service, resume
-        self._metadata = connection.metadata + headers
+        self._headers = headers
         self._ends_at = ends_at  # On the monotonic clock.
-        self._cancelled = threading.Event()
-        self._call: Any = None
+        self._is_cancelled = False
+        self._call: Receiver | None = None
 
     def cancel(self) -> None:
-        self._cancelled.set()
+        self._is_cancelled = True
         if self._call is not None:
             self._call.cancel()
 
     def __iter__(self) -> Iterator[Any]:
         pauses = None
-        while not self._cancelled.is_set():
+        while not self._is_cancelled:
             opened_at = time.monotonic()
             try:
                 for reply in self._open():
@@ -52,7 +50,7 @@ class Replies:
                     yield reply
                 return
             except MatchyardError as error:
-                if self._cancelled.is_set():
+                if self._is_cancelled:
                     return
                 # We cancelled nothing, so CANCELLED is a server that is shutting down.
                 if not isinstance(error, Unavailable) and error.code != Code.CANCELLED:
@@ -66,11 +64,7 @@ class Replies:
     def _open(self) -> Iterator[Any]:
         name, request = self._resume()
         timeout = None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0)
-        with self._connection.translating():
-            method = self._connection.method(self._service, name)
-            call = self._call = method(request, metadata=self._metadata, timeout=timeout)
-            try:
-                if not self._cancelled.is_set():
-                    yield from call
-            finally:
-                call.cancel()
+        self._call = self._connection.stream(self._service, name, request, timeout, self._headers)
+        if not self._is_cancelled:
+            with self._connection.translating():
+                yield from self._call

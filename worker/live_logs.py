@@ -73,9 +73,7 @@ class LiveLogs:
                 offset=tail.offset,
                 data=data,
             )
-            with self._connection.translating():
-                append = self._connection.method(_LOGS, "AppendLog")
-                reply = append(request, metadata=self._connection.metadata, timeout=_CALL_TIMEOUT_SECONDS)
+            reply = self._connection.call_once(_LOGS, "AppendLog", request, _CALL_TIMEOUT_SECONDS)
         except Unimplemented:
             raise
         except NotFound:

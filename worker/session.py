@@ -1,15 +1,14 @@
 """The conversation with the server: one thread that registers, reports and takes leases."""
 
-import contextlib
 import importlib.metadata
 import logging
-import queue
 import random
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..client.connection import Connection
+from ..client.threads import Wakeup
 from ..common.errors import Code, Exhausted, MatchyardError, SetupError
 from ..common.limits import MESSAGE_BYTES_MAX
 from ..common.text import clip, count
@@ -42,8 +41,7 @@ class Session:
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self._settings = settings
         self._connection = connection
-        # Unlike an Event, this may be used from a signal handler.
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup = Wakeup()
         self._name = ""
         self._tasks: dict[str, Task] = {}
         self._description = Description(bots_pb2.Worker(), "")
@@ -57,7 +55,7 @@ class Session:
         self._backoff = 0.0
 
     def wake(self, *_: object) -> None:
-        self._wakeups.put(None)
+        self._wakeup.set()
 
     def describe_again(self) -> None:
         self._is_stale = True
@@ -124,8 +122,7 @@ class Session:
     def _wait(self, until: Callable[[], bool], seconds: float) -> None:
         give_up_at = time.monotonic() + seconds
         while not (self._has_left() or until()) and (left := give_up_at - time.monotonic()) > 0:
-            with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=min(left, 0.1) if self._is_leaving else left)
+            self._wakeup.wait(min(left, 0.1) if self._is_leaving else left)
 
     def _call(self, method: str, request: Any, superseded: Callable[[], bool]) -> bots_pb2.BotSession | None:
         """None if we stopped waiting. The server repeats in its next reply all that this one would have said."""
@@ -263,5 +260,5 @@ class Session:
             task.is_withdrawn = True
             task.stop("the session has ended")
         while any(task.report is None for task in self._tasks.values()):
-            self._wakeups.get()
+            self._wakeup.wait()
         self._tasks.clear()

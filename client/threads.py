@@ -1,0 +1,108 @@
+"""Passing work to and from other threads, in ways that Ctrl-C cannot leave half done.
+
+Python raises `KeyboardInterrupt` between any two steps of the main thread. `threading`, `queue.Queue` and grpc take
+their locks in Python, so one can stay taken for ever. What is used here acts in single steps.
+"""
+
+import _thread
+import contextlib
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from ..common.errors import SetupError
+
+T = TypeVar("T")
+
+# A signal that comes just before a wait begins, or goes to another thread, is noticed only when the wait ends.
+SIGNAL_CHECK_SECONDS = 0.2
+
+
+def start(work: Callable[[], object]) -> None:
+    """Runs `work` on a daemon thread."""
+    if not try_to_start(work):
+        raise SetupError("cannot start a thread: the program is ending, or has too many")
+
+
+def try_to_start(work: Callable[[], object]) -> bool:
+    if not sys.is_finalizing():
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(work, ())
+            return True
+    return False
+
+
+def shielded(work: Callable[[], T]) -> T:
+    """What `work` returns or raises. Ctrl-C ends the wait for it, but never lands inside it."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return work()
+    outcome: Mailbox[T] = Mailbox(1)
+
+    def run() -> None:
+        try:
+            outcome.put(work())
+        except BaseException as error:
+            outcome.put(error)
+
+    return outcome.take() if try_to_start(run) else work()
+
+
+class Wakeup:
+    """Rouses one waiting thread. Unlike an `Event`, it may be set from a signal handler."""
+
+    def __init__(self) -> None:
+        # Not a SimpleQueue: in CPython 3.11 its `get` waits for ever if the timeout runs out as it begins.
+        self._lock = _thread.allocate_lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It was set already.
+            self._lock.release()
+
+    def wait(self, seconds: float = SIGNAL_CHECK_SECONDS) -> None:
+        """Returns once set, and clears it; or sooner. The caller checks for what it awaits."""
+        self._lock.acquire(timeout=min(seconds, SIGNAL_CHECK_SECONDS))
+
+
+class Mailbox(Generic[T]):
+    """A bounded queue with one reader, which may be the main thread."""
+
+    def __init__(self, size: int) -> None:
+        self.is_closed = False
+        self._letters: deque[T | BaseException] = deque()
+        self._wakeup = Wakeup()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(size):
+            self._room.put(None)
+
+    def put(self, letter: T | BaseException) -> None:
+        """Waits for room, unless the mailbox is closed."""
+        self._room.get()
+        if self.is_closed:
+            self._room.put(None)  # For the next writer.
+        else:
+            self._deliver(letter)
+
+    def take(self) -> T:
+        """Waits for the next letter, and raises it if it is an exception."""
+        while not self._letters:
+            self._wakeup.wait()
+        letter = self._letters.popleft()
+        self._room.put(None)
+        if isinstance(letter, BaseException):
+            raise letter
+        return letter
+
+    def close(self, last: T | None = None) -> None:
+        """Lets every writer go. `last` is for a reader that may still be waiting."""
+        self.is_closed = True
+        self._room.put(None)
+        if last is not None:
+            self._deliver(last)
+
+    def _deliver(self, letter: T | BaseException) -> None:
+        self._letters.append(letter)
+        self._wakeup.set()
