@@ -1,8 +1,5 @@
 """Checking every blob in a data folder that no server is using."""
 
-import contextlib
-import fcntl
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +8,7 @@ from ...common.limits import GIB
 from ...common.text import clip
 from ...storage.digests import Digest
 from ...storage.local import INDEX_NAME, open_local
+from ..data_dir import locked
 
 
 @dataclass(slots=True)
@@ -20,26 +18,21 @@ class Report:
     damaged: list[Digest] = field(default_factory=list)
 
 
-@contextlib.contextmanager
-def _stores(data_dir: Path) -> Iterator[list[Path]]:
-    """The embedded store and the cache of S3, whichever there are, under the server's own lock."""
-    with contextlib.ExitStack() as stack:
-        try:
-            folders = [f for f in (data_dir / "blobs", data_dir / "blobs/cache") if (f / INDEX_NAME).exists()]
-            if not folders:
-                raise SetupError(f"there is no blob store in {data_dir}: give the server's --data-dir")
-            fcntl.flock(stack.enter_context((data_dir / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"{data_dir} is in use by a server: stop it first") from None
-        except OSError as error:
-            raise SetupError(f"cannot use {data_dir}: {error.strerror}") from None
-        yield folders
+def _stores(data_dir: Path) -> list[Path]:
+    """The embedded store and the cache of S3, whichever there are."""
+    try:
+        folders = [f for f in (data_dir / "blobs", data_dir / "blobs/cache") if (f / INDEX_NAME).exists()]
+    except OSError as error:
+        raise SetupError(f"cannot use {data_dir}: {error.strerror}") from None
+    if not folders:
+        raise SetupError(f"there is no blob store in {data_dir}: give the server's --data-dir")
+    return folders
 
 
 async def verify_data_dir(data_dir: Path) -> Report:
     """Drops what is damaged, and leaves the order of use as it is."""
-    report = Report()
-    with _stores(data_dir) as folders:
+    report, folders = Report(), _stores(data_dir)
+    with locked(data_dir):
         for folder in folders:
             async with open_local(folder, max_bytes=GIB, fsync=True) as store:
                 if faults := await store.faults():
