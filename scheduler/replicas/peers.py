@@ -80,6 +80,10 @@ class Peer:
         self._secret = card.secret
         self._channel = grpc.aio.secure_channel(card.address, grpc.ssl_channel_credentials(card.certificate), _OPTIONS)
 
+    def is_connected(self) -> bool:
+        """If not, it tries to connect meanwhile."""
+        return self._channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
+
     async def close(self) -> None:
         """Ends the calls under way with `Unavailable`."""
         await self._channel.close(None)

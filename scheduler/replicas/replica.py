@@ -34,6 +34,8 @@ RESTORE_SECONDS_PER_JOB = 100e-6
 # How long callers are held: through a takeover, and through a database's restart.
 TAKEOVER_PATIENCE_SECONDS = 15.0
 OUTAGE_PATIENCE_SECONDS = 5.0
+# Longer than a dead scheduler keeps its seat, so that a takeover fails no health check.
+UNREACHED_SECONDS_MAX = LEASE_SECONDS + 2
 
 
 class Replica:
@@ -42,6 +44,7 @@ class Replica:
         self._here: Here | None = None
         self._peer: Peer | None = None
         self._followed = 0
+        self._unreached_since: float | None = None
         self._trouble = ""
         self._trusted_until = 0.0
         self.has_looked = asyncio.Event()
@@ -59,6 +62,8 @@ class Replica:
         return self._here
 
     def _target(self) -> Target:
+        if self._peer and self._trouble and not self._peer.is_connected():
+            raise Unavailable(self._trouble)
         return self._peer or self.own_term()
 
     def _patience(self) -> float:
@@ -66,7 +71,7 @@ class Replica:
 
     def _set_trouble(self, trouble: str) -> None:
         if bool(trouble) != bool(self._trouble):
-            log.warning("%s", trouble or "the database can be used again")
+            log.warning("%s", trouble or "this replica can serve again")
         self._trouble = trouble
 
     async def _run(self) -> None:
@@ -87,19 +92,32 @@ class Replica:
     async def _step(self, seat: Seat) -> None:
         if seat.holder.address == MIGRATING:
             raise Unavailable("a migration to this database is unfinished: run `matchyard migrate` to its end")
-        self._set_trouble("")
         if not seat.is_free:
             if seat.fence != self._followed:
                 self._check_blobs(seat.holder)
                 await self._follow(seat)
                 log.info("forwarding to the replica at %s", seat.holder.address)
+            self._set_trouble(self._link_trouble(seat.holder))
             return
+        self._set_trouble("")
         seconds = LEASE_SECONDS + RESTORE_SECONDS_PER_JOB * await self._election.count_unfinished_jobs()
         self._trusted_until = time.monotonic() + seconds
         if await self._election.claim(seat, seconds):
             await self._follow(None)
             self._followed = seat.fence + 1
             await self._lead(seat.fence + 1, seconds)
+
+    def _link_trouble(self, holder: Card) -> str:
+        if self._peer is None or self._peer.is_connected():
+            self._unreached_since = None
+            return ""
+        self._unreached_since = self._unreached_since or time.monotonic()
+        if time.monotonic() - self._unreached_since < UNREACHED_SECONDS_MAX:
+            return ""
+        return (
+            f"the replica that schedules cannot be reached at {holder.address}: "
+            "check its --peer-listen and --advertise, and any firewall between the two"
+        )
 
     def _check_blobs(self, holder: Card) -> None:
         """Otherwise what is uploaded to one replica is missing at the other. Only a newcomer gives up."""
@@ -114,7 +132,7 @@ class Replica:
 
     async def _follow(self, seat: Seat | None) -> None:
         old, self._peer = self._peer, Peer(seat.holder) if seat else None
-        self._followed = seat.fence if seat else self._followed
+        self._followed, self._unreached_since = seat.fence if seat else self._followed, None
         if old:
             await old.close()
 

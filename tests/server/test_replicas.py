@@ -14,7 +14,7 @@ from matchyard.protos import bots_pb2, jobs_pb2
 from matchyard.scheduler.store.journal import Deposed
 from matchyard.scheduler.store.postgres import Postgres
 from tests.access.secured import new_token
-from tests.harness import MATCHYARD, wait_until
+from tests.harness import MATCHYARD, free_port, wait_until
 from tests.server.wire import Code, Wire, active, completed, refusal, response
 
 pytestmark = pytest.mark.xdist_group("server-replicas")
@@ -223,3 +223,15 @@ def test_migration_moves_everything_and_can_be_run_again(farm, flags, postgres, 
     assert "server is running" in farm.cli(*migrate, check=False).stderr
     new.stop()
     assert "already has jobs" in farm.cli(*migrate, check=False).stderr
+
+
+def test_a_replica_that_cannot_reach_the_scheduler_says_so_and_fails_its_health_check(farm, flags):
+    nowhere = f"127.0.0.1:{free_port()}"
+    leader = farm.start_server(*flags, "--advertise", nowhere, name="leader")
+    follower = farm.start_server(*flags, name="follower")
+    wait_until(lambda: not follower.is_serving(), "the follower to fail its health check")
+    complaint = f"cannot be reached at {nowhere}: check its --peer-listen and --advertise"
+    assert complaint in follower.log
+    assert complaint in farm.cli("--remote", follower.address, "job", "list", check=False).stderr
+    assert leader.stop() == 0
+    wait_until(follower.is_serving, "the follower to take over")
