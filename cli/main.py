@@ -84,6 +84,10 @@ def main() -> None:
     # gRPC's own log repeats, less clearly, what we report; and we never use gRPC in a forked child.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        # As after `>&-`. In this order each gets its own descriptor back, which a socket would otherwise take.
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
