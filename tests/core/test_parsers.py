@@ -100,7 +100,8 @@ def test_what_is_neither_a_size_nor_a_duration(parse, text):
 
 
 def test_times_are_dates_epoch_seconds_or_durations_from_now():
-    for text in ("2001-09-09T01:46:40", "2001-09-09T03:46:40+02:00", "1000000000"):
+    for text in ("2001-09-09T01:46:40", "2001-09-09T03:46:40+02:00", "1000000000", "20010909T014640"):
         assert parse_moment(text, zone=UTC).timestamp() == 10**9
+    assert parse_moment("20310517", ahead=True) == parse_moment("2031-05-17")
     for text, ahead, seconds in (("2h", False, -7200), ("2h", True, 7200), ("now", False, 0)):
         assert parse_moment(text, ahead=ahead).timestamp() - time.time() == pytest.approx(seconds, abs=60)
