@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..common.text import count
+from ..common.errors import NotFound
+from ..common.text import clip, count
 from . import flags, views
 from .fleet_run import run
 from .options import connection_options, open_client, verbose_option
@@ -18,8 +19,15 @@ if TYPE_CHECKING:
 
 HISTORY_MAX = 1000
 
+
+def _check_handle(ctx: click.Context, param: click.Parameter, handle: str | None) -> str:
+    if handle == "":  # Most likely a shell variable that is not set.
+        raise click.BadParameter("it is empty: name a device, or leave the flag out for the whole bot")
+    return handle or ""
+
+
 _some_bots = click.argument("ids", nargs=-1, required=True, metavar="ID...")
-_device = click.option("--device", default="", metavar="HANDLE", help="Only this device of the bot.")
+_device = click.option("--device", callback=_check_handle, metavar="HANDLE", help="Only this device of the bot.")
 
 
 @click.group()
@@ -98,7 +106,12 @@ def history(bot_id: str, between: tuple[int, int] | None, limit: int, as_json: b
 def _hold(ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"]) -> None:
     farm = open_client().fleet
     if len(ids) > 1:
-        farm.get_many(ids)  # So that one mistyped id changes none.
+        # So that one mistake changes none.
+        for bot in farm.get_many(ids):
+            if device and all(one.handle != device for one in bot.devices):
+                raise NotFound(
+                    f"the bot '{clip(bot.id)}' has no device '{clip(device)}': see `matchyard fleet devices`"
+                )
     bots = [change(farm, bot_id) for bot_id in ids]
     if as_json:
         print_json(bots)

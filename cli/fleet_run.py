@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..common.errors import BadRequest, NotReady, SetupError
-from ..common.text import clip, count, printable
+from ..common.errors import BadRequest, NotFound, NotReady, SetupError
+from ..common.text import clip, count, natural_key, printable
 from . import flags, views
 from .options import open_client
 from .output import note, print_ids, print_json, relay
-from .progress import follow, how_to_follow
+from .progress import follow, how_to_follow, in_full
 
 if TYPE_CHECKING:
-    from ..client import Client, Digest, Job, Rollout
+    from ..client import Bot, Client, Digest, Job, Rollout
 
 
 def _source(script: str, name: str) -> "Path | Digest":
@@ -41,18 +41,31 @@ def _print_output(client: "Client", job: "Job", stream: str) -> None:
         for chunk in client.jobs.logs(job.id):
             relay(stream, chunk.data)
             is_line_open = not chunk.data.endswith(b"\n")
-    except NotReady as error:
+    except (NotReady, NotFound) as error:
         note(f"Warning: cannot show the output of job {job.id}: {error}")
     if is_line_open:
         relay(stream, b"\n")
 
 
-def _announce(client: "Client", rollout: "Rollout", needs: list[tuple[str, str]]) -> None:
+def _why_skipped(bot: "Bot", reservation: str) -> str:
+    if bot.state.takes_work and bot.reservation == reservation:
+        return "whose devices that fit are drained, quarantined or out of service"
+    aside = ", outside the reservation" if bot.state.takes_work and not bot.reservation else ""
+    return f"which is {views.standing(bot)}{aside}"
+
+
+def _announce(
+    client: "Client", rollout: "Rollout", needs: list[tuple[str, str]], named: list[str], reservation: str
+) -> None:
     for bot in rollout.skipped:
-        aside = ", outside the reservation" if bot.state.takes_work and not bot.reservation else ""
-        note(f"Warning: skipping {bot.id}, which is {views.standing(bot)}{aside}")
+        note(f"Warning: skipping {bot.id}, {_why_skipped(bot, reservation)}")
+    for bot_id in sorted(set(named).difference(bot.id for bot in (*rollout.bots, *rollout.skipped)), key=natural_key):
+        note(f"Warning: skipping {bot_id}, which does not fit the needs: see `matchyard fleet show`")
     if not rollout.bots:
-        cause = "every bot that does was skipped" if rollout.skipped else client.fleet.explain(needs).summary
+        if rollout.skipped or named:
+            cause = f"every bot that {'was named' if named else 'does'} was skipped"
+        else:
+            cause = client.fleet.explain(needs).summary
         raise NotReady(f"no healthy bot matches: {cause}")
     note(f"{count(len(rollout.job_ids), 'job')} on {count(len(rollout.bots), 'bot')}, in group {rollout.group}")
 
@@ -104,7 +117,7 @@ def run(
     needs = flags.needs(client)
     command = replace(client.script(source, arguments, name=name), needs=needs, env=dict(env), timeout=timeout)
     rollout = client.fleet.run(command, batch_size=1 if serial else batches, name=name or Path(script).name, **options)
-    _announce(client, rollout, needs)
+    _announce(client, rollout, needs, options["bots"], options["reservation"])
     if no_wait:
         print_ids(rollout.job_ids, as_json)
         note(how_to_follow(rollout.job_ids, rollout.group))
@@ -117,5 +130,5 @@ def run(
     jobs = follow(client, rollout.job_ids, group=rollout.group, on_end=on_end)
     note(views.tally(jobs))
     if as_json:
-        print_json(client.jobs.get_many(rollout.job_ids))
+        print_json(in_full(client, jobs))
     sys.exit(worst_exit_status(jobs))

@@ -15,7 +15,7 @@ from . import flags, views
 from .job_submit import submit
 from .options import DURATION, connection_options, open_client, verbose_option
 from .output import note, print_ids, print_json, print_json_list, relay, say
-from .progress import exit_as, follow
+from .progress import exit_as, follow, in_full
 
 if TYPE_CHECKING:
     from ..client import LogChunk
@@ -157,7 +157,7 @@ def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], tim
             raise NotFound("no job has that group and those tags: `matchyard job list` shows what there is")
     jobs = follow(client, ids, group=group[0] if len(group) == 1 and not tag else "", timeout=timeout)
     if as_json:
-        print_json(client.jobs.get_many(ids))
+        print_json(in_full(client, jobs))
     exit_as(jobs)
 
 
@@ -200,7 +200,10 @@ def cancel(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], a
 @click.option("--wait", "keep_waiting", is_flag=True, help="Wait for the end, and exit with the worst code.")
 @flags.reporting_options
 def retry(ids: tuple[int, ...], keep_waiting: bool, as_json: bool) -> None:
-    """Submit ended jobs again, without their dependencies, and print the new ids."""
+    """Submit ended jobs again, without their dependencies, and print the new ids.
+
+    Given together, the jobs of a pair stay a pair, and those of a `fleet run` keep their turns.
+    """
     client = open_client()
     print_ids(new_ids := client.jobs.retry(ids), as_json)
     if keep_waiting:

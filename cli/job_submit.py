@@ -108,5 +108,7 @@ def submit(
                 note(f"job {job.id} is for {each}={value}")
             if job.reason is Reason.NO_MATCHING_BOT and not wait:
                 note(f"Warning: job {job.id} waits for a bot that fits: {client.jobs.why(job.id).summary}")
+        if (name := options["reservation"]) and all(bot.reservation != name for bot in client.fleet.list(first.needs)):
+            note(f"Warning: no bot that fits is in the reservation '{clip(name)}': see `matchyard fleet list`")
     if wait:
         exit_as(follow(client, ids, group=group))

@@ -1,10 +1,13 @@
 """Reports on stderr while a command waits for jobs."""
 
+import contextlib
 import shlex
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
+from ..common.errors import NotFound, TimedOut
 from .output import note
 from .views import leased, outcome
 
@@ -29,6 +32,7 @@ def follow(
     ids = list(dict.fromkeys(ids))
     ended: dict[int, Job] = {}
     reasons_left, last_reason = REASONS_SHOWN_MAX, ""
+    ends_at = None if timeout is None else time.monotonic() + timeout
     try:
         for job in client.jobs.watch(ids, timeout):
             is_alone = len(ids) == 1
@@ -38,11 +42,12 @@ def follow(
                 note(f"{lead}job {job.id}{_place(job)}: {outcome(job)}")
                 on_end(job)
             elif job.state is JobState.PENDING and reasons_left and (is_alone or job.reason is not Reason.DEPENDENCY):
-                why = client.jobs.why(job.id)
                 reasons_left -= 1
-                if why.state is JobState.PENDING and why.summary != last_reason:
-                    last_reason = why.summary
-                    note(f"job {job.id} waits: {why.summary}")
+                with contextlib.suppress(TimedOut, NotFound):  # The wait itself reports what matters of either.
+                    why = client.jobs.why(job.id, None if ends_at is None else max(ends_at - time.monotonic(), 0.2))
+                    if why.state is JobState.PENDING and why.summary != last_reason:
+                        last_reason = why.summary
+                        note(f"job {job.id} waits: {why.summary}")
     except KeyboardInterrupt:
         note(f"The work goes on. {how_to_follow([i for i in ids if i not in ended], group)}")
         raise
@@ -55,6 +60,14 @@ def _place(job: "Job") -> str:
         return f" on {job.allowed_bots[0]}" if len(job.allowed_bots) == 1 else ""
     devices = leased(job.attempts[-1])
     return f" on {job.bot}" + (f" ({devices})" if devices else "")
+
+
+def in_full(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
+    """The ended jobs with their outputs, unless some have been pruned meanwhile."""
+    try:
+        return client.jobs.get_many(job.id for job in jobs)
+    except NotFound:
+        return jobs
 
 
 def exit_as(jobs: Sequence["Job"]) -> NoReturn:

@@ -1,6 +1,7 @@
 """A channel to the server: addresses, credentials, retries and errors."""
 
 import getpass
+import math
 import os
 import random
 import ssl
@@ -14,7 +15,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
-from ..common.errors import Code, MatchyardError, SetupError, Unavailable, error_for
+from ..common.errors import Code, MatchyardError, SetupError, TimedOut, Unavailable, error_for
 from ..common.limits import MESSAGE_BYTES_MAX, MIB, TOKEN_CHARS_MAX
 from ..common.text import checked_text, clip
 from ..protos import dialect
@@ -71,6 +72,10 @@ class Remote:
 
 class Unreachable(Unavailable):
     """No connection could be made, as opposed to one that broke."""
+
+
+class Closed(SetupError, ValueError):
+    """The connection was closed before or during a call."""
 
 
 def parse_address(address: str) -> tuple[str, bool | None]:
@@ -160,6 +165,10 @@ def _user_name() -> str:
         return ""
 
 
+def _seconds_until(moment: float | None) -> float:
+    return math.inf if moment is None else max(moment - time.monotonic(), 0)
+
+
 class Connection:
     """Thread-safe. Raises only `MatchyardError`s from `call`, `call_once`, `retrying` and `translating`.
 
@@ -171,7 +180,7 @@ class Connection:
         self.remote = remote
         self.instance_name = checked_text(remote.instance_name, "the instance's name")
         self.patience_seconds = patience_seconds
-        self.has_answered = False
+        self.has_answered = self._is_closed = False
         self._user_header = (dialect.USER_HEADER, _user_name().encode(errors="replace"))
         self._token = _token(remote.auth_token) if remote.auth_token else ""
         self._token_read_at = time.monotonic()
@@ -205,9 +214,21 @@ class Connection:
             )
         return self._callables[key]
 
-    def call(self, service: ServiceDescriptor, name: str, request: Any, timeout: float = CALL_TIMEOUT_SECONDS) -> Any:
-        """One unary RPC, which has to be safe to repeat."""
-        return self.retrying(lambda: shielded(lambda: self._invoke(service, name, request, timeout)))
+    def call(
+        self,
+        service: ServiceDescriptor,
+        name: str,
+        request: Any,
+        timeout: float = CALL_TIMEOUT_SECONDS,
+        *,
+        ends_at: float | None = None,
+    ) -> Any:
+        """One unary RPC, which has to be safe to repeat. `timeout` is for each try, and `ends_at` for all."""
+
+        def attempt() -> Any:
+            return self._invoke(service, name, request, min(timeout, _seconds_until(ends_at)))
+
+        return self.retrying(lambda: shielded(attempt), ends_at)
 
     def call_once(self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None) -> Any:
         """One try of an RPC that has one reply."""
@@ -231,7 +252,11 @@ class Connection:
         replica = self._current
         try:
             yield
-        except grpc.RpcError as error:
+        except (grpc.RpcError, ValueError) as error:
+            if self._is_closed:
+                raise Closed("the client has been closed") from None
+            if isinstance(error, ValueError):
+                raise
             translated = self._translate(error)
             if isinstance(translated, Unavailable):
                 self._current = (replica + 1) % len(self._channels)
@@ -240,9 +265,9 @@ class Connection:
             raise translated from None
         self.has_answered = True
 
-    def retrying(self, attempt: Callable[[], T]) -> T:
+    def retrying(self, attempt: Callable[[], T], ends_at: float | None = None) -> T:
         """Calls `attempt` until the server is there for it, or patience runs out."""
-        pauses = self.pauses()
+        pauses = self.pauses(ends_at)
         while True:
             try:
                 with self.translating():
@@ -251,14 +276,19 @@ class Connection:
                 if not next(pauses, False):
                     raise
 
-    def pauses(self) -> Iterator[bool]:
-        """Each step waits before another try; it ends when it is time to give up on one outage."""
+    def pauses(self, ends_at: float | None = None) -> Iterator[bool]:
+        """Each step waits before another try; it ends when it is time to give up on one outage.
+
+        At `ends_at`, on the monotonic clock, it raises `TimedOut`.
+        """
         give_up_at = time.monotonic() + self.patience_seconds
         for _ in self._channels[1:]:
             yield True
         delay = 0.05
         while self.has_answered and time.monotonic() < give_up_at:
-            time.sleep(delay * random.uniform(0.5, 1))
+            time.sleep(min(delay * random.uniform(0.5, 1), _seconds_until(ends_at)))
+            if not _seconds_until(ends_at):
+                raise TimedOut(f"{clip(self.remote.address)} did not answer in time")
             delay = min(delay * 2, 2.0)
             yield True
 
@@ -282,6 +312,7 @@ class Connection:
         return error_for(code, details)
 
     def close(self) -> None:
+        self._is_closed = True
         for channel in self._channels:
             shielded(channel.close)
 

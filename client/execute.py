@@ -18,7 +18,7 @@ from ..storage.digests import EMPTY, Digest, new_hasher
 from . import decode, threads
 from .blobs import Blobs
 from .command import Command, Upload, output_path
-from .connection import Connection
+from .connection import Closed, Connection
 from .files import download_outputs
 from .logs import JOBS, LogReader
 from .operations import Execution, error_of
@@ -112,7 +112,7 @@ class _Watch:
             self._has_changed.clear()
             try:
                 explanation = _explain(self._connection, self._execution.name)
-            except (Unimplemented, ValueError):  # grpc raises the second once the caller has closed the channel.
+            except (Unimplemented, Closed):
                 return
             except MatchyardError:
                 explanation = None
@@ -127,7 +127,7 @@ class _Watch:
     def _follow_log(self, job_id: int) -> None:
         self._log = LogReader(self._connection, job_id, follow=True)
         if not self.events.is_closed:
-            with contextlib.suppress(MatchyardError, ValueError):
+            with contextlib.suppress(MatchyardError):
                 for chunk in self._log:
                     self.events.put(chunk)
 

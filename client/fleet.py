@@ -74,12 +74,12 @@ class Fleet:
             for device in sorted(bot.devices, key=lambda device: natural_key(device.handle))
         ]
 
-    def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = ()) -> list[str]:
+    def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = "") -> list[str]:
         """Each value of a need's key that some working bot could give to a job that also has `needs`."""
         others, ids = pairs(needs), several(bots)
 
         def working(wanted: Pairs) -> list[Bot]:
-            return [bot for bot in self._matching(wanted, ids) if bot.state.takes_work]
+            return self._working(wanted, ids, reservation)
 
         values = sorted({value for bot in working(others) for value in offered(bot, key)}, key=natural_key)
         if key.startswith("device:"):
@@ -136,11 +136,10 @@ class Fleet:
         for what, number in (("a batch", batch_size), ("a repeat", repeat), ("a failure limit", stop_after_failures)):
             if number is not None:
                 check_range(number, 1, COUNT_MAX, what)
-        bots: list[Bot] = []
-        skipped: list[Bot] = []
-        for bot in self._matching(pairs(command.needs), spec.bots):
-            is_usable = bot.state.takes_work and bot.reservation == spec.reservation
-            (bots if is_usable else skipped).append(bot)
+        needs = pairs(command.needs)
+        bots = self._working(needs, spec.bots, spec.reservation)
+        chosen = {bot.id for bot in bots}
+        skipped = [bot for bot in self._matching(needs, spec.bots) if bot.id not in chosen]
         check_job_count(len(bots) * repeat)
         if not bots:
             return Rollout("", (), (), tuple(skipped))
@@ -165,9 +164,14 @@ class Fleet:
                 return bots
             request.page_token = reply.next_page_token
 
-    def _matching(self, needs: Pairs, ids: Sequence[str]) -> list[Bot]:
+    def _matching(self, needs: Pairs, ids: Sequence[str], *, working_devices: bool = False) -> list[Bot]:
         """Bots that could run a job of ours, which has one instance even where listings show all."""
-        return self._bots(fleet_pb2.ListBotsRequest(needs=platform(needs), ids=ids))
+        return self._bots(fleet_pb2.ListBotsRequest(needs=platform(needs), ids=ids, working_devices=working_devices))
+
+    def _working(self, needs: Pairs, ids: Sequence[str], reservation: str) -> list[Bot]:
+        """Those of them that will get round to it with no help from an operator."""
+        bots = self._matching(needs, ids, working_devices=True)
+        return [bot for bot in bots if bot.state.takes_work and bot.reservation == reservation]
 
     def _set_hold(self, hold: "_Hold.ValueType", bot_id: str, device: str, reason: str) -> Bot:
         request = fleet_pb2.SetHoldRequest(
@@ -196,8 +200,8 @@ def _lay_out(
     for _ in range(repeat):
         for start in range(0, len(bots), step):
             batch = []
-            for bot in bots[start : start + step]:
-                after_any = last_batch if batch_size else latest.get(bot, [])
-                latest[bot] = [submission.add(template, jobs_pb2.JobSpec(bots=[bot], after_any=after_any))]
+            for number, bot in enumerate(bots[start : start + step], 1):
+                line, after_any = (1, last_batch) if batch_size else (number, latest.get(bot, []))
+                latest[bot] = [submission.add(template, jobs_pb2.JobSpec(bots=[bot], after_any=after_any, line=line))]
                 batch += latest[bot]
             last_batch = batch

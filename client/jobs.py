@@ -1,5 +1,6 @@
 """Batch jobs: submitting, finding, following and ending them."""
 
+import math
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypedDict, Unpack
 from ..common.errors import BadRequest, NotReady, TimedOut, Unavailable
 from ..common.limits import JOBS_PER_REQUEST_MAX
 from ..common.text import checked_text, clip, count
-from ..common.units import format_duration
+from ..common.units import DURATION_MAX_SECONDS, format_duration
 from ..protos import jobs_pb2
 from ..storage.digests import digest_function
 from . import decode, needs
@@ -64,6 +65,13 @@ def _bound(moment: datetime | None) -> float:
     return max(moment.timestamp(), 1e-6) if moment else 0
 
 
+def _end_of(timeout: float | None) -> float | None:
+    """On the monotonic clock. grpc takes a deadline centuries away for one that has passed."""
+    if timeout is not None and math.isnan(timeout):
+        raise BadRequest("a timeout is a number of seconds, not NaN")
+    return None if timeout is None or timeout > DURATION_MAX_SECONDS else time.monotonic() + timeout
+
+
 class Jobs:
     """`client.jobs`. Job ids are unique across instances."""
 
@@ -90,7 +98,7 @@ class Jobs:
         if not commands:
             return []
         spec.group = spec.group or new_group("group")
-        sets = self._vary(commands, checked_text(each), spec.bots) if each else [commands]
+        sets = self._vary(commands, checked_text(each), spec) if each else [commands]
         check_job_count(len(sets) * len(commands))
         submission = Submission(self._connection)
         for members in sets:
@@ -104,14 +112,18 @@ class Jobs:
                 previous = submission.add(job)
         return submission.send()
 
-    def _vary(self, commands: Sequence[Command], key: str, bots: Sequence[str]) -> list[Sequence[Command]]:
+    def _vary(self, commands: Sequence[Command], key: str, spec: jobs_pb2.JobSpec) -> list[Sequence[Command]]:
         first = needs.pairs(commands[0].needs)
         values = needs.alternatives(first, key)
         if not values or "*" in values:
-            found = self._fleet.values_of(key, needs.without(first, [key]), bots=bots)
+            others = needs.without(first, [key])
+            found = self._fleet.values_of(key, others, bots=spec.bots, reservation=spec.reservation)
             values = list(dict.fromkeys([v for v in values if v != "*"] + [needs.exactly(key, v) for v in found]))
         if not values:
-            raise NotReady(f"no working bot that fits the job has a value for '{clip(key)}': give the values as needs")
+            cause = f"no working bot that fits the job has a value for '{clip(key)}'"
+            if key.startswith("resources:"):
+                cause = f"'{clip(key)}' is an amount that the job chooses"
+            raise NotReady(f"{cause}: give the values as needs")
         check_job_count(len(values) * len(commands))
         return [
             [replace(one, needs=[*needs.without(needs.pairs(one.needs), [key]), (key, value)]) for one in commands]
@@ -129,14 +141,15 @@ class Jobs:
         """At most `size` jobs, newest first. `token` is an earlier page's `next_page`."""
         return self._page(self._filter(filters), size, checked_text(token))
 
-    def why(self, job_id: int) -> Explanation:
-        """Why the job waits, or else how it stands."""
-        return decode.explanation(self._call("ExplainJob", jobs_pb2.ExplainJobRequest(id=job_ids(job_id)[0])))
+    def why(self, job_id: int, timeout: float | None = None) -> Explanation:
+        """Why the job waits, or else how it stands. With no answer after `timeout` seconds, raises `TimedOut`."""
+        request = jobs_pb2.ExplainJobRequest(id=job_ids(job_id)[0])
+        return decode.explanation(self._call("ExplainJob", request, _end_of(timeout)))
 
     def watch(self, ids: int | Iterable[int], timeout: float | None = None) -> Iterator[Job]:
         """Yields each job as it is now, and again whenever its state, reason or attempt changes, until all end."""
         seen: dict[int, object] = dict.fromkeys(job_ids(ids))
-        ends_at = None if timeout is None else time.monotonic() + timeout
+        ends_at = _end_of(timeout)
 
         def news(records: Iterable[jobs_pb2.Job]) -> Iterator[Job]:
             for job in map(decode.job, records):
@@ -149,9 +162,9 @@ class Jobs:
         def request() -> tuple[str, jobs_pb2.JobIds]:
             return "WatchJobs", jobs_pb2.JobIds(ids=islice(seen, JOBS_PER_REQUEST_MAX))
 
-        if timeout is not None and timeout < FIRST_ANSWER_SECONDS:
-            yield from news(self._records(list(seen)))
         try:
+            if timeout is not None and timeout < FIRST_ANSWER_SECONDS:
+                yield from news(self._records(list(seen), FIRST_ANSWER_SECONDS))
             while unfinished := len(seen):
                 for reply in Replies(self._connection, JOBS, request, ends_at=ends_at):
                     yield from news(reply.jobs)
@@ -162,7 +175,9 @@ class Jobs:
         except TimedOut:
             if timeout is None:
                 raise
-            raise TimedOut(f"{count(len(seen), 'job')} had not ended after {format_duration(timeout)}") from None
+            raise TimedOut(
+                f"{count(len(seen), 'job')} had not ended after {format_duration(max(timeout, 0))}"
+            ) from None
 
     def wait(self, job_id: int, timeout: float | None = None) -> Job:
         """The job, once it has ended in any way. After `timeout` seconds, raises `TimedOut`; the job goes on."""
@@ -211,7 +226,10 @@ class Jobs:
         return list(self._call("CancelJobs", jobs_pb2.CancelJobsRequest(filter=chosen)).ids)
 
     def retry(self, ids: int | Iterable[int]) -> list[int]:
-        """Submits a copy of each ended job, without its dependencies. Returns the new ids."""
+        """Submits a copy of each ended job, without its dependencies. Returns the new ids.
+
+        A pair stays a pair, and a rollout's jobs keep their turns, among those that are given together.
+        """
         request = jobs_pb2.RetryJobsRequest(ids=job_ids(ids), request_id=uuid.uuid4().hex)
         return list(self._call("RetryJobs", request).ids)
 
@@ -221,13 +239,13 @@ class Jobs:
             raise BadRequest(f"an age is 0 seconds or more, not {older_than}")
         return int(self._call("PruneJobs", jobs_pb2.PruneJobsRequest(older_than_seconds=older_than)).pruned)
 
-    def _call(self, name: str, request: Any) -> Any:
-        return self._connection.call(JOBS, name, request)
+    def _call(self, name: str, request: Any, ends_at: float | None = None) -> Any:
+        return self._connection.call(JOBS, name, request, ends_at=ends_at)
 
-    def _records(self, ids: Sequence[int]) -> list[jobs_pb2.Job]:
+    def _records(self, ids: Sequence[int], timeout_each: float | None = None) -> list[jobs_pb2.Job]:
         starts = range(0, len(ids), IDS_PER_GET_MAX)
         requests = (jobs_pb2.JobIds(ids=ids[start : start + IDS_PER_GET_MAX]) for start in starts)
-        return [record for request in requests for record in self._call("GetJobs", request).jobs]
+        return [record for request in requests for record in self._call("GetJobs", request, _end_of(timeout_each)).jobs]
 
     def _blobs(self, record: jobs_pb2.Job) -> Blobs:
         return Blobs(self._connection, record.instance_name, digest_function(record.spec.digest_function))

@@ -57,7 +57,7 @@ class Replies:
                     raise
                 was_served = not isinstance(error, Unreachable) and time.monotonic() > opened_at + SERVED_AFTER_SECONDS
                 if pauses is None or was_served:
-                    pauses = self._connection.pauses()
+                    pauses = self._connection.pauses(self._ends_at)
                 if not next(pauses, False):
                     raise
 

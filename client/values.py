@@ -275,5 +275,5 @@ class Rollout:
     group: str
     job_ids: tuple[int, ...]
     bots: tuple[Bot, ...]
-    # They match, but are draining, quarantined, dead or reserved for others.
+    # They match, but are draining, quarantined, dead or reserved for others, or the devices that fit are not at work.
     skipped: tuple[Bot, ...]

@@ -270,6 +270,7 @@ class ListBotsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    WORKING_DEVICES_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     """Only bots that serve this instance, unless `all_instances`."""
     all_instances: _builtins.bool
@@ -277,6 +278,8 @@ class ListBotsRequest(_message.Message):
     """Only those that could start it now."""
     page_size: _builtins.int
     page_token: _builtins.str
+    working_devices: _builtins.bool
+    """Devices that are drained, quarantined or out of service do not count towards `needs`."""
     @_builtins.property
     def needs(self) -> _remote_execution_pb2.Platform:
         """Only bots that could run a job with these needs."""
@@ -298,10 +301,11 @@ class ListBotsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         states: _abc.Iterable[Global___Availability.ValueType] | None = ...,
+        working_devices: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

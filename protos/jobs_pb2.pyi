@@ -117,6 +117,7 @@ class JobSpec(_message.Message):
     AFTER_ANY_FIELD_NUMBER: _builtins.int
     FOLLOWS_FIELD_NUMBER: _builtins.int
     STOP_AFTER_FAILURES_FIELD_NUMBER: _builtins.int
+    LINE_FIELD_NUMBER: _builtins.int
     digest_function: _remote_execution_pb2.DigestFunction.Value.ValueType
     name: _builtins.str
     group: _builtins.str
@@ -132,6 +133,10 @@ class JobSpec(_message.Message):
     """Runs straight after that job of this request, on the same bot and devices."""
     stop_after_failures: _builtins.int
     """Once this many jobs of the request have failed, this one is cancelled unless it has started."""
+    line: _builtins.int
+    """Jobs of one request that have the same line, other than 0, take turns. Each also waits for every job of its line
+    up to the last of its `after_any`, so cancelling a turn lets no later one jump ahead.
+    """
     @_builtins.property
     def action_digest(self) -> _remote_execution_pb2.Digest:
         """The Action, its Command and its inputs are uploaded first.
@@ -171,10 +176,11 @@ class JobSpec(_message.Message):
         after_any: _abc.Iterable[_builtins.int] | None = ...,
         follows: _builtins.int = ...,
         stop_after_failures: _builtins.int = ...,
+        line: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action_digest", b"action_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "line", b"line", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -33,6 +33,9 @@ class HoldBook:
         """Holds back a bot or one of its devices; with no `hold`, resumes it."""
         self._check_known(bot_id)
         holds, bot = self.of(bot_id), self._bots.get(bot_id)
+        current = holds.devices.get(device) if device else holds.bot
+        if hold and current and (hold.kind, current.kind) == (Availability.DRAINING, Availability.QUARANTINED):
+            return  # It gets no work as it is, and the reason why it is broken has to stay.
         if not device:
             holds.bot = hold
             if bot:

@@ -8,7 +8,8 @@ from ...common.text import clip, count
 from ...common.units import format_duration
 from .effects import Agenda
 from .explain import Explanation, explain
-from .matching import assign_devices, usable_devices
+from .lines import Lines
+from .matching import has_working_devices
 from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
 from .placement import Placement
 
@@ -40,6 +41,7 @@ class Jobs:
         self._placement = placement
         self._mergeable: dict[str, Job] = {}
         self._dependents: dict[int, dict[int, Job]] = {}
+        self._lines = Lines()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
         self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
@@ -70,18 +72,19 @@ class Jobs:
             self._mergeable[job.merge_key] = job
         if job.stop_after_failures:
             self.batches.setdefault(job.batch_id, Batch(job.batch_id)).members[job.id] = job
+        if job.line:
+            self._lines.join(job)
         for caller in job.callers:
             self._mind_caller(job, caller, now)
         if job.state != State.PENDING or job.outcome:
             return
         if job.after or job.after_any or job.follows:
             for other in self.live.keys() & {*job.after, *job.after_any, job.follows}:
-                self._dependents.setdefault(other, {})[job.id] = job
-                job.blockers += 1
+                self._block(job, other)
         if job.deadline:
             self._agenda.at(job.start_by, self._check_deadline, job.id)
         if not job.blockers:
-            self._enqueue(job, now)
+            self._take_turn(job, now)
 
     def join(self, merge_key: str, caller: Caller, priority: int, now: float) -> Job | None:
         """Adds a caller to the unfinished job for the same action, if there is one."""
@@ -114,6 +117,16 @@ class Jobs:
 
     # Waiting
 
+    def _block(self, job: Job, other: int) -> None:
+        self._dependents.setdefault(other, {})[job.id] = job
+        job.blockers += 1
+
+    def _take_turn(self, job: Job, now: float) -> None:
+        if ahead := self._lines.ahead_of(job):
+            self._block(job, ahead)
+        else:
+            self._enqueue(job, now)
+
     def _enqueue(self, job: Job, now: float) -> None:
         demand = job.demand
         if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
@@ -130,7 +143,7 @@ class Jobs:
             bot.in_service
             and bot.id not in demand.avoid
             and demand.reservation == (bot.holds.reservation.name if bot.holds.reservation else "")
-            and assign_devices(demand.needs, usable_devices(bot)) is not None
+            and has_working_devices(demand.needs, bot)
             for bot in self._placement.fleet.able_bots(shape)
         )
 
@@ -183,6 +196,8 @@ class Jobs:
             return explain(self._placement, job.shape.demand, now, job)
         waits = [f"job {other} to succeed" for other in job.after if other in self.live]
         waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self.live]
+        if not waits and (ahead := self._lines.ahead_of(job)):
+            waits = [f"job {ahead} to end"]
         more = f" and {len(waits) - 5:,} more" if len(waits) > 5 else ""
         return Explanation(f"it waits for {', '.join(waits[:5])}{more}")
 
@@ -304,6 +319,8 @@ class Jobs:
         if job.shape:
             self._placement.dequeue(job, now)
         del self.live[job.id]
+        if job.line:
+            self._lines.leave(job)
         self._live_by_user[job.user] -= 1
         if not self._live_by_user[job.user]:
             del self._live_by_user[job.user]
@@ -359,4 +376,4 @@ class Jobs:
                 self._never_satisfied(job, f"it cannot run straight after job {ended.id} on the same bot", now)
         elif not job.blockers and not job.follows:
             self._agenda.effects.jobs[job.id] = job
-            self._enqueue(job, now)
+            self._take_turn(job, now)

@@ -101,7 +101,7 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
     if needs.devices:
         found = assign_devices(needs, free_devices(bot))
         if found is None:
-            if assign_devices(needs, usable_devices(bot)) is None:
+            if not has_working_devices(needs, bot):
                 return Refusal("fit but the devices are drained, quarantined or out of service")
             return NO_FREE_DEVICE
         devices = found
@@ -133,6 +133,10 @@ def usable_devices(bot: Bot) -> list[Device]:
     return [
         device for device in bot.offer.devices.values() if not device.fault and device.handle not in bot.holds.devices
     ]
+
+
+def has_working_devices(needs: Needs, bot: Bot) -> bool:
+    return not needs.devices or assign_devices(needs, usable_devices(bot)) is not None
 
 
 def free_devices(bot: Bot) -> list[Device]:

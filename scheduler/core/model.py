@@ -172,6 +172,7 @@ class Job:
     follows: int = 0
     batch_id: int = 0
     stop_after_failures: int = 0
+    line: int = 0
     payload: Any = None  # The shell's: the action, its pin and its stored record.
 
     state: State = State.PENDING

@@ -14,6 +14,7 @@ from ...common.units import DURATION_MAX_SECONDS
 from ...protos import fleet_pb2, jobs_pb2
 from ...storage.resources import check_instance_name
 from ..core.explain import explain, verdicts
+from ..core.matching import has_working_devices
 from ..core.model import Availability, Bot, Demand, Hold, Reservation
 from ..engine.engine import Engine
 from ..store import history
@@ -68,9 +69,11 @@ class FleetService:
         states = set[int](request.states)
         size, last = page_size(request.page_size), request.page_token[:NAME_CHARS_MAX]
         reply, room, first = fleet_pb2.BotList(), PAGE_BYTES_MAX, list[Bot]()
-        fitting = self._fitting(request)
+        fitting, needs = self._fitting(request), self._engine.needs(request.needs)
         async for some in in_turns(filter(named.__contains__, fitting) if named else fitting):
             bots = [bot for bot in some if is_visible(bot, call) and (not states or bot.availability[0] in states)]
+            if request.working_devices:
+                bots = [bot for bot in bots if has_working_devices(needs, bot)]
             reply.total += len(bots)
             if last:
                 bots = [bot for bot in bots if _order(bot.id) > _order(last)]

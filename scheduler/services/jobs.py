@@ -13,6 +13,7 @@ from ...storage.digests import MissingBlobs
 from ..core.model import Job
 from ..engine.engine import Engine
 from ..engine.retention import prune_jobs
+from ..engine.retries import copies
 from ..engine.submissions import Submissions
 from ..store import history
 from .job_views import explain_job, job_view
@@ -45,18 +46,18 @@ class JobsService:
         return jobs_pb2.JobIds(ids=await self._submissions.submit(specs, call.user, request.request_id))
 
     async def RetryJobs(self, request: jobs_pb2.RetryJobsRequest, call: Call) -> jobs_pb2.JobIds:
-        specs = []
-        for job in await self._get(request.ids, call):
+        jobs = await self._get(request.ids, call)
+        for job in jobs:
             if job.outcome is None:
                 raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
-            spec = job.payload.read_origin().spec
-            for field in ("after", "after_any", "follows", "stop_after_failures"):
-                spec.ClearField(field)
-            specs.append((job.demand.instance, spec))
+        order = sorted(range(len(jobs)), key=lambda index: jobs[index].id)
         try:
-            return jobs_pb2.JobIds(ids=await self._submissions.submit(specs, call.user, request.request_id))
+            ids = await self._submissions.submit(
+                copies([jobs[index] for index in order]), call.user, request.request_id
+            )
         except MissingBlobs:
             raise NotReady("the command or inputs are no longer in the store: submit the job afresh") from None
+        return jobs_pb2.JobIds(ids=[new_id for _, new_id in sorted(zip(order, ids, strict=False))])
 
     async def GetJobs(self, request: jobs_pb2.JobIds, call: Call) -> jobs_pb2.JobList:
         _check_count(len(request.ids), "job ids", GOT_AT_ONCE_MAX)

@@ -78,7 +78,7 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         job.submitted, job.attempts_max = True, spec.max_attempts
         job.deadline = spec.start_within_seconds and origin.submitted_at + spec.start_within_seconds
         job.after, job.after_any, job.follows = tuple(spec.after), tuple(spec.after_any), spec.follows
-        job.batch_id, job.stop_after_failures = origin.batch_id, spec.stop_after_failures
+        job.batch_id, job.stop_after_failures, job.line = origin.batch_id, spec.stop_after_failures, spec.line
     elif cacheable:
         job.merge_key = action_key(instance, digest)
     return job

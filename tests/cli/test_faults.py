@@ -1,10 +1,12 @@
 """Jobs and holds when servers are killed and bots break. Each test has a farm of its own."""
 
 import re
+import signal
 
 import pytest
 
-from matchyard.client import Client, Remote
+from matchyard.client import Client, Remote, jobs
+from matchyard.common.errors import TimedOut
 from tests.cli.rig import column, sh, started, submit, until_printed, until_running, until_state
 from tests.harness import wait_until
 
@@ -169,3 +171,28 @@ def test_a_command_that_fits_no_bot_fails_with_the_reason(farm, connect, tmp_pat
     done = farm.cli("execute", "command", "-p", "gpu", "a100", "in", "--", "true", check=False)
     assert done.returncode == 1
     assert done.stderr.endswith("Error: no bot is connected to offer gpu=a100: start one with `matchyard bot`\n")
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("timeout", [0.5, 1.5], ids=["asking first", "streaming"])
+def test_a_timeout_holds_while_the_server_is_away(farm, monkeypatch, fault, timeout):
+    monkeypatch.setattr(jobs, "FIRST_ANSWER_SECONDS", 1)
+    with Client(Remote(farm.start_server().address), patience_seconds=3600) as api:
+        job = api.jobs.submit(sh("true"))
+        farm.server.popen.send_signal(fault)
+        with pytest.raises(TimedOut, match="1 job had not ended"):
+            api.jobs.wait(job, timeout)
+        with pytest.raises(TimedOut):
+            api.jobs.why(job, 0.1)
+
+
+def test_a_runs_turns_survive_a_kill_after_one_was_cancelled(farm, connect, gate):
+    api = connect()
+    farm.start_bot("one")
+    first, second, third = api.fleet.run(sh(gate), repeat=3).job_ids
+    until_running(api, first)
+    api.jobs.cancel(second)
+    farm.server.restart()
+    assert api.jobs.why(third).summary == f"it waits for job {first} to end"
+    gate.open()
+    assert api.jobs.wait(third).state == "COMPLETED"

@@ -189,3 +189,62 @@ def test_run_goes_on_when_its_terminal_does_not(lab, api, script, gate, number):
         assert "Traceback" not in process.stderr.read()
     gate.open()
     wait_until(lambda: [job.state for job in api.jobs.list(group=group)] == ["COMPLETED"] * 3, "the run to end")
+
+
+@pytest.mark.parametrize("flags", [["--serial"], ["--pool", "ci", "--repeat", 3]], ids=["serial", "repeated"])
+def test_cancelling_a_waiting_job_lets_no_later_one_jump_its_turn(lab, api, script, gate, flags):
+    first, second, third = lab.json("fleet", "run", *flags, "--no-wait", script(gate))
+    until_running(api, first)
+    lab.cli("job", "cancel", second)
+    assert api.jobs.why(third).summary == f"it waits for job {first} to end"
+    gate.open()
+    ran, _, last = api.jobs.wait_many([first, second, third])
+    assert last.state == "COMPLETED" and last.started_at >= ran.ended_at
+
+
+def test_a_retried_run_keeps_its_turns_and_its_failure_limit(lab, api, script):
+    _, jobs = run(lab, api, "--batches", 2, "--repeat", 2, "--stop-after-failures", 2, script("exit 3"))
+    # From the first turn, both; from the second, none; then one each. Not in order.
+    late, one, other, middle = api.jobs.wait_many(lab.json("job", "retry", *(jobs[i].id for i in (5, 0, 1, 3))))
+    assert [job.allowed_bots[0] for job in (one, other, middle, late)] == ["build", "lab-2", "build", "lab-10"]
+    assert [job.after_any for job in (one, other, middle, late)] == [(), (), (one.id, other.id), (middle.id,)]
+    assert [job.state for job in (one, other, middle, late)] == ["FAILED", "FAILED", "CANCELLED", "CANCELLED"]
+
+
+def test_run_skips_a_bot_whose_fitting_device_is_held_and_warns_of_a_named_one_that_is_unfit(lab, api, script):
+    api.fleet.quarantine("lab-2", "battery", device="P8")
+    done, jobs = run(lab, api, "--serial", "--preset", "android-lab", "--bot", ",".join(BOTS), script("true"))
+    assert (done.returncode, [job.bot for job in jobs]) == (0, ["lab-10"])
+    assert "skipping lab-2, whose devices that fit are drained, quarantined or out of service" in done.stderr
+    assert "skipping build, which does not fit" in done.stderr
+    done, jobs = run(lab, api, "--pool", "lab", "--bot", "build", script("true"))
+    assert (done.returncode, jobs) == (1, []) and "every bot that was named was skipped" in done.stderr
+
+
+def test_each_takes_its_values_only_from_bots_that_would_run_the_job(lab, api):
+    def bots(*flags):
+        return [job.bot for job in api.jobs.get_many(submit(lab, "--wait", *flags))]
+
+    api.fleet.quarantine("lab-2", "battery", device="P8")
+    assert bots("--each", "id", "--preset", "android-lab") == ["lab-10"]
+    lab.cli("fleet", "reserve", "mine", "lab-10", "--for", "1h")
+    assert bots("--each", "device:phone:id", "--reservation", "mine") == ["lab-10"]
+    assert bots("--each", "id") == ["build", "lab-2"]
+    for name, warns in (("mine", False), ("mien", True)):
+        said = lab.cli("job", "submit", "--reservation", name, "--", "true").stderr
+        assert (f"no bot that fits is in the reservation '{name}'" in said) == warns
+    assert "is an amount" in lab.cli("job", "submit", "--each", "resources:cpu", "--", "true", check=False).stderr
+
+
+def test_a_hold_changes_nothing_that_was_not_asked_for(lab, api):
+    def held():
+        return [(one.state, one.reason) for one in (api.fleet.get("build"), *api.fleet.get("lab-2").devices)]
+
+    api.fleet.quarantine("build", "bad disk")
+    api.fleet.quarantine("lab-2", "battery", device="P8")
+    before = held()
+    assert lab.cli("fleet", "drain", "build").stdout == "build is quarantined: bad disk\n"
+    lab.cli("fleet", "drain", "lab-2", "--device", "P8")
+    assert "it is empty" in lab.cli("fleet", "resume", "build", "--device", "", check=False).stderr
+    assert "has no device 'P6'" in lab.cli("fleet", "drain", "lab-2", "lab-10", "--device", "P6", check=False).stderr
+    assert held() == before

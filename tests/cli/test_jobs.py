@@ -14,8 +14,8 @@ from matchyard.client import Client, Command, Remote
 from matchyard.client.command import Upload
 from matchyard.protos import dialect
 from matchyard.protos import remote_execution_pb2 as re_pb
-from tests.cli.rig import column, sh, started, unique, until_printed, until_running
-from tests.harness import wait_until
+from tests.cli.rig import column, sh, started, submit, unique, until_printed, until_running
+from tests.harness import MATCHYARD, wait_until
 
 pytestmark = pytest.mark.xdist_group(__name__)
 NOWHERE = {"gpu": "h100"}
@@ -192,3 +192,29 @@ def test_reproduce_runs_the_same_command_here(lab, api, tmp_path):
     assert here.stdout == api.jobs.output(job_id)[0]
     assert (tmp_path / "a folder/inputs/made/copy").read_text() == "yard"
     assert not list(tmp_path.rglob("injected"))
+
+
+def test_a_retried_pair_is_still_a_pair(lab, api):
+    first, second = submit(lab, "--pool", "lab", "--then", "true", "--wait")
+    after, before = api.jobs.wait_many(lab.json("job", "retry", second, first))
+    assert (after.follows, after.bot, after.started_at) == (before.id, before.bot, before.ended_at)
+    assert api.jobs.wait(*api.jobs.retry(second)).state == "COMPLETED"
+
+
+def test_waiting_for_jobs_outlasts_the_pruning_of_some(lab, api, gate):
+    quick, slow = api.jobs.submit(sh("true")), api.jobs.submit(sh(gate))
+    with started(lab, "job", "wait", "--json", quick, slow) as process:
+        while f"job {quick} on" not in (line := process.stderr.readline()):
+            assert line
+        assert api.jobs.prune(0)
+        gate.open()
+        assert [job["state"] for job in json.load(process.stdout)] == ["COMPLETED"] * 2
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize("closing", [">&-", "<&- >&- 2>&-"])
+def test_a_closed_stdout_is_no_error(lab, api, closing):
+    job = api.jobs.wait(api.jobs.submit(sh("echo out; echo err >&2")))
+    for words in (["logs", str(job.id)], ["list", "--json"]):
+        command = ["sh", "-c", f'exec "$@" {closing}', "sh", *MATCHYARD, "--remote", lab.address, "job", *words]
+        assert subprocess.run(command, env=lab.env, timeout=100).returncode == 0

@@ -8,7 +8,7 @@ import pytest
 from matchyard.client import Client, Command, Remote, fleet, jobs
 from matchyard.client.logs import JOBS
 from matchyard.client.submission import Submission
-from matchyard.common.errors import BadRequest, NotFound, NotReady, TimedOut, Unavailable
+from matchyard.common.errors import BadRequest, NotFound, NotReady, SetupError, TimedOut, Unavailable
 from matchyard.protos import jobs_pb2
 from tests.cli.rig import Gate, sh, start_lab, unique, until_running
 from tests.harness import ROOT
@@ -137,3 +137,22 @@ def test_each_failure_has_the_error_that_the_manual_names(api, tmp_path):
         for error, call in cases:
             with pytest.raises(error):
                 call()
+
+
+def test_any_timeout_will_do_for_a_job_that_has_ended(api):
+    job = api.jobs.wait(api.jobs.submit(sh("true")))
+    assert [api.jobs.wait(job.id, timeout) for timeout in (-1, 0, 3e9, 1e12, float("inf"))] == [job] * 5
+    with pytest.raises(BadRequest, match="NaN"):
+        api.jobs.wait(job.id, float("nan"))
+
+
+def test_closing_a_client_ends_its_calls_with_our_own_error(api, shared_farm):
+    client, job = Client(Remote(shared_farm.address)), api.jobs.submit(STUCK)
+    next(changes := client.jobs.watch(job))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(next, changes)
+        client.close()
+        for call in (waiting.result, lambda: client.jobs.get(job), lambda: client.jobs.wait(job)):
+            with pytest.raises(SetupError, match="has been closed"):
+                call()
+    api.jobs.cancel(job)

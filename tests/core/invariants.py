@@ -78,8 +78,10 @@ class Invariants:
 
     def _is_ready(self, job):
         spec = self.requests[job.id][1]
+        earlier_turns = range(job.batch_id, max(spec.after_any, default=0) + 1) if spec.line else ()
         return (
             not spec.follows
+            and all(self._jobs[other].outcome for other in earlier_turns)
             and all(self._jobs[other].state == State.COMPLETED for other in spec.after)
             and all(self._jobs[other].outcome for other in spec.after_any)
         )

@@ -137,6 +137,7 @@ class Farm:
         self.server.commit()
         jobs, first_id = [], self.last_id + 1
         stop_after_failures = self.random.choice([0, 0, 1, 2])
+        line = self.random.choice([0, 0, 1])
         for _ in range(self.random.randint(1, 4)):
             needs, recent = self.random.choice(NEEDS), range(max(1, self.last_id - 5), self.last_id + 1)
             origin = self.origin(
@@ -148,8 +149,11 @@ class Farm:
                 after=[other for other in recent if self.chance(0.06)],
                 after_any=[other for other in recent if self.chance(0.06)],
                 stop_after_failures=stop_after_failures,
+                line=line,
             )
             origin.submitted, origin.batch_id, spec = True, first_id, origin.spec
+            if line and jobs and self.last_id not in spec.after_any:
+                spec.after_any.append(self.last_id)
             named = [bot for bot in self.bots if not spec.bots or bot.id in spec.bots]
             if spec.reservation or self.chance(0.1) or not any(fits(needs, b.id, b.full_hardware) for b in named):
                 spec.start_within_seconds = 30
