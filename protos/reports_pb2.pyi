@@ -142,6 +142,23 @@ class HandBack(_message.Message):
 Global___HandBack: _TypeAlias = HandBack  # noqa: Y015
 
 @_typing.final
+class NotRun(_message.Message):
+    """A detail of a lease's OK status: the bot only pretended to run the command, so the result must not be cached."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NotRun: _TypeAlias = NotRun  # noqa: Y015
+
+@_typing.final
 class CarriedBlobs(_message.Message):
     """Small blobs that travel in a lease's `inline_assignment`, which saves a call each way: the Command and the
     root Directory to the bot, and its outputs back. Whoever receives them works out their digests.

@@ -35,7 +35,7 @@ from .plan import Plan, read_plan, secret_variables
 from .processes import Launcher, LauncherLost, kill_strays
 from .sandbox import Launch, Sandbox
 from .settings import Settings
-from .task import Stopped, Task, status
+from .task import Stopped, Task, not_run, status
 from .trees import Trees
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Runner:
         try:
             task.check()
             with contextlib.ExitStack() as cleanup:
-                outcome = status(Code.OK, "") if self._settings.dummy else self._work(task, result, cleanup)
+                outcome = not_run() if self._settings.dummy else self._work(task, result, cleanup)
         except Stopped:
             assert task.stop_status is not None
             outcome = task.stop_status

@@ -31,6 +31,12 @@ def hand_back(reason: str) -> status_pb2.Status:
     return handed_back
 
 
+def not_run() -> status_pb2.Status:
+    pretended = status(Code.OK, "")
+    pretended.details.add().Pack(reports_pb2.NotRun())
+    return pretended
+
+
 class Task:
     def __init__(self, lease: bots_pb2.Lease, session_name: str, parent: str) -> None:
         self.id = lease.id

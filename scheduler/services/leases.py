@@ -70,6 +70,8 @@ async def read_completion(reported: bots_pb2.Lease, lease: Lease, content: Conte
         return Report(lease.id, LeaseState.COMPLETED, Outcome(Code.INTERNAL, f"the bot's result is unusable: {error}"))
     except Exhausted as error:
         return Report(lease.id, LeaseState.COMPLETED, Outcome(error.code, str(error)))
+    if any(detail.Is(reports_pb2.NotRun.DESCRIPTOR) for detail in status.details):
+        work.cacheable = False
     _stamp(result.execution_metadata, lease, now)
     if code:
         outcome = Outcome(code, status.message[:MESSAGE_CHARS_MAX] or "the action timed out", None, result)

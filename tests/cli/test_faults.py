@@ -196,3 +196,12 @@ def test_a_runs_turns_survive_a_kill_after_one_was_cancelled(farm, connect, gate
     assert api.jobs.why(third).summary == f"it waits for job {first} to end"
     gate.open()
     assert api.jobs.wait(third).state == "COMPLETED"
+
+
+def test_a_dummy_bots_result_is_not_cached(farm, connect):
+    api, command = connect(), sh("echo real", cache=True)
+    dummy = farm.start_bot("dummy", "--dummy")
+    assert (api.execute(command).stdout, dummy.stop()) == (b"", 0)
+    farm.start_bot("real")
+    results = [api.execute(command) for _ in range(2)]
+    assert [(result.stdout, result.cached) for result in results] == [(b"real\n", False), (b"real\n", True)]
