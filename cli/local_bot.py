@@ -1,6 +1,7 @@
-"""The bot that `matchyard up` runs, as a child process that cannot outlive it."""
+"""The bot that `matchyard up` runs, as a child process. If `up` is killed, it finishes its jobs and leaves."""
 
 import asyncio
+import logging
 import os
 import shlex
 import sys
@@ -12,16 +13,28 @@ import click
 from ..common.errors import SetupError
 from ..scheduler.server import Running
 from ..scheduler.settings import Settings
+from ..worker.disk import is_in_use
+
+log = logging.getLogger(__name__)
 
 STOP_SECONDS = 10.0
+# Also the longest that the next run's bot waits for the work folder.
+ORPHAN_SECONDS = 120
 
 
 class LocalBot:
     def __init__(self, settings: Settings, flags: Sequence[str]) -> None:
         self._settings = settings
-        self._flags = ["--work-dir", str(settings.data_dir / "bot"), *flags]
+        self._work_dir = settings.data_dir / "bot"
+        # With these, its token or its socket lasts for one run, so the next could not take its results.
+        seconds = 0 if settings.auth or settings.tls_cert else ORPHAN_SECONDS
+        self._flags = ["--work-dir", str(self._work_dir), "--stop-timeout", f"{seconds}s", *flags]
 
     async def run(self, server: Running) -> None:
+        if await asyncio.to_thread(is_in_use, self._work_dir):
+            log.info("waiting for the last run's bot to finish its jobs, for up to %d s", ORPHAN_SECONDS)
+            while await asyncio.to_thread(is_in_use, self._work_dir):  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
         address = server.address._replace(host="localhost") if server.address.is_wildcard else server.address
         command = [
             sys.executable,
@@ -45,6 +58,7 @@ class LocalBot:
         try:
             code = await bot.wait()
         except asyncio.CancelledError:
+            bot.stdin.write(b"stop\n")
             bot.stdin.close()
             try:
                 await asyncio.wait_for(bot.wait(), STOP_SECONDS)

@@ -108,10 +108,11 @@ class Bot:
             self._session.describe_again()
 
     def _leave_with_stdin(self) -> None:
+        """Any input is a request to stop. Without any the parent was killed, and its successor will want the results."""
+        is_asked = False
         with contextlib.suppress(OSError):
-            while os.read(0, 4096):
-                pass
-        self._session.leave(at_once=True)
+            is_asked = bool(os.read(0, 1))
+        self._session.leave(at_once=is_asked)
 
     def _describe(self) -> Description:
         def device(handle: str, pairs: Pairs) -> bots_pb2.Device:

@@ -58,6 +58,15 @@ def footprint(size: int) -> int:
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
+def is_in_use(work_dir: Path) -> bool:
+    try:
+        with (work_dir / _MARKER).open("rb") as marker:
+            fcntl.flock(marker, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 class WorkDir:
     """Held by one bot at a time. `cache` lasts from run to run; `run` does not."""
 

@@ -7,6 +7,8 @@ import psutil
 import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from matchyard.client import Client, Remote
+from tests.cli.rig import Gate, sh, until_printed
 from tests.harness import Process, free_port, wait_until
 from tests.server.wire import Wire
 
@@ -58,7 +60,7 @@ def test_a_unix_socket_serves_and_is_not_taken_over(farm, tmp_path_factory):
         server.start(wait=False)
 
 
-def test_up_runs_commands_and_its_bot_cannot_outlive_it(farm):
+def test_up_runs_commands_and_its_idle_bot_leaves_with_it(farm):
     address = f"127.0.0.1:{free_port()}"
     up = Process(["up", "--listen", address, "--http", "off"], farm.folder / "up.log", farm.env).start()
     farm.processes.append(up)
@@ -79,3 +81,22 @@ def test_up_runs_commands_and_its_bot_cannot_outlive_it(farm):
     wait_until(lambda: all(map(is_gone, children)), "the bot to stop")
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", int(address.rpartition(":")[2]))) != 0
+
+
+def test_a_running_job_rides_out_a_kill_of_up_and_not_its_stop(farm):
+    address, gate = f"127.0.0.1:{free_port()}", Gate(farm.folder / "gate")
+    arguments = ["up", "--listen", address, "--http", "off", "--sandbox", "none"]
+    farm.processes.append(up := Process(arguments, farm.folder / "up.log", farm.env).start())
+    wait_until(lambda: "registered" in up.log, "the local bot")
+    with Client(Remote(address)) as api:
+        job_id = api.jobs.submit(sh(f"echo begun; {gate}"), max_attempts=1)
+        until_printed(api, job_id, b"begun")
+        up.restart()
+        wait_until(lambda: "waiting for the last run's bot" in up.log, "the second run")
+        gate.open()
+        assert api.jobs.wait(job_id).state == "COMPLETED"
+
+        until_printed(api, endless := api.jobs.submit(sh("echo $$; exec sleep 1000")), b"\n")
+        sleeper = int(api.jobs.output(endless)[0])
+    assert up.stop() == 0
+    assert not psutil.pid_exists(sleeper)
