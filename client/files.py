@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -86,13 +87,26 @@ def upload_directory(blobs: Blobs, path: Path) -> Digest:
     return root
 
 
+def _descriptor(path: Path) -> int | None:
+    """The open file of this process that a path such as /dev/stdout stands for."""
+    name = os.path.abspath(path)
+    if match := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", name):
+        return int(match[1])
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(name)
+
+
 def download_file(blobs: Blobs, digest: Digest, target: Path) -> None:
     """A file that is already at `target` is replaced only once the whole blob is here."""
     with local_errors("write", target):
+        if (descriptor := _descriptor(target)) is not None:
+            # Opened afresh, a file that the shell put there would lose what it holds.
+            with open(descriptor, "wb", closefd=False) as file:
+                file.writelines(blobs.stream(digest))
+            return
         if target.is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         if target.exists() and not target.is_file():
-            # A pipe or a device, such as /dev/stdout, has to be written to and not replaced.
+            # A pipe or a device has to be written to and not replaced.
             blobs.download({digest: target})
             return
         target = Path(os.path.realpath(target))

@@ -118,3 +118,13 @@ def test_another_projects_server(farm, tmp_path):
     finally:
         casd.kill()
         casd.wait()
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
+def test_a_download_to_stdout_adds_to_the_file_that_is_there(yard, tmp_path, name):
+    (tmp_path / "a").write_text("blob\n")
+    digest = yard.cli("cas", "upload-file", tmp_path / "a").stdout.strip()
+    download = [*MATCHYARD, "--remote", yard.address, "cas", "download-file", digest, name]
+    line = '{ echo head; "$@"; "$@"; echo foot; } > all'
+    subprocess.run(["sh", "-c", line, "sh", *download], cwd=tmp_path, env=yard.env, check=True, timeout=100)
+    assert contents(tmp_path) == {"a": ("file", b"blob\n"), "all": ("file", b"head\nblob\nblob\nfoot\n")}
