@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .options import Parsed, connection_options, json_option, remote, start_logging, verbose_option
+from .options import Parsed, connection_options, json_option, remote, start_logging, tidy_up_on_signals, verbose_option
 from .verify import verify
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def _blobs(digest: "Digest | None" = None) -> Iterator["Blobs"]:
     from ..storage.digests import SHA256
 
     start_logging()
+    tidy_up_on_signals()
     with Connection(remote()) as connection:
         yield Blobs(connection, function=digest.function if digest else SHA256)
 

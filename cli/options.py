@@ -1,6 +1,8 @@
 """Options and value types that several commands share."""
 
 import os
+import signal
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -75,11 +77,19 @@ def remote() -> "Remote":
     return Remote.from_environment(**{flag.replace("-", "_"): connection_value(flag) for flag in _CONNECTION})
 
 
+def tidy_up_on_signals() -> None:
+    """Ends a command as an error would, so that it leaves no half-written download behind."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
 def open_client() -> "Client":
     """A client that is closed when the command ends."""
     from ..client.client import Client
 
     start_logging()
+    tidy_up_on_signals()
     return click.get_current_context().with_resource(Client(remote()))
 
 

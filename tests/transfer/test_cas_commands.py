@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -128,3 +130,16 @@ def test_a_download_to_stdout_adds_to_the_file_that_is_there(yard, tmp_path, nam
     line = '{ echo head; "$@"; "$@"; echo foot; } > all'
     subprocess.run(["sh", "-c", line, "sh", *download], cwd=tmp_path, env=yard.env, check=True, timeout=100)
     assert contents(tmp_path) == {"a": ("file", b"blob\n"), "all": ("file", b"head\nblob\nblob\nfoot\n")}
+
+
+def test_a_download_that_is_terminated_leaves_nothing(yard, tmp_path):
+    (tmp_path / "a").write_text("blob")
+    digest, folder = yard.cli("cas", "upload-file", tmp_path / "a").stdout.strip(), tmp_path / "into"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        remote = f"127.0.0.1:{silent.getsockname()[1]}"
+        command = [*MATCHYARD, "--remote", remote, "cas", "download-file", digest, folder / "a"]
+        with subprocess.Popen(command, env=yard.env) as download, silent.accept()[0]:
+            assert list(folder.iterdir())
+            download.terminate()
+            assert download.wait(60) == 128 + signal.SIGTERM
+    assert not list(folder.iterdir())
