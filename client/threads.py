@@ -28,16 +28,31 @@ def start(work: Callable[[], object]) -> None:
 
 
 def try_to_start(work: Callable[[], object]) -> bool:
-    if not sys.is_finalizing():
-        with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(work, ())
-            return True
+    if sys.is_finalizing():
+        return False
+    if not _is_main():
+        return _start_listed(work)
+    # A bare thread starts in one step, but `threading` would list it for ever once the work had used that module.
+    with contextlib.suppress(RuntimeError):
+        _thread.start_new_thread(lambda: _start_listed(work) or work(), ())
+        return True
     return False
+
+
+def _start_listed(work: Callable[[], object]) -> bool:
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=work, name="matchyard", daemon=True).start()
+        return True
+    return False
+
+
+def _is_main() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def shielded(work: Callable[[], T]) -> T:
     """What `work` returns or raises. Ctrl-C ends the wait for it, but never lands inside it."""
-    if threading.get_ident() != threading.main_thread().ident:
+    if not _is_main():
         return work()
     outcome: Mailbox[T] = Mailbox(1)
 

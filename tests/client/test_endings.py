@@ -105,6 +105,18 @@ print(len(errors), is_call(probe), probe.code().name)
     assert run(program) == "3 True UNIMPLEMENTED\n"
 
 
+def test_a_closed_client_leaves_no_thread(run):
+    program = """
+import threading
+client.execute(Command(["sleep", "0.5"]), on_output=print)
+client.request_dummies(3, wait=True)
+client.close()
+wait_until(lambda: threading.active_count() == 1, "the threads to end", 20)
+print(threading.enumerate()[0].name)
+"""
+    assert run(program) == "MainThread\n"
+
+
 def test_a_client_can_be_closed_as_the_program_ends(run):
     program = """
 import atexit
