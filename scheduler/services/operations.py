@@ -46,13 +46,15 @@ class OperationsService:
     async def ListOperations(
         self, request: operations_pb.ListOperationsRequest, call: Call
     ) -> operations_pb.ListOperationsResponse:
-        """Newest first. A page holds all the operations of each of its jobs."""
+        """Newest job first. A token may end with how many of its first job's callers have been listed."""
         engine, instance = self._engine, f"/{request.name}".removesuffix("/operations")[1:]
         call.check_instance(instance)
         if (states := _FILTERS.get(request.filter.replace(" ", "").lower())) is None:
             raise BadRequest(f"the filter '{clip(request.filter)}' is not supported: use done=true or done=false")
         chosen = jobs_pb2.JobFilter(instance_names=[instance], states=states)
-        size, before = page_size(request.page_size), parse_token(request.page_token)
+        job_token, _, caller_token = request.page_token.partition("-")
+        size, before = page_size(request.page_size), parse_token(job_token)
+        listed = parse_token(caller_token) if caller_token else 0
         await engine.journal.folded()
         ids = await engine.database.read(lambda session: history.find_ids(session, chosen, before, size + 1))
         jobs = await engine.find_jobs(ids[:size])
@@ -61,10 +63,14 @@ class OperationsService:
             if index == size or len(reply.operations) >= size or room <= 0:
                 reply.next_page_token = str(job_id + 1)
                 break
-            for caller in jobs[job_id].callers if job_id in jobs else ():
-                if not caller.deleted:
-                    reply.operations.append(await operation(engine, jobs[job_id], caller))
-                    room -= reply.operations[-1].ByteSize()
+            for place, caller in enumerate(jobs[job_id].callers if job_id in jobs else ()):
+                if caller.deleted or (job_id == before - 1 and place < listed):
+                    continue
+                if len(reply.operations) >= size or room <= 0:
+                    reply.next_page_token = f"{job_id + 1}-{place}"
+                    return reply
+                reply.operations.append(await operation(engine, jobs[job_id], caller))
+                room -= reply.operations[-1].ByteSize()
         return reply
 
     async def CancelOperation(self, request: operations_pb.CancelOperationRequest, call: Call) -> empty_pb2.Empty:

@@ -221,3 +221,15 @@ def test_a_result_over_four_mebibytes_arrives(wire):
     wire.bot().run(output_files=[{"path": f"{'d' * 200}/{n}", "digest": empty} for n in range(25_000)])
     result = response(stream).result
     assert len(result.output_files) == 25_000 and result.ByteSize() > 6 << 20
+
+
+def test_a_page_of_operations_keeps_to_its_size_when_callers_share_a_job(wire):
+    action = wire.action()
+    started = [wire.start(), *(wire.start(action) for _ in range(5))]
+    pages, token = [], ""
+    while token or not pages:
+        reply = wire.ListOperations(name=wire.instance, page_size=2, page_token=token)
+        pages.append([operation.name for operation in reply.operations])
+        token = reply.next_page_token
+    alone, *shared = (name for _, name in started)
+    assert pages == [shared[:2], shared[2:4], [shared[4], alone]]
