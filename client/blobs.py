@@ -25,7 +25,7 @@ from ..protos import bytestream_pb2 as bs_pb
 from ..protos import remote_execution_pb2 as re_pb
 from ..protos import reports_pb2
 from ..storage.digests import SHA256, Digest, Function, MissingBlobs, new_hasher
-from ..storage.resources import read_name, write_name
+from ..storage.resources import check_instance_name, read_name, write_name
 from .connection import Connection
 
 Source: TypeAlias = bytes | Path
@@ -195,6 +195,7 @@ class Blobs:
         return [digest for digest in batch if digest not in taken]
 
     def _write_stream(self, digest: Digest, source: Source) -> None:
+        check_instance_name(self.instance_name)  # Or the server would blame the resource name that it is part of.
         name = write_name(self.instance_name, digest, str(uuid.uuid4()))
         offset = furthest = 0
         pauses = self.connection.pauses()
@@ -289,6 +290,7 @@ class Blobs:
         return {self._digest(entry.digest): entry for entry in reply.responses}
 
     def _read_stream(self, digest: Digest) -> Generator[bytes, None, None]:
+        check_instance_name(self.instance_name)
         name, offset = read_name(self.instance_name, digest), 0
         pauses = self.connection.pauses()
         while True:

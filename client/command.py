@@ -53,7 +53,8 @@ class Command:
 def check_seconds(seconds: float, what: str) -> float:
     """On the wire 0 means no limit, which nobody who writes 0 expects."""
     if not 0.001 <= seconds <= DURATION_MAX_SECONDS:
-        raise BadRequest(f"{what} is from 1 ms to 100 years, not {seconds:g} s")
+        bound = "under 100 years" if seconds > 1 else "at least 1 ms"
+        raise BadRequest(f"{what} is {bound}, not {seconds:g} s")
     return seconds
 
 

@@ -108,7 +108,7 @@ class Bot:
             self._session.describe_again()
 
     def _leave_with_stdin(self) -> None:
-        """Any input is a request to stop. Without any the parent was killed, and its successor will want the results."""
+        """Any input asks it to stop. With none, the parent was killed, and its successor will want the results."""
         is_asked = False
         with contextlib.suppress(OSError):
             is_asked = bool(os.read(0, 1))

@@ -73,6 +73,8 @@ def test_a_blake3_digest_names_its_function(yard, tmp_path):
         (["download-file", ABSENT, "out"], "missing from the store"),
         (["download-file", ABSENT, "."], "Is a directory"),
         (["download-dir", ABSENT, "out"], "missing from the store"),
+        (["upload-dummy", "--instance-name", "a/blobs"], "has the reserved word 'blobs'"),
+        (["download-file", ABSENT, "file", "--instance-name", "blobs"], "has the reserved word 'blobs'"),
         (["upload-dummy", "--remote", "unix:no-server"], "cannot reach a server"),
     ],
 )
