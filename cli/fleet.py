@@ -103,12 +103,14 @@ def history(bot_id: str, between: tuple[int, int] | None, limit: int, as_json: b
         note(f"Only the newest {limit:,} are shown: raise --limit, or see `matchyard job list --bot`.")
 
 
-def _hold(ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"]) -> None:
+def _hold(
+    ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"], *, resumes: bool = False
+) -> None:
     farm = open_client().fleet
     if len(ids) > 1:
-        # So that one mistake changes none.
+        # So that one mistake changes none. A device that is held can be resumed while unplugged, and so unlisted.
         for bot in farm.get_many(ids):
-            if device and all(one.handle != device for one in bot.devices):
+            if device and not resumes and all(one.handle != device for one in bot.devices):
                 raise NotFound(
                     f"the bot '{clip(bot.id)}' has no device '{clip(device)}': see `matchyard fleet devices`"
                 )
@@ -149,7 +151,7 @@ def quarantine(ids: tuple[str, ...], device: str, reason: str, as_json: bool) ->
 @flags.reporting_options
 def resume(ids: tuple[str, ...], device: str, as_json: bool) -> None:
     """End a drain or a quarantine."""
-    _hold(ids, device, as_json, lambda farm, bot_id: farm.resume(bot_id, device=device))
+    _hold(ids, device, as_json, lambda farm, bot_id: farm.resume(bot_id, device=device), resumes=True)
 
 
 @fleet.command()

@@ -58,7 +58,8 @@ class LocalBot:
         try:
             code = await bot.wait()
         except asyncio.CancelledError:
-            bot.stdin.write(b"stop\n")
+            if not bot.stdin.is_closing():
+                bot.stdin.write(b"stop\n")
             bot.stdin.close()
             try:
                 await asyncio.wait_for(bot.wait(), STOP_SECONDS)
