@@ -1,5 +1,6 @@
 """Options and value types that several commands share."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -81,7 +82,8 @@ def tidy_up_on_signals() -> None:
     """Ends a command as an error would, so that it leaves no half-written download behind."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            with contextlib.suppress(ValueError):  # A program has called the command from a thread.
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def open_client() -> "Client":
