@@ -79,7 +79,7 @@ class Fleet:
         others, ids = pairs(needs), several(bots)
 
         def working(wanted: Pairs) -> list[Bot]:
-            return self._working(wanted, ids, reservation)
+            return _available(self._matching(wanted, ids, working_devices=True), reservation)
 
         values = sorted({value for bot in working(others) for value in offered(bot, key)}, key=natural_key)
         if key.startswith("device:"):
@@ -137,9 +137,12 @@ class Fleet:
             if number is not None:
                 check_range(number, 1, COUNT_MAX, what)
         needs = pairs(command.needs)
-        bots = self._working(needs, spec.bots, spec.reservation)
+        matching = equipped = self._matching(needs, spec.bots)
+        if any(key.startswith("device:") for key, _ in needs):
+            equipped = self._matching(needs, spec.bots, working_devices=True)
+        bots = _available(equipped, spec.reservation)
         chosen = {bot.id for bot in bots}
-        skipped = [bot for bot in self._matching(needs, spec.bots) if bot.id not in chosen]
+        skipped = [bot for bot in matching if bot.id not in chosen]
         check_job_count(len(bots) * repeat)
         if not bots:
             return Rollout("", (), (), tuple(skipped))
@@ -168,11 +171,6 @@ class Fleet:
         """Bots that could run a job of ours, which has one instance even where listings show all."""
         return self._bots(fleet_pb2.ListBotsRequest(needs=platform(needs), ids=ids, working_devices=working_devices))
 
-    def _working(self, needs: Pairs, ids: Sequence[str], reservation: str) -> list[Bot]:
-        """Those of them that will get round to it with no help from an operator."""
-        bots = self._matching(needs, ids, working_devices=True)
-        return [bot for bot in bots if bot.state.takes_work and bot.reservation == reservation]
-
     def _set_hold(self, hold: "_Hold.ValueType", bot_id: str, device: str, reason: str) -> Bot:
         request = fleet_pb2.SetHoldRequest(
             hold=hold, bot=checked_text(bot_id), device=checked_text(device), reason=checked_text(reason)
@@ -188,6 +186,11 @@ class Fleet:
         """The bots that could run a job with `needs`, in natural order; with `free`, that could start it now."""
         request = fleet_pb2.ListBotsRequest(all_instances=self._all_instances, needs=platform(needs), free=free)
         return self._bots(request)
+
+
+def _available(bots: Iterable[Bot], reservation: str) -> list[Bot]:
+    """Those that will get round to a job with no help from an operator."""
+    return [bot for bot in bots if bot.state.takes_work and bot.reservation == reservation]
 
 
 def _lay_out(
