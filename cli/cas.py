@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .options import Parsed, connection_options, json_option, remote, start_logging, tidy_up_on_signals, verbose_option
+from .flags import DIGEST
+from .options import connection_options, json_option, remote, start_logging, tidy_up_on_signals, verbose_option
 from .verify import verify
 
 if TYPE_CHECKING:
@@ -16,13 +17,6 @@ if TYPE_CHECKING:
     from ..storage.digests import Digest
 
 
-def _parse_digest(text: str) -> "Digest":
-    from ..storage.digests import Digest
-
-    return Digest.parse(text)
-
-
-DIGEST = Parsed("digest", _parse_digest)
 PATH = click.Path(path_type=Path, readable=False)
 
 
