@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ..common.errors import Code, MatchyardError, SetupError, TimedOut, Unavailable, error_for
+from ..common.files import read_limited
 from ..common.limits import MESSAGE_BYTES_MAX, MIB, TOKEN_CHARS_MAX
 from ..common.text import checked_text, clip
 from ..protos import dialect
@@ -102,15 +103,11 @@ def _read(path: Path | None, what: str) -> bytes | None:
     if path is None:
         return None
     try:
-        with path.open("rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
+        return read_limited(path, FILE_BYTES_MAX, name=f"the {what} {path}")
+    except SetupError:
         if str(path).startswith(("myd_", "eyJ", "Bearer ", "-----BEGIN")):
             raise SetupError(f"give the name of the {what}, not what it holds") from None
-        raise SetupError(f"cannot read the {what} {path}: {error.strerror}") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise SetupError(f"the {what} {path} is over the limit of 4 MiB")
-    return data
+        raise
 
 
 def _tls_credentials(remote: Remote) -> grpc.ChannelCredentials:

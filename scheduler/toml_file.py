@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import SetupError
+from ..common.files import read_limited
 from ..common.limits import MIB
 from ..common.text import clip
 
@@ -76,13 +77,7 @@ class Node:
 
 
 def read_toml(path: Path) -> Node:
-    try:
-        with path.open("rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise SetupError(f"{path} is over the limit of 1 MiB")
+    data = read_limited(path, FILE_BYTES_MAX)
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:

@@ -9,6 +9,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from ...common.errors import SetupError
+from ...common.files import read_limited
 from ...common.limits import MIB
 
 FILE_BYTES_MAX = 4 * MIB
@@ -33,14 +34,7 @@ def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | No
 
 
 def _read(path: Path, flag: str) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise SetupError(f"{flag}: cannot read {path}: {error.strerror}") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise SetupError(f"{flag}: {path} is over the limit of 4 MiB")
-    return data
+    return read_limited(path, FILE_BYTES_MAX, lead=f"{flag}: ")
 
 
 def _certificates(path: Path, flag: str) -> tuple[bytes, list[x509.Certificate]]:
