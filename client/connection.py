@@ -21,6 +21,7 @@ from ..common.limits import MESSAGE_BYTES_MAX, MIB, TOKEN_CHARS_MAX
 from ..common.text import checked_text, clip
 from ..protos import dialect
 from ..protos.methods import methods_of
+from .proxies import proxy_failure
 from .receiver import Receiver
 from .threads import shielded
 
@@ -306,7 +307,7 @@ class Connection:
                 f"cannot reach a server at {clip(self.remote.address)}: start one with `matchyard up`, "
                 "or name yours with --remote"
             )
-        return error_for(code, details)
+        return proxy_failure(self.remote.address, code, details) or error_for(code, details)
 
     def close(self) -> None:
         self._is_closed = True

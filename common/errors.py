@@ -93,6 +93,15 @@ class SetupError(MatchyardError):
     """A local mistake: a path, a port, a flag or a file. Never sent by a server."""
 
 
+class ProxyError(Unavailable):
+    """A proxy answered in the server's place, as one does while the server or its route is away."""
+
+
+class ProxyTooLarge(NotReady):
+    """A proxy refused a request for its size, and will do so until its limit is raised."""
+
+
+# Only the direct subclasses, so that no status from a server is taken for a proxy's answer.
 _BY_CODE = {kind.code: kind for kind in MatchyardError.__subclasses__() if kind is not SetupError}
 
 
