@@ -6,6 +6,12 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 
+# protoc makes each stub refuse any protobuf older than itself, though the stubs use nothing that is new. Without that
+# check, Matchyard installs beside programs that hold protobuf back. `.ci/test-lowest` tests the oldest that we allow.
+_VERSION_CHECK = re.compile(
+    r"^from google\.protobuf import runtime_version .*?\n|^_runtime_version\.Validate.*?^\)\n", re.M | re.S
+)
+
 
 def generate(source: Path, target: Path) -> None:
     """Compiles every `.proto` in `source` into `target`, with relative imports between them."""
@@ -30,7 +36,7 @@ def generate(source: Path, target: Path) -> None:
             raise SystemExit("protoc failed")
         for stub in Path(scratch, "matchyard", "protos").iterdir():
             text = re.sub(r"^from matchyard\.protos import", "from . import", stub.read_text(), flags=re.M)
-            (target / stub.name).write_text(text)
+            (target / stub.name).write_text(_VERSION_CHECK.sub("", text))
 
 
 if __name__ == "__main__":
