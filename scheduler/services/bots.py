@@ -148,6 +148,10 @@ class BotsService:
     def _reply(self, bot: Bot, leases: Sequence[Lease], call: Call, now: float) -> bots_pb2.BotSession:
         reply = bots_pb2.BotSession(name=bot.session, bot_id=bot.id, status=bot.status)  # type: ignore[arg-type]
         set_time(reply.expire_time, now + self._engine.parts.policy.bot_timeout)
+        if not bot.offer.holds_while_busy:
+            # Another project's bot may send this reply back as its next update.
+            reply.worker.ParseFromString(bot.offer.source)
+            reply.version = bot.version
         new, room = [], NEW_LEASE_BYTES_MAX
         for lease in leases:
             if lease.state == LeaseState.PENDING:

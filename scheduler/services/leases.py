@@ -26,7 +26,8 @@ def set_time(timestamp: Timestamp, at: float) -> None:
 def add_lease(session: bots_pb2.BotSession, lease: Lease, content: Content) -> int:
     """Returns about how many bytes that took."""
     message = session.leases.add(id=lease.id, state=lease.state)
-    if lease.state != LeaseState.PENDING:
+    # Our bots keep what they were told. Others, such as buildbox-worker, take each reply as their whole state.
+    if lease.state != LeaseState.PENDING and lease.bot.offer.holds_while_busy:
         return 0
     job = lease.job
     work: Work = job.payload

@@ -62,6 +62,22 @@ def test_the_actions_digest_also_travels_in_a_trailer(wire):
     assert re_pb.ExecuteOperationMetadata.FromString(sent).action_digest == action
 
 
+def test_each_reply_is_the_whole_state_of_a_bot_that_is_not_ours(wire):
+    bot, action = wire.bot({"gpu": "t4"}), wire.action()
+    assert bot.session.worker == bot.worker
+    _stream = wire.start(action)
+    bot.take()
+    assert (bot.session.worker, action_of(bot.session.leases[0])) == (bot.worker, action)
+
+
+def test_our_bots_are_told_nothing_twice(wire):
+    _stream = wire.start()
+    bot = wire.bot(configs={"hold-while-busy": "true"})
+    [lease] = bot.session.leases
+    assert bot.update([active(lease)], deadline=2) == [active(lease)]
+    assert not bot.session.HasField("worker")
+
+
 def test_one_update_reports_results_and_collects_leases_up_to_capacity(wire):
     streams = [wire.start()[0] for _ in range(5)]
     bot = wire.bot(configs={"capacity": "3"})
