@@ -8,10 +8,14 @@ from tests.harness import ROOT, lacking
 TOOLS = Path(os.environ.get("MATCHYARD_TOOLS") or ROOT / ".tools").absolute()
 
 
-def _installed(tool, program):
+def _prefix(tool):
     if not (TOOLS / tool / ".installed").exists():
         lacking(f"{tool} is not installed: run .ci/install-tools {tool}")
-    return TOOLS / tool / "bin" / program
+    return TOOLS / tool
+
+
+def _installed(tool, program):
+    return _prefix(tool) / "bin" / program
 
 
 def bazel(major_version):
@@ -34,3 +38,42 @@ def buildbox_casd():
 
 def weed():
     return _installed("seaweedfs", "weed")
+
+
+def bgd():
+    """BuildGrid's command."""
+    return _installed("buildgrid", "bgd")
+
+
+def buildbox(program):
+    """Debian's `buildbox-worker`, `buildbox-casd`, `buildbox-run-hosttools` or `recc`."""
+    return _prefix("buildbox") / "launchers" / program
+
+
+def siso():
+    return _prefix("buildbox") / "launchers" / "siso"
+
+
+def justbuild():
+    return _prefix("buildbox") / "launchers" / "justbuild"
+
+
+def please():
+    return _installed("please", "plz")
+
+
+def moon():
+    return next(_prefix("moon").glob("node_modules/@moonrepo/core-*/moon"))
+
+
+def nginx():
+    return _prefix("nginx") / "launchers" / "nginx"
+
+
+def googletest_sources():
+    return _prefix("googletest") / "usr/src/googletest/googletest"
+
+
+def old_sqlite_library():
+    """SQLite 3.34.0, as old as the one in RHEL 9 and Debian 11."""
+    return _prefix("sqlite") / "lib" / "libsqlite3.so.0"
