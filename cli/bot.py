@@ -99,6 +99,9 @@ _identity_options = together(
     click.option("--dummy", is_flag=True, help="Complete every job without running it."),
     _timing("--update-period", "1s", "How often to call a server that answers at once."),
     _timing("--stop-timeout", "30s", "How long running jobs get to finish after SIGTERM.", DURATION),
+    _timing(
+        "--grace", "10s", "How long a stopped command has between SIGTERM and SIGKILL, unless its job says.", DURATION
+    ),
 )
 _isolation_options = together(
     click.option(

@@ -94,7 +94,8 @@ class _Bubblewrap(Sandbox):
             (_OPTIONS_FD, launch.scratch + b"/options", os.O_RDONLY),
             (_STATUS_FD, launch.scratch + b"/status", os.O_WRONLY | os.O_CREAT),
         ]
-        return Spawn(self._tool.path, [b"bwrap", b"--args", b"%d" % _OPTIONS_FD, b"--", *arguments], {}, b"/", files)
+        arguments = [b"bwrap", b"--args", b"%d" % _OPTIONS_FD, b"--", *arguments]
+        return Spawn(self._tool.path, arguments, {}, b"/", files, in_bubblewrap=True)
 
     def _only_in_working_directory(self, launch: Launch) -> bool:
         name, cwd = launch.arguments[0], launch.view.inside(launch.cwd)

@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 ANY_IMAGE = "*"
 # How podman and docker say that they, not the command, failed.
 WRAPPER_FAILED = 125
-WRAPPER_GRACE_SECONDS = 10.0
 _WRAPPER_VARIABLES = (b"PATH", b"HOME", b"USER", b"XDG_RUNTIME_DIR", b"DOCKER_HOST", b"CONTAINER_HOST")
 _PLACEHOLDER = re.compile(rb"\{(image|root|workdir|env-file|network)\}")
 _is_image_name = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*").fullmatch
@@ -34,6 +33,8 @@ class Wrapper(Sandbox):
 
     name = "wrapper"
     is_supervised = False
+    # Killed before it has passed SIGTERM on, it would leave its container running.
+    grace_seconds_min = 2.0
 
     def __init__(self, template: str) -> None:
         try:
@@ -63,7 +64,7 @@ class Wrapper(Sandbox):
         words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self._words]
         # The wrapper runs on the host, so the action has no say in its environment.
         env = {name: os.environb[name] for name in _WRAPPER_VARIABLES if name in os.environb}
-        return Spawn(self._program, words + launch.arguments, env, launch.scratch, grace=WRAPPER_GRACE_SECONDS)
+        return Spawn(self._program, words + launch.arguments, env, launch.scratch)
 
     def conclude(self, launch: Launch, ending: Ending) -> None:
         if ending.cause == UNSTARTED:

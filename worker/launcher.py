@@ -3,6 +3,9 @@
 The bot runs this file as a script, once per slot, so it imports only the standard library.
 It adopts the command's orphans, never holds an input open for writing, and outlives a killed
 bot just long enough to end the command.
+
+A command that is stopped gets SIGTERM, as a process group. When that group has gone, so do the
+groups of whatever it left behind. All that is alive when the grace is over gets SIGKILL.
 """
 
 import contextlib
@@ -17,7 +20,10 @@ import time
 from collections import namedtuple
 
 # `files` are opened for the command as (descriptor, path, flags). A limit of 0 is no limit.
-Request = namedtuple("Request", "program arguments env cwd stdout stderr files timeout grace memory_max output_max")
+# `in_bubblewrap` says that the program is bubblewrap, and so that the command is its grandchild.
+Request = namedtuple(
+    "Request", "program arguments env cwd stdout stderr files in_bubblewrap timeout grace memory_max output_max"
+)
 # `cause` is one of those below. `number` is the exit code, or the errno of UNSTARTED and UNWRITABLE.
 Ending = namedtuple("Ending", "cause number seconds survivors")
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
@@ -25,6 +31,7 @@ EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABL
 DESCRIPTORS_MAX = 128
 MEMORY_CHECK_SECONDS = 0.05
 KILL_PATIENCE_SECONDS = 30.0
+_GRACE_CHECK_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 16
 
@@ -97,6 +104,14 @@ def _signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def _groups_of(pids: list[int]) -> list[int]:
+    groups = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            groups.append(os.getpgid(pid))
+    return groups
+
+
 class _Run:
     def __init__(self, request: Request, wakeup: int) -> None:
         self._request = request
@@ -105,7 +120,10 @@ class _Run:
         self._exit_code: int | None = None
         # Pipes, not the files themselves: a script's `> /dev/stderr` would truncate a file.
         self._files_by_pipe: dict[int, int] = {}
+        self._open_pipes: list[int] = []
         self._output_bytes = 0
+        self._write_errno: int | None = None
+        self._measure_at = time.monotonic() + MEMORY_CHECK_SECONDS
 
     def run(self, channel: socket.socket) -> Ending:
         try:
@@ -115,15 +133,13 @@ class _Run:
                 return Ending(UNSTARTED, error.errno, 0.0, False)
             started = time.monotonic()
             try:
-                cause, number = self._watch(channel, started), 0
-            except OSError as error:
-                cause, number = UNWRITABLE, error.errno or 0
+                cause = self._watch(channel, started + self._request.timeout)
+                if cause not in (EXITED, OUT_OF_MEMORY):
+                    self._terminate()
             finally:
                 seconds = time.monotonic() - started
                 survivors = not self._kill_all()
-            if cause != UNWRITABLE:
-                cause, number = self._drain(cause)
-            return Ending(cause, number, seconds, survivors)
+            return Ending(*self._drain(cause), seconds, survivors)
         finally:
             for pipe, file in self._files_by_pipe.items():
                 os.close(pipe)
@@ -139,6 +155,7 @@ class _Run:
                 stack.callback(os.close, theirs)
                 os.set_blocking(pipe, False)
                 self._files_by_pipe[pipe] = file
+                self._open_pipes.append(pipe)
                 actions.append((os.POSIX_SPAWN_DUP2, theirs, number))
             actions += [(os.POSIX_SPAWN_OPEN, number, path, flags, 0o600) for number, path, flags in request.files]
             os.chdir(request.cwd)
@@ -158,51 +175,104 @@ class _Run:
                     raise
                 self._pid = spawn(b"/bin/sh", [b"/bin/sh", request.program, *request.arguments[1:]])
 
-    def _watch(self, channel: socket.socket, started: float) -> int:
-        request = self._request
-        give_up_at, check_at = started + request.timeout, started + MEMORY_CHECK_SECONDS
-        watched = [channel.fileno(), self._wakeup, *self._files_by_pipe]
+    def _watch(self, channel: socket.socket, give_up_at: float) -> int:
         while True:
-            until = min(give_up_at, check_at) if request.memory_max else give_up_at
-            ready = select.select(watched, [], [], min(max(until - time.monotonic(), 0), 3600))[0]
-            for descriptor in ready:
-                if descriptor in self._files_by_pipe and not self._pump(descriptor):
-                    watched.remove(descriptor)
-            if self._wakeup in ready:
-                self._reap()
+            is_stopped = self._wait(give_up_at, channel.fileno())
             if self._exit_code is not None:
                 return EXITED
-            if channel.fileno() in ready:
+            if self._write_errno is not None:
+                return UNWRITABLE
+            if is_stopped:
                 return STOPPED
-            if self._output_bytes > request.output_max:
+            if self._output_bytes > self._request.output_max:
                 return TOO_MUCH_OUTPUT
-            if (now := time.monotonic()) >= give_up_at:
+            if time.monotonic() >= give_up_at:
                 return TIMED_OUT
-            if request.memory_max and now >= check_at:
-                if _uses_more_than(request.memory_max):
-                    return OUT_OF_MEMORY
-                # However many processes there are, measuring takes at most a tenth of the time.
-                check_at = now + max(MEMORY_CHECK_SECONDS, 10 * (time.monotonic() - now))
+            if self._is_over_memory():
+                return OUT_OF_MEMORY
+
+    def _wait(self, until: float, *others: int) -> bool:
+        """Copies output and reaps children, once. Returns whether one of `others` can be read."""
+        if self._request.memory_max:
+            until = min(until, self._measure_at)
+        seconds = min(max(until - time.monotonic(), 0), 3600)
+        ready = select.select([*others, self._wakeup, *self._open_pipes], [], [], seconds)[0]
+        self._open_pipes = [pipe for pipe in self._open_pipes if pipe not in ready or self._pump(pipe)]
+        if self._wakeup in ready:
+            self._reap()
+        return any(descriptor in ready for descriptor in others)
+
+    def _is_over_memory(self) -> bool:
+        if not self._request.memory_max or (now := time.monotonic()) < self._measure_at:
+            return False
+        is_over = _uses_more_than(self._request.memory_max)
+        # However many processes there are, measuring takes at most a tenth of the time.
+        self._measure_at = now + max(MEMORY_CHECK_SECONDS, 10 * (time.monotonic() - now))
+        return is_over
+
+    def _terminate(self) -> None:
+        """Sends SIGTERM, and returns when everything has ended or the grace is over. The memory cap still holds."""
+        give_up_at = time.monotonic() + self._request.grace
+        if self._request.in_bubblewrap:
+            # It would end the whole sandbox as soon as the command had gone, while its children were still writing.
+            _signal(self._pid, signal.SIGSTOP)
+        signalled: set[int] = set()
+        while groups := self._living_groups():
+            if signalled.isdisjoint(groups):
+                for group in set(groups) if signalled else groups[:1]:
+                    _signal(-group, signal.SIGTERM)
+                    # A suspended process would not act on it.
+                    _signal(-group, signal.SIGCONT)
+                    signalled.add(group)
+            look_at = min(time.monotonic() + _GRACE_CHECK_SECONDS, give_up_at)
+            while time.monotonic() < look_at:
+                self._wait(look_at)
+            if look_at == give_up_at or self._is_over_memory():
+                return
+        if self._request.in_bubblewrap and signalled:
+            # Only bubblewrap can say what the command exited with.
+            _signal(self._pid, signal.SIGCONT)
+            give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
+            while self._exit_code is None and time.monotonic() < give_up_at:
+                self._wait(time.monotonic() + _GRACE_CHECK_SECONDS)
+
+    def _living_groups(self) -> list[int]:
+        """The process groups of the command and of all that it started, its own first."""
+        if sys.platform == "linux":
+            # The first two are bubblewrap itself, and the init process that it puts in the sandbox.
+            return _groups_of(_descendants()[2 if self._request.in_bubblewrap else 0 :])
+        try:
+            os.killpg(self._pid, 0)
+        except OSError:
+            return []
+        return [self._pid]
 
     def _pump(self, pipe: int) -> bool:
+        """Output that cannot be kept is still read, so that a command in its grace does not block on it."""
         data = os.read(pipe, _PIPE_BYTES)
+        is_kept = self._write_errno is None and self._output_bytes <= self._request.output_max
         self._output_bytes += len(data)
         rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(self._files_by_pipe[pipe], rest) :]
+        try:
+            while rest and is_kept:
+                rest = rest[os.write(self._files_by_pipe[pipe], rest) :]
+        except OSError as error:
+            self._write_errno = error.errno or 0
         return bool(data)
 
     def _drain(self, cause: int) -> tuple[int, int]:
-        try:
-            for pipe in self._files_by_pipe:
-                with contextlib.suppress(BlockingIOError):
-                    while self._output_bytes <= self._request.output_max and self._pump(pipe):
-                        pass
-        except OSError as error:
-            return UNWRITABLE, error.errno or 0
+        for pipe in self._open_pipes:
+            with contextlib.suppress(BlockingIOError):
+                while self._output_bytes <= self._request.output_max and self._pump(pipe):
+                    pass
+        if self._write_errno is not None:
+            return UNWRITABLE, self._write_errno
         if cause == EXITED and self._output_bytes > self._request.output_max:
             cause = TOO_MUCH_OUTPUT
-        return cause, 128 + signal.SIGKILL if self._exit_code is None else self._exit_code
+        if self._exit_code is None:
+            return cause, 128 + signal.SIGKILL
+        # Not every client looks at the status before the exit code, so a stopped command never shows 0.
+        return cause, self._exit_code or (0 if cause == EXITED else 128 + signal.SIGTERM)
 
     def _reap(self) -> bool:
         """Returns whether any child is left."""
@@ -219,11 +289,6 @@ class _Run:
 
     def _kill_all(self) -> bool:
         """False if something would not die: it has become another user's, or is stuck in a driver."""
-        if self._exit_code is None and self._request.grace:
-            _signal(-self._pid, signal.SIGTERM)
-            give_up_at = time.monotonic() + self._request.grace
-            while self._reap() and self._exit_code is None and time.monotonic() < give_up_at:
-                select.select([self._wakeup], [], [], 0.05)
         _signal(-self._pid, signal.SIGKILL)
         give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
         while self._reap():

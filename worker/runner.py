@@ -44,6 +44,8 @@ T = TypeVar("T")
 RESULT_BYTES_MAX = MESSAGE_BYTES_MAX // 2
 # How long a lease waits for a blob store that is away.
 OUTAGE_SECONDS_MAX = 600.0
+# How long a stopped task may spend on reading what its command wrote.
+STOPPED_COLLECTION_SECONDS_MAX = 30.0
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 # A command that fails with less than this left is taken to have failed for that reason.
 _FREE_BYTES_MIN = MIB
@@ -87,7 +89,8 @@ class Runner:
             assert task.stop_status is not None
             outcome = task.stop_status
         except (MatchyardError, OSError) as error:
-            outcome = self._status_of(error)
+            failure = self._status_of(error)
+            outcome = task.stop_status or failure
         except Exception as error:
             log.exception("a fault in the bot", extra=task.log_fields)
             outcome = status(Code.INTERNAL, f"a fault in the bot: {error!r}")
@@ -169,12 +172,10 @@ class Runner:
             tree.is_reusable = False
             ending = self._execute(task, plan, sandbox, launch, loan)
             tree.is_reusable = sandbox.is_supervised or ending.cause == launcher.EXITED
-            task.check()
             self._explain(plan, sandbox, launch, ending)
             times.execution_completed_timestamp.FromNanoseconds(time.time_ns())
-            if ending.number:
+            if ending.number and not task.stop_status:
                 self._devices.blame(task)
-            task.check()
         times.virtual_execution_duration.FromNanoseconds(int(ending.seconds * 1e9))
         result.exit_code = ending.number
         return self._deliver(task, plan, launch, ending, blobs, result)
@@ -195,6 +196,7 @@ class Runner:
             stdout=stdout,
             stderr=stderr,
             timeout=plan.timeout,
+            grace=max(self._settings.grace, sandbox.grace_seconds_min),
             memory_max=plan.memory_bytes if sandbox.caps_memory else 0,
             output_max=self._settings.output_bytes_max,
         )
@@ -237,7 +239,7 @@ class Runner:
     ) -> status_pb2.Status:
         times = result.execution_metadata
         times.output_upload_start_timestamp.FromNanoseconds(time.time_ns())
-        collector = Collector(plan.command, blobs.function, self._settings.output_bytes_max, task.check)
+        collector = Collector(plan.command, blobs.function, self._settings.output_bytes_max, _lenient_check(task))
         result.stdout_digest.CopyFrom(collector.add_stream(launch.scratch + b"/stdout"))
         result.stderr_digest.CopyFrom(collector.add_stream(launch.scratch + b"/stderr"))
         streams = dict(collector.sources)
@@ -246,20 +248,35 @@ class Runner:
             collector.add_outputs(launch.view, plan.outputs, result)
             if result.ByteSize() > RESULT_BYTES_MAX:
                 raise NotReady(f"the list of outputs is over {RESULT_BYTES_MAX // MIB} MiB: ask for their folder")
-        except NotReady as error:
+        except (NotReady, Stopped) as error:
             # What the command printed may explain it, so that is still delivered.
-            outcome, collector.sources = status(error.code, str(error)), streams
+            outcome, collector.sources = status(Code.FAILED_PRECONDITION, str(error)), streams
             for field, _ in result.ListFields():
                 if field.name.startswith("output_"):
                     result.ClearField(field.name)  # type: ignore[arg-type]
         if ending.cause == launcher.TIMED_OUT:
             outcome = status(Code.DEADLINE_EXCEEDED, f"the command timed out after {format_duration(plan.timeout)}")
-        # The server takes no result, and so no blobs, with a failure.
+        outcome = task.stop_status or outcome
+        # The server takes no carried blobs with a failure.
         if outcome.code or not task.take_along(collector.sources):
             _patiently(task, lambda: blobs.upload(collector.sources))
         times.output_upload_completed_timestamp.FromNanoseconds(time.time_ns())
         collector.offer_to(self._cache)
         return outcome
+
+
+def _lenient_check(task: Task) -> Callable[[], None]:
+    """Like `task.check`, but it raises only once the task has been found stopped for a while."""
+    give_up_at = None
+
+    def check() -> None:
+        nonlocal give_up_at
+        if task.stop_status:
+            give_up_at = give_up_at or time.monotonic() + STOPPED_COLLECTION_SECONDS_MAX
+            if time.monotonic() > give_up_at:
+                raise Stopped
+
+    return check
 
 
 def _patiently(task: Task, attempt: Callable[[], T]) -> T:

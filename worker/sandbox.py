@@ -40,8 +40,7 @@ class Spawn(NamedTuple):
     env: dict[bytes, bytes]
     cwd: bytes
     files: Sequence[tuple[int, bytes, int]] = ()
-    # How long SIGTERM is given before SIGKILL.
-    grace: float = 0.0
+    in_bubblewrap: bool = False
 
 
 def environment(launch: Launch, tmp: bytes) -> dict[bytes, bytes]:
@@ -79,6 +78,7 @@ class Sandbox:
     caps_memory = False
     # Whether the command runs below the launcher, which can then be sure that it has gone.
     is_supervised = True
+    grace_seconds_min = 0.0
 
     def view(self, root: bytes) -> View:
         return View(root, root)

@@ -94,7 +94,7 @@ class Task:
         return bool(self._taken_along)
 
     def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
-        """Has the job run elsewhere. From any thread."""
+        """Has the job run elsewhere. From any thread. A command that has started gets SIGTERM and its grace."""
         with self._lock:
             if self.stop_status is not None or (only_if_unstarted and self._has_started):
                 return

@@ -40,6 +40,15 @@ def busybox_root(*applets):
     return {"bin": {"busybox": Program(Path(busybox).read_bytes())} | dict.fromkeys(applets, Link("/bin/busybox"))}
 
 
+def busybox_image(folder, *applets):
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin" / "busybox").write_bytes(busybox_root()["bin"]["busybox"].data)
+    (folder / "bin" / "busybox").chmod(0o755)
+    for applet in applets:
+        (folder / "bin" / applet).symlink_to("busybox")
+    return folder
+
+
 def unique_sleep():
     """A number of seconds that tells one `sleep` from all others."""
     return f"300.{uuid.uuid4().int % 10**9}"

@@ -1,0 +1,103 @@
+"""A stopped command gets SIGTERM and a grace, in every sandbox, and what it wrote comes back."""
+
+import contextlib
+import sys
+import threading
+
+import pytest
+
+from matchyard.client import Command
+from matchyard.client.blobs import Blobs
+from matchyard.client.command import Upload
+from matchyard.client.connection import Remote
+from matchyard.common.errors import Code
+from matchyard.protos import bots_pb2
+from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.storage.digests import Digest
+from matchyard.worker.devices import Devices
+from matchyard.worker.disk import WorkDir
+from matchyard.worker.live_logs import LiveLogs
+from matchyard.worker.runner import Runner
+from matchyard.worker.settings import Settings
+from matchyard.worker.task import Task
+from tests.harness import wait_until
+from tests.worker.rig import busybox_image, busybox_root, need_bwrap, sleepers, unique_sleep
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+APPLETS = ("sh", "sleep", "setsid", "head")
+# It takes a while over its last words, so that a SIGKILL straight after the SIGTERM would lose them.
+LAST_WORDS = "trap 'sleep 0.2; echo dump; echo report > o; exit 0' TERM; sleep {} & wait"
+
+
+class Slot:
+    """A bot's runner without its session, so that a test chooses the moment of a stop and sees the report."""
+
+    def __init__(self, yard, folder, mode, grace):
+        self.connection, self.folder, self.needs = yard.client.connection, folder, []
+        image, options = busybox_image(folder / "image", *APPLETS), {"sandbox": mode}
+        if mode not in ("none", "wrapper"):
+            need_bwrap()
+        if mode == "image":
+            options, self.needs = {"image_folders": {"i": image}}, [("container-image", "i")]
+        elif mode == "wrapper":
+            options = {"sandbox": "none", "image_wrappers": {"i": "env -C {workdir}"}}
+            self.needs = [("container-image", "i")]
+        settings = Settings(remote=Remote(yard.farm.address), id="b", work_dir=folder / "work", grace=grace, **options)
+        self.work_dir = WorkDir(settings.work_dir)
+        devices = Devices(settings, 0, lambda: None)
+        self.runner = Runner(settings, self.work_dir, self.connection, devices, LiveLogs(self.connection))
+
+    def stop(self, script, needs=()):
+        """Stops `script` once it has started its `sleep {}`. Returns the exit code, stdout and the file `o`."""
+        seconds, upload, lease = unique_sleep(), Upload(self.connection), bots_pb2.Lease(id="1")
+        arguments = ["sh", "-c", script.format(seconds)]
+        command = Command(arguments, inputs=self.folder / "image", outputs=["o"], needs=[*self.needs, *needs])
+        lease.payload.Pack(upload.add(command).to_proto())
+        upload.send()
+        task = Task(lease, "", "")
+        threading.Thread(target=self.runner.run, args=[task], daemon=True).start()
+        wait_until(lambda: sleepers(seconds) or task.report, "the command to start")
+        task.stop("the test says so")
+        report = wait_until(lambda: task.report, "the report", 30)
+        assert (report.status.code, report.status.message) == (Code.UNAVAILABLE, "the test says so")
+        assert not sleepers(seconds)
+        result, blobs = re_pb.ActionResult(), Blobs(self.connection)
+        assert report.result.Unpack(result)
+        digests = [result.stdout_digest, *(file.digest for file in result.output_files)]
+        return result.exit_code, *(blobs.read(Digest.from_proto(digest)) for digest in digests)
+
+    def close(self):
+        self.runner.close()
+        self.work_dir.close()
+
+
+@pytest.fixture(params=["none", "bwrap", "rootfs", "image", "wrapper"])
+def slot(request, yard, tmp_path):
+    """Given a grace, makes a slot in each sandbox in turn."""
+    with contextlib.ExitStack() as stack:
+        yield lambda grace: stack.enter_context(contextlib.closing(Slot(yard, tmp_path, request.param, grace)))
+
+
+def test_what_a_stopped_command_writes_comes_back_but_never_as_a_success(slot):
+    slot = slot(grace=600)
+    last_words = (143, b"dump\n", b"report\n")
+    assert slot.stop(LAST_WORDS) == last_words
+    # The shell above it dies at once, or it has a process group of its own.
+    assert slot.stop(f'sh -c "{LAST_WORDS}"; true') == last_words
+    assert slot.stop(f'setsid sh -c "{LAST_WORDS}" & wait') == last_words
+    # More than a pipe holds.
+    assert slot.stop("trap 'head -c 300000 /dev/zero; exit 7' TERM; sleep {} & wait") == (7, bytes(300_000))
+
+
+def test_a_command_that_ignores_sigterm_is_killed_after_the_grace(slot):
+    assert slot(grace=0.2).stop("trap '' TERM; echo so far > o; sleep {}; true") == (137, b"", b"so far\n")
+
+
+@pytest.mark.parametrize("sandbox", ["none", "rootfs"])
+def test_a_command_that_exits_with_0_after_its_timeout_has_still_timed_out(yard, sandbox):
+    need_bwrap()
+    yard.start_bot("--sandbox", sandbox, "--grace", "10m")
+    done = yard.run(LAST_WORDS.format(300), busybox_root(*APPLETS), timeout=2, output_paths=["o"])
+    assert (done.code, done.result.exit_code) == (Code.DEADLINE_EXCEEDED, 143)
+    assert (done.stdout, done.files) == ("dump\n", {"o": b"report\n"})
