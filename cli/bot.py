@@ -10,7 +10,7 @@ import click
 
 from ..common.errors import BadRequest
 from ..common.limits import NAME_CHARS_MAX, SLOTS_MAX
-from ..common.paths import user_data_dir
+from ..common.paths import default_work_dir, user_data_dir
 from ..common.text import checked_text, clip
 from ..common.units import parse_duration
 from .flags import NEW_FOLDER, together
@@ -162,6 +162,10 @@ def _by_name(pairs: tuple[tuple[str, T], ...], flag: str) -> dict[str, T]:
     return named
 
 
+def _work_dir_for(bot_id: str) -> Path:
+    return default_work_dir(user_data_dir() / "bots" / re.sub(r"^\.", "%2E", quote(bot_id, safe="")))
+
+
 @click.command()
 @_identity_options
 @_isolation_options
@@ -201,7 +205,7 @@ def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given:
         id=bot_id,
         parent=checked_text(connection_value("instance-name") if parent is None else parent),
         slots=given.pop("slots") or min(cores(), SLOTS_MAX),
-        work_dir=given.pop("work_dir") or user_data_dir() / "bots" / re.sub(r"^\.", "%2E", quote(bot_id, safe="")),
+        work_dir=given.pop("work_dir") or _work_dir_for(bot_id),
         allow_network=not forbids_network,
         image_folders=dict(folders),
         image_wrappers=dict(wrappers),

@@ -11,13 +11,15 @@ from pathlib import Path
 import click
 
 from ..common.errors import SetupError
+from ..common.paths import default_work_dir
 from ..scheduler.server import Running
 from ..scheduler.settings import Settings
 from ..worker.disk import is_in_use
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 10.0
+# Longer than the grace that the bot gives its commands.
+STOP_SECONDS = 15.0
 # Also the longest that the next run's bot waits for the work folder.
 ORPHAN_SECONDS = 120
 
@@ -25,7 +27,7 @@ ORPHAN_SECONDS = 120
 class LocalBot:
     def __init__(self, settings: Settings, flags: Sequence[str]) -> None:
         self._settings = settings
-        self._work_dir = settings.data_dir / "bot"
+        self._work_dir = default_work_dir(settings.data_dir / "bot")
         # With these, its token or its socket lasts for one run, so the next could not take its results.
         seconds = 0 if settings.auth or settings.tls_cert else ORPHAN_SECONDS
         self._flags = ["--work-dir", str(self._work_dir), "--stop-timeout", f"{seconds}s", *flags]

@@ -4,10 +4,18 @@ import os
 import sys
 from pathlib import Path
 
+_MACOS_DATA, _UNIX_DATA = "Library/Application Support", ".local/share"
+
 
 def user_data_dir() -> Path:
     """The `matchyard` folder within this user's data folder."""
     if configured := os.environ.get("XDG_DATA_HOME"):
         return Path(configured, "matchyard")
-    base = "Library/Application Support" if sys.platform == "darwin" else ".local/share"
-    return Path.home() / base / "matchyard"
+    return Path.home() / (_MACOS_DATA if sys.platform == "darwin" else _UNIX_DATA) / "matchyard"
+
+
+def default_work_dir(usual: Path) -> Path:
+    """`usual`, unless it would be a new folder within macOS's data folder, whose space breaks many build scripts."""
+    if sys.platform == "darwin" and usual.is_relative_to(Path.home() / _MACOS_DATA) and not usual.exists():
+        return Path.home() / _UNIX_DATA / usual.relative_to(Path.home() / _MACOS_DATA)
+    return usual

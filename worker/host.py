@@ -1,6 +1,7 @@
 """What the host offers: detected, then overruled by the operator."""
 
 import contextlib
+import math
 import os
 import platform
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from ..protos import dialect
+from . import cgroups
 from .settings import Pairs, Settings
 
 CPU, MEMORY = "resources:cpu", "resources:memory"
@@ -47,15 +49,15 @@ _SAME_KEYS = {"OSFamily": "os", "ISA": "isa", "Arch": "isa"}
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Those that it may run on, or its cgroup's quota if that is less, rounded up."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(usable, math.ceil(cgroups.cpu_limit() or usable))
 
 
 def _memory_bytes() -> int:
-    """The machine's, or the container's if that is less."""
-    sizes = [psutil.virtual_memory().total]
-    with contextlib.suppress(OSError, ValueError):
-        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(min(sizes))
+    """The machine's, or its cgroup's limit if that is less."""
+    total = int(psutil.virtual_memory().total)
+    return min(total, cgroups.memory_limit() or total)
 
 
 def _processor_flags() -> list[str]:

@@ -12,6 +12,7 @@ import contextlib
 import errno
 import marshal
 import os
+import resource
 import select
 import signal
 import socket
@@ -31,6 +32,8 @@ EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABL
 DESCRIPTORS_MAX = 128
 MEMORY_CHECK_SECONDS = 0.05
 KILL_PATIENCE_SECONDS = 30.0
+# Some programs close every possible descriptor, which takes minutes under a container's limit of a billion.
+OPEN_FILES_MAX = 1 << 20
 _GRACE_CHECK_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 16
@@ -307,9 +310,23 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def _raise_open_files_limit() -> None:
+    """Commands inherit it. A build that passes under Bazel, which does the same, may need far more than 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES_MAX if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES_MAX)
+    while 0 <= soft < wanted:
+        try:
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (ValueError, OSError):
+            # macOS calls its hard limit infinite, and refuses what is over the kernel's own.
+            wanted = wanted * 7 // 8
+    return None
+
+
 def main() -> None:
     channel = socket.socket(fileno=0)
     _adopt_orphans()
+    _raise_open_files_limit()
     os.umask(0o022)
     wakeup, waker = os.pipe()
     os.set_blocking(wakeup, False)

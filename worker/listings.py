@@ -19,18 +19,22 @@ ENTRIES_REMEMBERED_MAX = 200_000
 LEVEL_BYTES_MAX = 512 * MIB
 # What a Timestamp may hold.
 MTIMES_NS = range(-62_135_596_800 * 10**9, 253_402_300_800 * 10**9)
+# For an input that states no mtime: the start of 2000. A zip file cannot hold a time before 1980.
+FIXED_MTIME_NS = 946_684_800 * 10**9
 
 
 class File(NamedTuple):
     digest: Digest
     mode: int
-    mtime_ns: int | None
+    mtime_ns: int
 
 
 class Listing(NamedTuple):
     files: dict[bytes, File]
     links: dict[bytes, bytes]
     folders: dict[bytes, Digest]
+    # Of each link, and under "." of the folder itself.
+    mtimes_ns: dict[bytes, int]
     disk_bytes: int
 
     @property
@@ -50,16 +54,21 @@ def _file(node: re_pb.FileNode, function: Function) -> File:
     digest = Digest.from_proto(node.digest, function)
     if digest.size > BLOB_BYTES_MAX:
         raise BadRequest(f"input '{clip(node.name)}' is over the limit of {BLOB_BYTES_MAX // GIB} GiB for one file")
-    mode, mtime_ns = 0o755 if node.is_executable else 0o644, None
+    mode, mtime_ns = 0o755 if node.is_executable else 0o644, FIXED_MTIME_NS
     if node.HasField("node_properties"):
         properties = node.node_properties
         if properties.HasField("unix_mode"):
             mode = properties.unix_mode.value & 0o777
-        if properties.HasField("mtime"):
-            mtime_ns = properties.mtime.seconds * 10**9 + properties.mtime.nanos
-            if mtime_ns not in MTIMES_NS:
-                raise BadRequest(f"input '{clip(node.name)}' has an mtime outside the years 1 to 9999")
+        mtime_ns = _mtime_ns(properties, node.name)
     return File(digest, mode, mtime_ns)
+
+
+def _mtime_ns(properties: re_pb.NodeProperties, name: str) -> int:
+    if not properties.HasField("mtime"):
+        return FIXED_MTIME_NS
+    if (mtime_ns := properties.mtime.seconds * 10**9 + properties.mtime.nanos) not in MTIMES_NS:
+        raise BadRequest(f"input '{clip(name)}' has an mtime outside the years 1 to 9999")
+    return mtime_ns
 
 
 def _parse(data: bytes, path: str, function: Function) -> Listing:
@@ -72,6 +81,8 @@ def _parse(data: bytes, path: str, function: Function) -> Listing:
         files,
         {node.name.encode(): node.target.encode() for node in directory.symlinks},
         {node.name.encode(): Digest.from_proto(node.digest, function) for node in directory.directories},
+        {b".": _mtime_ns(directory.node_properties, path or ".")}
+        | {node.name.encode(): _mtime_ns(node.node_properties, node.name) for node in directory.symlinks},
         footprint(1) + sum(footprint(file.digest.size) for file in files.values()),
     )
 

@@ -49,14 +49,24 @@ def make_folder(view: View, parts: Parts, what: str) -> bytes:
     try:
         path = view.resolve(parts)
         if not os.path.isdir(path):
-            if len(parts) > TREE_DEPTH_MAX:
+            if len(view.parts_of(path)) > TREE_DEPTH_MAX:
                 raise BadRequest(f"{what} is more than {TREE_DEPTH_MAX} folders deep")
-            os.makedirs(path, 0o755)
+            _make_unnoticed(path)
     except Escape:
         raise BadRequest(f"{what} '{shown(b'/'.join(parts))}' leads out of the input root by a symlink") from None
     except (FileExistsError, NotADirectoryError):
         raise BadRequest(f"{what} '{shown(b'/'.join(parts))}' cannot be made: an input file is in the way") from None
     return path
+
+
+def _make_unnoticed(path: bytes) -> None:
+    """Makes a folder and its parents, which take the mtime of the folder that they are in. That keeps its own."""
+    if not os.path.lexists(parent := os.path.dirname(path)):
+        _make_unnoticed(parent)
+    before = os.lstat(parent)
+    os.mkdir(path, 0o755)
+    for folder in (path, parent):
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def make_parents(view: View, outputs: list[Output]) -> None:

@@ -37,6 +37,7 @@ from .sandbox import Launch, Sandbox
 from .settings import Settings
 from .task import Stopped, Task, not_run, status
 from .trees import Trees
+from .xcode import Xcodes
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Runner:
         self._cache = Cache(work_dir.cache, settings.storage_bytes_max)
         self._trees = Trees(work_dir, self._cache, settings.slots)
         self._listings = Listings()
+        self._xcodes = Xcodes()
         # The last one used is the next, so a bot that is seldom busy starts few processes.
         self._launchers: queue.LifoQueue[Launcher] = queue.LifoQueue()
         for _ in range(settings.slots):
@@ -185,6 +187,8 @@ class Runner:
         if task.is_submitted:
             ours |= {"MATCHYARD_JOB_ID": task.job_id, "MATCHYARD_BOT_ID": self._settings.id}
         encoded = {name.encode(): value.encode() for name, value in ours.items()}
+        if sys.platform == "darwin":
+            encoded |= self._xcodes.variables(plan.env)
         return plan.env | encoded | secret_variables(plan, self._settings.secrets)
 
     def _execute(self, task: Task, plan: Plan, sandbox: Sandbox, launch: Launch, loan: Loan) -> launcher.Ending:
@@ -203,7 +207,7 @@ class Runner:
         folders = (launch.view.root, launch.scratch)
         process = self._launchers.get()
         try:
-            task.launch(lambda: process.start(request, loan.locks), process.stop)
+            task.launch(lambda: process.start(request, loan.locks), process.stop, request.grace)
             with self._live_logs.following(task, stdout, stderr):
                 ending = process.wait()
             if ending.survivors:

@@ -28,7 +28,7 @@ DOWNLOAD_BYTES_MAX = 8 * MIB
 _CLOCK_WAIT_SECONDS_MAX = 0.02
 # A smaller tree is looked over in a few milliseconds.
 WATCHED_ENTRIES_MIN = 2000
-_NOTHING = Listing({}, {}, {}, 0)
+_NOTHING = Listing({}, {}, {}, {}, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -96,6 +96,7 @@ class Tree:
             _Filler(self._cache, self._spares, blobs, check).fill(gaps)
             self._distrust_recent(gaps)
             wait_for_spawns()
+        _date_folders_and_links(self.root, inputs)
         self.inputs = inputs
 
     def sweep(self) -> None:
@@ -214,6 +215,17 @@ class Tree:
             time.sleep(0.001)
         for gap in gaps:
             del gap.folder.stamps[gap.name]
+
+
+def _date_folders_and_links(root: bytes, inputs: Inputs) -> None:
+    """Last, since adding a name moves a folder's mtime. One that is right is left alone, and so keeps its stamp."""
+    pending = [(root, inputs.listings[inputs.root])]
+    while pending:
+        path, listing = pending.pop()
+        for name, mtime_ns in listing.mtimes_ns.items():
+            if os.lstat(entry := path + b"/" + name).st_mtime_ns != mtime_ns:
+                os.utime(entry, ns=(mtime_ns, mtime_ns), follow_symlinks=False)
+        pending += [(path + b"/" + name, inputs.listings[digest]) for name, digest in listing.folders.items()]
 
 
 def _remove(path: bytes) -> None:
@@ -345,8 +357,7 @@ def _finish(gap: _Gap, descriptor: int) -> None:
     file = gap.file
     if file.mode & 0o022:
         os.fchmod(descriptor, file.mode)
-    if file.mtime_ns is not None:
-        os.utime(descriptor, ns=(file.mtime_ns, file.mtime_ns))
+    os.utime(descriptor, ns=(file.mtime_ns, file.mtime_ns))
     _record(gap, os.fstat(descriptor))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Mapping
 
 from google.protobuf.message import DecodeError
@@ -63,6 +64,8 @@ class Task:
         self.is_withdrawn = False
         # Set last by the working thread, when no process is left.
         self.report: bots_pb2.Lease | None = None
+        # While the command runs: when it started, by `time.monotonic`, and its grace in seconds.
+        self.running: tuple[float, float] | None = None
         self.stop_status: status_pb2.Status | None = None
         self.stopping = threading.Event()
         self._lock = threading.Lock()
@@ -107,16 +110,17 @@ class Task:
         if self.stop_status is not None:
             raise Stopped
 
-    def launch(self, start: Callable[[], None], kill: Callable[[], None]) -> None:
+    def launch(self, start: Callable[[], None], kill: Callable[[], None], grace: float) -> None:
         """Either the command never starts, or a later `stop` reaches it."""
         with self._lock:
             self.check()
             start()
             self._has_started, self._kill = True, kill
+            self.running = time.monotonic(), grace
 
     def landed(self) -> None:
         with self._lock:
-            self._kill = None
+            self._kill = self.running = None
 
     def finish(self, outcome: status_pb2.Status, result: re_pb.ActionResult | None) -> None:
         report = bots_pb2.Lease(id=self.id, state=bots_pb2.COMPLETED, status=outcome)

@@ -5,7 +5,7 @@ import pytest
 from matchyard.common.errors import Code
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest
-from tests.harness import wait_until
+from tests.harness import program, wait_until
 from tests.worker.rig import Link, Program, sleepers, unique_sleep
 
 
@@ -54,6 +54,21 @@ def test_node_properties_go_both_ways(each_bot):
     node.node_properties.mtime.seconds, node.node_properties.unix_mode.value = 1_000_000, 0o664
     done = each_bot.run("true", {"f": node}, output_paths=["f"], output_node_properties=["mtime", "unix_mode"])
     assert done.ok().result.output_files[0].node_properties == node.node_properties
+
+
+@pytest.mark.parametrize("harm", ["true", "touch -h d/in link d .", "touch d/new; rm d/new", "rm -r d"])
+def test_inputs_that_state_no_mtime_have_one_fixed_time_in_a_kept_tree_too(each_bot, harm):
+    inputs = {"d": {"in": "a" * 300_000, "empty": {}}, "link": Link("d/in"), "small": ""}
+    each_bot.run(harm, inputs).ok()
+    for added in ({}, {"more": "x"}):
+        done = each_bot.run("find . -printf '%Ts\\n'", inputs | added, output_paths=["d/made/for/output"]).ok()
+        assert done.stdout.split() == ["946684800"] * (8 + len(added))
+
+
+def test_make_finds_nothing_to_do_whichever_input_was_staged_last(each_bot):
+    inputs = {"Makefile": "target: source folder\n\tfalse\n", "folder": {}, "target": "t" * 300_000}
+    for source in ("old", "new"):
+        each_bot.run([program("make"), "-q"], inputs | {"source": source}).ok()
 
 
 @pytest.mark.parametrize(
