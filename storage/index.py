@@ -14,6 +14,7 @@ from pathlib import Path
 from ..common.errors import SetupError
 from ..common.limits import MIB
 from .digests import Digest
+from .sqlite_support import check_sqlite
 from .store import KEY_BYTES, Entry, now, pack_keys, unpack_key
 
 VERSION = 1
@@ -54,6 +55,7 @@ class Index:
     """Any thread may read; one thread at a time may write. No method takes an empty list."""
 
     def __init__(self, path: Path, *, fsync: bool, log_bytes: int) -> None:
+        check_sqlite()
         self._path, self._fsync, self._log_bytes = path, fsync, log_bytes
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []

@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ..common.errors import SetupError
 from .digests import Digest
+from .sqlite_support import check_sqlite
 from .store import Entry, disk_errors, now, pack_keys, unpack_key
 
 T = TypeVar("T")
@@ -112,6 +113,7 @@ class SqliteLedger:
     """A `Ledger` for one server."""
 
     def __init__(self, path: Path, *, fsync: bool) -> None:
+        check_sqlite()
         try:
             self._db = sqlite3.connect(path, check_same_thread=False)
             with contextlib.ExitStack() as undo:
@@ -142,8 +144,10 @@ class SqliteLedger:
     async def use(self, digests: Sequence[Digest], keep_microseconds: int) -> dict[Digest, int]:
         def use(db: sqlite3.Connection) -> dict[Digest, int]:
             times = now(), now() + keep_microseconds if keep_microseconds else None
-            statement = "UPDATE blobs SET used = ?, kept_until = coalesce(?, kept_until) WHERE key = ? RETURNING serial"
-            return {d: serial for d in digests for (serial,) in db.execute(statement, (*times, key_of(d))).fetchall()}
+            keys = {key_of(digest): digest for digest in digests}
+            named = f"WHERE key IN ({','.join('?' * len(keys))})"
+            db.execute(f"UPDATE blobs SET used = ?, kept_until = coalesce(?, kept_until) {named}", (*times, *keys))
+            return {keys[key]: serial for key, serial in db.execute(f"SELECT key, serial FROM blobs {named}", [*keys])}
 
         return await self._run(use)
 

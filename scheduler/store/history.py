@@ -127,11 +127,16 @@ def prune_jobs(session: Session, ended_before: float, limit: int) -> list[record
     return [records_pb2.JobProgress.FromString(progress) for _, _, progress in rows]
 
 
+def _prune(session: Session, table: str, key: str, time: str, before: float, limit: int) -> int:
+    old = f"SELECT {key} FROM {table} WHERE {time} < ? LIMIT ?"
+    [(count,)] = session.execute(f"SELECT count(*) FROM ({old}) AS old_rows", [before, limit])
+    session.execute(f"DELETE FROM {table} WHERE {key} IN ({old})", [before, limit])
+    return int(count)
+
+
 def prune_events(session: Session, before: float, limit: int) -> int:
-    old = "SELECT id FROM bot_events WHERE at < ? LIMIT ?"
-    return len(session.execute(f"DELETE FROM bot_events WHERE id IN ({old}) RETURNING 1", [before, limit]))
+    return _prune(session, "bot_events", "id", "at", before, limit)
 
 
 def prune_results(session: Session, unused_since: float, limit: int) -> int:
-    old = "SELECT key FROM action_cache WHERE used_at < ? LIMIT ?"
-    return len(session.execute(f"DELETE FROM action_cache WHERE key IN ({old}) RETURNING 1", [unused_since, limit]))
+    return _prune(session, "action_cache", "key", "used_at", unused_since, limit)

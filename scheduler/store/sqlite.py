@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...common.errors import Exhausted, MatchyardError, SetupError, Unavailable
+from ...storage.sqlite_support import check_sqlite
 from . import schema
 from .database import Session, Threads
 
@@ -66,6 +67,7 @@ def _prepare(session: Session, place: str) -> None:
 
 
 def _connect(path: Path, fsync: bool) -> list[_Connection]:
+    check_sqlite()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         writer = _Connection(path, fsync=fsync)

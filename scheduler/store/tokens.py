@@ -22,16 +22,16 @@ def add(session: Session, token: Token) -> None:
     if session.execute("SELECT count(*) FROM tokens")[0][0] >= TOKENS_MAX:
         raise Exhausted(f"there are {TOKENS_MAX:,} tokens, which is the limit: revoke some, or use JWTs")
     grant = json.dumps({"role": role, "instances": None if instances is None else sorted(instances)})
-    if not session.execute(
-        "INSERT INTO tokens VALUES (?, ?, ?, ?) ON CONFLICT (name) DO NOTHING RETURNING 1",
-        [name, token.hash, grant, token.created_at],
-    ):
+    row = [name, token.hash, grant, token.created_at]
+    session.execute("INSERT INTO tokens VALUES (?, ?, ?, ?) ON CONFLICT (name) DO NOTHING", row)
+    if not session.execute("SELECT 1 FROM tokens WHERE hash = ?", [token.hash]):
         raise BadRequest(f"there is already a token named '{clip(name)}': revoke it first, or choose another name")
 
 
 def remove(session: Session, name: str) -> None:
-    if not session.execute("DELETE FROM tokens WHERE name = ? RETURNING 1", [name]):
+    if not session.execute("SELECT 1 FROM tokens WHERE name = ?", [name]):
         raise NotFound(f"there is no token named '{clip(name)}': see `matchyard token list`")
+    session.execute("DELETE FROM tokens WHERE name = ?", [name])
 
 
 def read_all(session: Session) -> list[Token]:
