@@ -78,7 +78,8 @@ class Bucket:
                 raise SetupError(f"{self.url} holds something else: choose an empty prefix")
             check_version(int(version or VERSION), self.url)
             if await self._read_text(self._marker) is None:
-                if expected:
+                # Matchyard 0.1.0 read the identity from a SQL_ASCII database as bytes, and wrote `ledgers/b'…'`.
+                if expected and await self._read_text(f"ledgers/b'{identity}'") is None:
                     raise SetupError(f"this installation's blobs are not in {self.url}: name the place that it used")
                 await obstore.put_async(self._s3, "format", b"%d\n" % VERSION)
                 await obstore.put_async(self._s3, self._marker, b"\n")

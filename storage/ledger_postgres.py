@@ -92,7 +92,9 @@ def _failure(error: psycopg.Error) -> MatchyardError:
 
 async def _connect(url: str) -> psycopg.AsyncConnection:
     try:
-        return await psycopg.AsyncConnection.connect(url, autocommit=True, connect_timeout=_CONNECT_SECONDS)
+        return await psycopg.AsyncConnection.connect(
+            url, autocommit=True, connect_timeout=_CONNECT_SECONDS, client_encoding="UTF8"
+        )
     except psycopg.ProgrammingError:
         # Its message would quote the URL, password and all.
         raise SetupError("the PostgreSQL URL is malformed: write postgresql://USER:PASSWORD@HOST/DATABASE") from None

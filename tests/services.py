@@ -122,9 +122,9 @@ class Postgres(_Service):
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         name = f"test{next(self._numbers)}"
-        self.execute(self.url("postgres"), f"CREATE DATABASE {name}")
+        self.execute(self.url("postgres"), f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}'")
         return self.url(name)
 
     def _is_ready(self):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from ...common.errors import Exhausted, SetupError, Unavailable
+from ...common.errors import BadRequest, Exhausted, SetupError, Unavailable
 from ...common.text import clip
 from . import schema
 from .database import Session, Threads
@@ -53,7 +53,8 @@ class _Connection:
         name = "matchyard" if fence is None else writer_name(fence)
         # A scheduler may think for long within a large write. If it has frozen, its successor ends the connection.
         self._idle_seconds = 5 if fence is None else 120
-        self._options = _DEFAULTS | conninfo_to_dict(url) | {"application_name": name}
+        # Left to the database's own encoding, text would come back as bytes from SQL_ASCII, and not at all from some.
+        self._options = _DEFAULTS | conninfo_to_dict(url) | {"application_name": name, "client_encoding": "UTF8"}
         self._db: psycopg.Connection[Any] | None = None
         self._statements = 0
 
@@ -71,6 +72,11 @@ class _Connection:
             return work(self)
         except psycopg.errors.DiskFull:
             raise Exhausted("PostgreSQL's disk is full: free some room, and the server will carry on") from None
+        except psycopg.errors.UntranslatableCharacter as error:
+            raise BadRequest(
+                f"the PostgreSQL database cannot hold this name ({_brief(error)}): "
+                "choose another, or use a database whose encoding is UTF8"
+            ) from None
         except (psycopg.OperationalError, psycopg.InternalError) as error:
             self.close()
             if was_open and not self._statements:
