@@ -25,7 +25,8 @@ KEY_CHARS_MAX = 256
 VALUE_CHARS_MAX = 4096
 # Bot ids, device handles, instances, users, and a job's group, account and reservation.
 NAME_CHARS_MAX = 256
-TOKEN_CHARS_MAX = 8000
+# A JWT from Microsoft Entra that lists 200 groups, which is the most it lists, has about 13,000.
+TOKEN_CHARS_MAX = 16_000
 JOBS_PER_REQUEST_MAX = 20_000
 # Of the blobs that travel with one lease or one result.
 CARRIED_BYTES_MAX = 64 * KIB

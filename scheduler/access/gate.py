@@ -1,6 +1,7 @@
 """Turns credentials into an identity."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
@@ -14,12 +15,15 @@ from .jwts import JwtChecker
 from .tokens import PREFIX, KnownTokens, token_hash
 from .trust import Trust
 
+log = logging.getLogger(__name__)
+
 
 class Gate:
     """Raises `Unauthenticated`, or `Unavailable` while it cannot tell."""
 
     def __init__(self, database: Database, trust: Trust) -> None:
         self.tokens = KnownTokens(database)
+        self.warnings = trust.warnings
         self._jwts = JwtChecker(trust.issuers)
         self._certificates = trust.certificates
 
@@ -52,6 +56,8 @@ class Gate:
 @asynccontextmanager
 async def open_gate(database: Database, trust: Trust | None) -> AsyncIterator[Gate]:
     gate = Gate(database, trust or Trust())
+    for warning in gate.warnings:
+        log.warning("OPEN TO STRANGERS: %s", warning)
     polling = asyncio.create_task(gate.tokens.keep_fresh())
     try:
         yield gate

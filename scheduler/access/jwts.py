@@ -1,17 +1,19 @@
 """Checking a JWT, and reading an identity from its claims. No message quotes any part of one."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jwt
 
 from ...common.errors import BadRequest, Unauthenticated
 from ...common.text import clip
+from .claims import ABSENT, check_demand, find, texts
 from .identity import Identity, Role, check_identity
 from .keys import Keys
 
+ROLE_CLAIM = "matchyard_role"
 CLOCK_SKEW_SECONDS = 30
 REMEMBERED_MAX = 20_000
 REMEMBERED_SECONDS = 60.0
@@ -34,29 +36,30 @@ class Issuer:
     instances_claim: str
     roles: Mapping[str, Role]  # By the value of the role claim.
     default_role: Role | None
+    required_claims: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The patterns that each may match.
 
     def identity(self, claims: Mapping[str, Any]) -> Identity:
-        name = claims.get(self.name_claim)
+        for claim, patterns in self.required_claims.items():
+            check_demand(claims, claim, patterns)
+        name = find(claims, self.name_claim)
         if not isinstance(name, str):
             raise Unauthenticated(f"the JWT has no name in its claim '{clip(self.name_claim)}'")
-        granted = {self.roles.get(value) for value in _texts(claims, self.role_claim) or ()}
+        granted = {self.roles.get(value) for value in texts(claims, self.role_claim) or ()}
+        if isinstance(whole := claims.get(self.role_claim), str):  # `roles` may name all of a `scope` at once.
+            granted.add(self.roles.get(whole))
         role = next((role for role in _STRONGEST_FIRST if role in granted), self.default_role)
+        if role is None and find(claims.get("_claim_names"), self.role_claim) is not ABSENT:
+            raise Unauthenticated(
+                f"the issuer left the claim '{clip(self.role_claim)}' out of the JWT, as Entra does past 200 groups: "
+                "have it list only the groups that are assigned to this application"
+            )
         if role is None:
             raise Unauthenticated(f"the JWT's claim '{clip(self.role_claim)}' grants no role")
-        instances = _texts(claims, self.instances_claim)
+        instances = texts(claims, self.instances_claim)
         try:
             return check_identity(Identity(name, role, None if instances is None else frozenset(instances)))
         except BadRequest as error:
             raise Unauthenticated(f"the JWT's claims cannot be used: {error}") from None
-
-
-def _texts(claims: Mapping[str, Any], claim: str) -> list[str] | None:
-    if claim not in claims:
-        return None
-    values = claims[claim] if isinstance(claims[claim], list) else [claims[claim]]
-    if not all(isinstance(value, str) for value in values):
-        raise Unauthenticated(f"the JWT's claim '{clip(claim)}' has to be text, or a list of texts")
-    return values
 
 
 class JwtChecker:

@@ -1,18 +1,21 @@
 """Whom the configuration file trusts: its `[[jwt]]` and `[certificates]` sections."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from ...common.errors import BadRequest
 from ...common.limits import MIB
 from ..toml_file import Node
+from .claims import as_text
+from .exposure import warning_for
 from .identity import Identity, Role, check_identity
-from .jwts import Issuer
+from .jwts import ROLE_CLAIM, Issuer
 from .keys import FixedKeys, Keys, PublishedKeys, parse_jwks, parse_public_key, parse_secret
 
 _KEY_FILES = {"key": parse_public_key, "secret": parse_secret, "jwks": parse_jwks}
-_CLAIMS = {"name-claim": "sub", "role-claim": "matchyard_role", "instances-claim": "matchyard_instances"}
+_CLAIMS = {"name-claim": "sub", "role-claim": ROLE_CLAIM, "instances-claim": "matchyard_instances"}
+_SETTINGS = ("issuer", "audience", *_KEY_FILES, *_CLAIMS, "required-claims", "roles", "default-role")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,10 @@ class Trust:
     issuers: Mapping[str, Issuer] = field(default_factory=dict)
     # What a client certificate is granted. Each name is a pattern, and the first that matches counts.
     certificates: tuple[Identity, ...] = (Identity("*", Role.CLIENT),)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for issuer in self.issuers.values() if (warning := warning_for(issuer))]
 
 
 def read_trust(jwt: Node | None, certificates: Node | None) -> Trust:
@@ -56,7 +63,7 @@ def _grant(pattern: str, table: Node) -> Identity:
 
 
 def _issuer(table: Node) -> Issuer:
-    given = table.table(("issuer", "audience", *_KEY_FILES, *_CLAIMS, "roles", "default-role"))
+    given = table.table(_SETTINGS)
     name, audience = _required(table, "issuer").text(), _required(table, "audience").text()
     sources = [key for key in _KEY_FILES if key in given]
     if len(sources) != 1:
@@ -67,7 +74,32 @@ def _issuer(table: Node) -> Issuer:
         roles = {value: _role(node) for value, node in given["roles"].table().items()}
     default_role = _role(given["default-role"]) if "default-role" in given else None
     keys = _keys(sources[0], given[sources[0]], name)
-    return Issuer(name, audience, keys, claims[0], claims[1], claims[2], roles, default_role)
+    required: dict[str, tuple[str, ...]] = {}
+    for claim, node in _demands(given["required-claims"]) if "required-claims" in given else ():
+        if claim in required:
+            raise node.error("this claim is listed twice")
+        required[claim] = _patterns(node)
+    return Issuer(name, audience, keys, claims[0], claims[1], claims[2], roles, default_role, required)
+
+
+def _demands(table: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """TOML reads `a.b = 1` as a table within a table, which here is the path to a nested claim."""
+    if not table.table():
+        raise table.error('this names no claim: write CLAIM = "VALUE" in it')
+    for name, node in table.table().items():
+        if name in (*_CLAIMS, "default-role"):
+            raise node.error("this is a setting of the issuer, not a claim: move it above `required-claims`")
+        if isinstance(node.value, dict):
+            yield from _demands(node, f"{path}{name}.")
+        else:
+            yield path + name, node
+
+
+def _patterns(node: Node) -> tuple[str, ...]:
+    choices = node.items() if isinstance(node.value, list) else [node]
+    if not choices or not all(isinstance(one.value, str | int) and one.value != "" for one in choices):
+        raise node.error("write the claim's value, or a list of values: each is text, a whole number, true or false")
+    return tuple(as_text(one.value) for one in choices)
 
 
 def _keys(source: str, node: Node, issuer: str) -> Keys:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from ...common.limits import KIB
 from .samples import Samples
 from .site import Site
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 CONNECTIONS_MAX = 1000
+# Room for the largest token, as a header or in cookies, beside the cookies of other sites on the host.
+HEADER_BYTES_MAX = 64 * KIB
 
 
 class _Server(uvicorn.Server):
@@ -53,6 +56,7 @@ async def open_web(listener: socket.socket, site: Site) -> AsyncIterator[None]:
         proxy_headers=False,
         server_header=False,
         limit_concurrency=CONNECTIONS_MAX,
+        h11_max_incomplete_event_size=HEADER_BYTES_MAX,
         timeout_graceful_shutdown=1,
         ssl_certfile=certificate,
         ssl_keyfile=key,

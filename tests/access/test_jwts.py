@@ -1,15 +1,12 @@
 """JWTs, from the configuration file to an identity."""
 
 import asyncio
-import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import jwt
 import pytest
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,45 +14,15 @@ from matchyard.client import Client, Command
 from matchyard.client.connection import Remote
 from matchyard.common.errors import Denied, SetupError, Unauthenticated, Unavailable
 from matchyard.scheduler.access import jwts, keys
-from matchyard.scheduler.access.gate import Gate
-from matchyard.scheduler.access.identity import Identity, Role
+from matchyard.scheduler.access.identity import Identity
 from matchyard.scheduler.config import read_config
-
-ISSUER = "https://login.example.invalid"
-HEAD = f'[[jwt]]\nissuer = "{ISSUER}"\naudience = "yard"\n'
-KEY, OTHER_KEY = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-ANN = Identity("ann", Role.CLIENT)
-
-
-def pem(key):
-    return key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-
-
-def jwks(**by_id):
-    listed = [jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) | {"kid": kid} for kid, key in by_id.items()]
-    return json.dumps({"keys": [{"kty": "novel"}, *listed]}).encode()
-
-
-def signed(key=KEY, algorithm="ES256", kid=None, **changes):
-    claims = {"iss": ISSUER, "aud": "yard", "sub": "ann", "exp": time.time() + 600, "matchyard_role": "client"}
-    payload = json.dumps({name: value for name, value in (claims | changes).items() if value is not None})
-    return jwt.api_jws.encode(payload.encode(), key, algorithm, kid and {"kid": kid})
-
-
-def write_config(folder, text, key_file=None):
-    (folder / "issuer.key").write_bytes(key_file or pem(KEY))
-    (folder / "config.toml").write_text(text)
-    return folder / "config.toml"
-
-
-def gate_for(folder, settings='key = "issuer.key"', key_file=None):
-    return Gate(None, read_config(write_config(folder, HEAD + settings, key_file)).trust)
+from tests.access.issuers import ANN, HEAD, ISSUER, KEY, OTHER_KEY, gate_for, jwks, pem, signed, write_config
 
 
 def test_a_jwt_runs_jobs_under_its_name_and_within_its_instances(farm):
     server = farm.start_server("--auth", "--config", write_config(farm.folder, HEAD + 'key = "issuer.key"'))
-    (path := farm.folder / "jwt").write_text(token := signed(matchyard_instances=["a"], padding="x" * 5700))
-    assert 7900 < len(token) <= 8000
+    (path := farm.folder / "jwt").write_text(token := signed(matchyard_instances=["a"], padding="x" * 11_700))
+    assert 15_900 < len(token) <= 16_000
     with Client(Remote(farm.address, "a", auth_token=path)) as client:
         assert client.jobs.get(client.jobs.submit(Command(["true"]))).user == "ann"
     with Client(Remote(farm.address, "b", auth_token=path)) as client, pytest.raises(Denied, match="instance 'b'"):

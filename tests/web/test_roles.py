@@ -134,7 +134,7 @@ def test_logging_in_leads_only_to_the_dashboard(site, tokens, wanted):
     assert site.post(path, token=tokens["viewer"].read_text()).headers["location"] == "/"
 
 
-@pytest.mark.parametrize(("token", "cause"), [("", "one word"), ("é\r\nx", "one word"), ("a" * 5000, "3,900")])
+@pytest.mark.parametrize(("token", "cause"), [("", "one word"), ("é\r\nx", "one word"), ("a" * 16_001, "16,000")])
 def test_a_token_that_cannot_be_a_cookie_is_refused(site, token, cause):
     reply = site.post("/login", HTML, token=token)
     assert reply.status == 401 and cause in reply.text and "set-cookie" not in reply.headers
