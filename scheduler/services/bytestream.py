@@ -21,6 +21,8 @@ from .rpc import Call
 from .wire import field
 
 _DATA = bs_pb.ReadResponse.DATA_FIELD_NUMBER
+# The tool names of programs built on the Go SDK (remote-apis-sdks): its default, Reclient, Please, and LUCI's two.
+_GO_SDK_TOOLS = frozenset({"remote-client", "re-client", "please", "cas", "isolate"})
 
 
 def _tool(call: Call) -> str:
@@ -32,8 +34,12 @@ def _tool(call: Call) -> str:
 
 
 def _done(resource: Resource, compressed_size: int, call: Call) -> bs_pb.WriteResponse:
-    """The protocol leaves open what a compressed write has committed. Bazel counts what it sent; siso does not."""
-    plain = not resource.compressed or "siso" in _tool(call)
+    """The protocol leaves open what a compressed write has committed.
+
+    Bazel and Buck2 insist on the bytes that they sent. Siso and the Go SDK's `cas` package insist on the blob's size.
+    Siso's tool name includes the path of its package.
+    """
+    plain = not resource.compressed or (tool := _tool(call)) in _GO_SDK_TOOLS or "siso" in tool
     return bs_pb.WriteResponse(committed_size=resource.digest.size if plain else compressed_size)
 
 

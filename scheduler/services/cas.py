@@ -13,7 +13,7 @@ from ...common.limits import BATCH_BYTES_MAX, KIB, MIB, TREE_ENTRIES_MAX
 from ...common.text import clip
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage import compression
-from ...storage.digests import Digest, Function, digest_function, digests_from_protos, new_hasher
+from ...storage.digests import EMPTY, Digest, Function, digest_function, digests_from_protos, new_hasher
 from ...storage.resources import check_instance_name
 from ...storage.spool import mismatch
 from ...storage.store import batches
@@ -100,7 +100,10 @@ class CasService:
             if start:
                 await asyncio.sleep(0)
             messages = request.blob_digests[start : start + 5 * _TURN]
-            digests = digests_from_protos(messages, function)
+            try:
+                digests = digests_from_protos(messages, function)
+            except BadRequest:
+                digests = [_asked_digest(message, function) for message in messages]
             if missing := await self._content.missing(digests):
                 absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
                 reply.append(re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString())
@@ -157,6 +160,8 @@ class CasService:
                 rest = field(3, _status(NotFound("not in the store")))
             elif packed and digest in packed:
                 rest = field(2, packed[digest]) + _READ_OK + _IS_ZSTD
+            elif not data:
+                rest = _READ_OK
             else:
                 to_hash, to_data = _read_frame(digest.size)
                 reply += to_hash, digest.hash.encode(), to_data, data
@@ -205,8 +210,13 @@ class CasService:
             queue += batches(below, _PAGE_BYTES)
 
 
+def _asked_digest(message: re_pb.Digest, function: Function) -> Digest:
+    """A digest with nothing set stands for the empty blob. Please asks for one for each symlink in an output folder."""
+    return Digest.from_proto(message, function) if message.hash or message.size_bytes else EMPTY[function]
+
+
 def _digest_or_error(message: re_pb.Digest, function: Function) -> Digest | BadRequest:
     try:
-        return Digest.from_proto(message, function)
+        return _asked_digest(message, function)
     except BadRequest as error:
         return error

@@ -79,8 +79,22 @@ async def test_what_a_write_has_committed(cas):
     digest, packed = Digest.of(data), zstandard.compress(data)
     assert await cas.write(messages(upload_name(digest, True), packed)) == len(packed)
     assert await cas.write(messages(upload_name(digest, True), packed)) == -1
-    assert await cas.write(messages(upload_name(digest, True), packed), **from_tool("siso")) == len(data)
     assert await cas.read(digest) == data
+
+
+@pytest.mark.parametrize("size", [KIB, MIB])
+async def test_a_compressed_write_has_committed_what_its_client_expects(embedded, size):
+    siso = ["siso", "siso go.chromium.org/build/siso", "build/siso/linux-amd64"]
+    want_plain = [*siso, "remote-client", "re-client", "please", "cas", "isolate"]
+    for tool in [*want_plain, "bazel", "buck2", "buildbox-casd", ""]:
+        data = noise(size, tool) * 2
+        packed = zstandard.compress(data)
+        requests = messages(upload_name(Digest.of(data), True), packed)
+        first, again = [await embedded.write(requests, **from_tool(tool)) for _ in range(2)]
+        if tool in want_plain:
+            assert first == again == len(data), tool
+        else:
+            assert first == len(packed) and again in (len(packed), -1), tool
 
 
 async def test_a_write_of_a_stored_blob_is_answered_early_except_to_buck2(embedded):

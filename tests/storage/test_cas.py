@@ -37,6 +37,22 @@ async def test_the_empty_blob_is_always_there_and_size_0_is_not_enough(cas):
     assert [reply.status.code for reply in await cas.read_batch(EMPTY[SHA256], impostor)] == [0, Code.NOT_FOUND]
 
 
+@pytest.mark.parametrize("function", [SHA256, BLAKE3])
+async def test_a_digest_with_nothing_set_asks_for_the_empty_blob(cas, function):
+    unset, absent, present = Digest("", 0, function), Digest.of(b"absent", function), await cas.put(b"here", function)
+    assert await cas.missing(unset) == []
+    assert await cas.missing(present, unset, absent, unset) == [absent]
+    replies = await cas.read_batch(unset, present, unset._replace(size=1))
+    assert [(reply.digest.hash, reply.status.code, reply.data) for reply in replies] == [
+        ("", Code.OK, b""),
+        (present.hash, Code.OK, b"here"),
+        ("", Code.INVALID_ARGUMENT, b""),
+    ]
+    for wrong in (unset._replace(size=1), unset._replace(hash="xyz")):
+        with refused("INVALID_ARGUMENT", "hex digits"):
+            await cas.missing(unset, wrong)
+
+
 async def test_size_and_function_are_part_of_a_digest(cas):
     digest = await cas.put(b"hello")
     for other in (digest._replace(size=4), digest._replace(size=10**17), digest._replace(function=BLAKE3)):
