@@ -224,8 +224,6 @@ class _Run:
             if signalled.isdisjoint(groups):
                 for group in set(groups) if signalled else groups[:1]:
                     _signal(-group, signal.SIGTERM)
-                    # A suspended process would not act on it.
-                    _signal(-group, signal.SIGCONT)
                     signalled.add(group)
             look_at = min(time.monotonic() + _GRACE_CHECK_SECONDS, give_up_at)
             while time.monotonic() < look_at:
