@@ -15,6 +15,7 @@ from ..common.errors import (
     Exhausted,
     MatchyardError,
     NotFound,
+    ProxyTooLarge,
     SetupError,
     Unavailable,
     Unimplemented,
@@ -40,8 +41,8 @@ DIGESTS_PER_QUERY_MAX = 20_000
 _CAS = re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"]
 _BYTESTREAM = bs_pb.DESCRIPTOR.services_by_name["ByteStream"]
 _REPORTS = reports_pb2.DESCRIPTOR.services_by_name["Blobs"]
-# How servers with a smaller batch limit than ours, or no batches at all, say so.
-_BATCH_REFUSALS = (BadRequest, Exhausted, Unimplemented)
+# How servers and proxies with a smaller batch limit than ours, or no batches at all, say so.
+_BATCH_REFUSALS = (BadRequest, Exhausted, ProxyTooLarge, Unimplemented)
 
 
 @contextlib.contextmanager

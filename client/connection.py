@@ -293,6 +293,11 @@ class Connection:
     def _translate(self, error: grpc.RpcError) -> MatchyardError:
         code, details = error.code().value[0], error.details() or error.code().name
         if code == Code.UNAVAILABLE and ("failed to connect" in details or "resol" in details):
+            if "http1.x server" in details:
+                return Unreachable(
+                    f"{clip(self.remote.address)} speaks HTTP/1, not gRPC: name the server's gRPC port and not the "
+                    "dashboard's, or turn on HTTP/2 in the proxy (docs/proxies.md)"
+                )
             if "ssl" in details.lower() or "tls handshake" in details.lower():
                 return Unreachable(
                     f"TLS with {clip(self.remote.address)} failed: check that it serves TLS, and --server-cert "

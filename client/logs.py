@@ -23,6 +23,8 @@ class LogReader:
     def __iter__(self) -> Iterator[LogChunk]:
         position = self._position
         for chunk in self._replies:
+            if not chunk.data:
+                continue  # A heartbeat.
             if chunk.attempt != position.attempt:
                 position.attempt, position.stdout_offset, position.stderr_offset = chunk.attempt, 0, 0
             if chunk.stream == jobs_pb2.STDERR:

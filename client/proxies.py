@@ -31,7 +31,7 @@ def proxy_failure(address: str, code: int, details: str) -> MatchyardError | Non
         message = f"a proxy or web server at {address} answered with HTTP {status}: {cure}"
         is_passing = status in _PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
         return ProxyError(message) if is_passing else error_for(code, message)
-    if code in (Code.UNKNOWN, Code.INTERNAL):
+    if code in (Code.CANCELLED, Code.UNKNOWN, Code.INTERNAL):
         if details.startswith(_PAGE_WITHOUT_STATUS):
             return ProxyError(f"a proxy or web server at {address} answered with a web page: {cure}")
         if details.startswith(_RESETS):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..client.connection import Connection
-from ..common.errors import MatchyardError, NotFound, Unimplemented
-from ..common.limits import LOG_CHUNK_BYTES_MAX
+from ..common.errors import MatchyardError, NotFound, ProxyTooLarge, Unimplemented
+from ..common.limits import KIB, LOG_CHUNK_BYTES_MAX
 from ..protos import jobs_pb2, reports_pb2
 from .task import Task
 
@@ -17,6 +17,7 @@ from .task import Task
 QUIET_SECONDS = 0.3
 PERIOD_SECONDS = 0.15
 _CALL_TIMEOUT_SECONDS = 10.0
+_PIECE_BYTES_MIN = 16 * KIB
 _LOGS = reports_pb2.DESCRIPTOR.services_by_name["Logs"]
 
 
@@ -33,6 +34,7 @@ class LiveLogs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._tails: set[_Tail] = set()
+        self._piece_bytes = LOG_CHUNK_BYTES_MAX  # Less once a proxy has refused that much.
         self._wanted = threading.Event()
         threading.Thread(target=self._run, name="live-logs", daemon=True).start()
 
@@ -48,8 +50,8 @@ class LiveLogs:
             self._tails -= tails
 
     def _run(self) -> None:
-        # A server that is not ours has no such service; a ValueError is grpc's word for a closed channel.
-        with contextlib.suppress(Unimplemented, ValueError):
+        # A ValueError is grpc's word for a closed channel.
+        with contextlib.suppress(ValueError):
             while True:
                 self._wanted.wait()
                 self._wanted.clear()
@@ -65,7 +67,7 @@ class LiveLogs:
             if os.stat(tail.path).st_size <= tail.offset:
                 return
             with open(tail.path, "rb") as file:
-                data = os.pread(file.fileno(), LOG_CHUNK_BYTES_MAX, tail.offset)
+                data = os.pread(file.fileno(), self._piece_bytes, tail.offset)
             request = reports_pb2.AppendLogRequest(
                 session_name=tail.task.session_name,
                 lease_id=tail.task.id,
@@ -74,10 +76,11 @@ class LiveLogs:
                 data=data,
             )
             reply = self._connection.call_once(_LOGS, "AppendLog", request, _CALL_TIMEOUT_SECONDS)
-        except Unimplemented:
-            raise
-        except NotFound:
+        except (NotFound, Unimplemented):
+            # The lease has ended, or the server is not ours. The next job asks again, as a proxy may have answered.
             self._tails.discard(tail)
+        except ProxyTooLarge:
+            self._piece_bytes = max(self._piece_bytes // 2, _PIECE_BYTES_MIN)
         except (OSError, MatchyardError):
             tail.due = time.monotonic() + 1
         else:

@@ -71,8 +71,9 @@ class Gateway:
             try:
                 async with aclosing(self._target().stream(method, request, call)) as replies:
                     async for reply in replies:
-                        # A log's reader knows best how far it has got.
-                        held_since, can_resume = None, method.name != "ReadLog"
+                        held_since = None
+                        if method.name == "ReadLog" and reply.data:
+                            can_resume = False  # A log's reader knows best how far it has got.
                         if method.name == "Execute":
                             method, request = _WAIT_EXECUTION, re_pb.WaitExecutionRequest(name=reply.name)
                         yield reply

@@ -1,12 +1,14 @@
 """gRPC's health service."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Collection
 
 from grpc_health.v1 import health_pb2
 
 from ...common.errors import NotFound
 from ...common.text import clip
+from .heartbeats import HEARTBEAT_SECONDS
 from .rpc import Call
 
 CHECK_EVERY_SECONDS = 0.5
@@ -30,8 +32,9 @@ class HealthService:
         return self._response(request.service)
 
     async def Watch(self, request: health_pb2.HealthCheckRequest, call: Call) -> AsyncIterator[_Response]:
-        told = None
+        told, resend_at = None, 0.0
         while True:
-            if (response := self._response(request.service)) != told:
+            if (response := self._response(request.service)) != told or time.monotonic() >= resend_at:
+                resend_at = time.monotonic() + HEARTBEAT_SECONDS
                 yield (told := response)
             await asyncio.sleep(CHECK_EVERY_SECONDS)

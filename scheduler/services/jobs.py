@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from ...common.errors import BadRequest, Denied, NotReady
 from ...common.limits import JOBS_PER_REQUEST_MAX
@@ -16,6 +16,7 @@ from ..engine.retention import prune_jobs
 from ..engine.retries import copies
 from ..engine.submissions import Submissions
 from ..store import history
+from .heartbeats import with_heartbeats
 from .job_views import explain_job, job_view
 from .logs import read_log
 from .operation_views import find_operation
@@ -87,7 +88,10 @@ class JobsService:
         await self._engine.journal.committed()
         return reply
 
-    async def WatchJobs(self, request: jobs_pb2.JobIds, call: Call) -> AsyncIterator[jobs_pb2.JobList]:
+    def WatchJobs(self, request: jobs_pb2.JobIds, call: Call) -> AsyncGenerator[jobs_pb2.JobList]:
+        return with_heartbeats(self._watch(request, call), jobs_pb2.JobList)
+
+    async def _watch(self, request: jobs_pb2.JobIds, call: Call) -> AsyncGenerator[jobs_pb2.JobList]:
         engine, ids = self._engine, list(dict.fromkeys(request.ids))
         _check_count(len(ids), "job ids", JOBS_PER_REQUEST_MAX)
         with engine.signals.on(ids) as signal:
@@ -149,8 +153,16 @@ class JobsService:
 
     async def ReadLog(self, request: jobs_pb2.ReadLogRequest, call: Call) -> AsyncIterator[jobs_pb2.LogChunk]:
         [job] = await self._engine.get_jobs([request.id], call.instances)
-        async with contextlib.aclosing(read_log(self._engine, job, request)) as chunks:
+        attempt = request.attempt
+
+        def heartbeat() -> jobs_pb2.LogChunk:
+            # A reader takes any other attempt than the last that it saw for a restart of the job.
+            return jobs_pb2.LogChunk(attempt=attempt or max(len(job.attempts), 1))
+
+        log = read_log(self._engine, job, request)
+        async with contextlib.aclosing(with_heartbeats(log, heartbeat) if request.follow else log) as chunks:
             async for chunk in chunks:
+                attempt = chunk.attempt
                 yield chunk
 
     def _cancel(self, job: Job, call: Call, now: float) -> None:

@@ -1,6 +1,7 @@
 """An operation is one caller's view of a job. Its name holds the job's id and the caller's token."""
 
 import re
+import time
 from collections.abc import AsyncGenerator
 from functools import lru_cache
 
@@ -13,10 +14,10 @@ from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import SHA256, Digest
 from ..core.model import Caller, Job, State
 from ..engine.engine import Engine
+from .heartbeats import HEARTBEAT_SECONDS
 from .rpc import Call
 
-# Proxies drop a stream that stays silent.
-RESEND_SECONDS = 50.0
+RESEND_SECONDS = HEARTBEAT_SECONDS
 
 _NAME = re.compile(r"(?:.*/)?operations/([0-9]{1,18})-([0-9a-f]{1,32})", re.DOTALL)
 _METADATA_URL = f"type.googleapis.com/{re_pb.ExecuteOperationMetadata.DESCRIPTOR.full_name}"
@@ -87,7 +88,7 @@ def _response(job: Job, caller: Caller, web_url: str) -> re_pb.ExecuteResponse:
 
 
 async def follow(engine: Engine, job: Job, caller: Caller) -> AsyncGenerator[operations_pb.Operation]:
-    """The operation now and at each new stage, until it is done. The caller counts as watching meanwhile."""
+    """The operation now, at each new stage and as a heartbeat, until it is done. The caller counts as watching."""
     engine.core.jobs.watch(job, caller, 1, engine.clock())
     try:
         with engine.signals.on([job.id]) as signal:
@@ -96,9 +97,10 @@ async def follow(engine: Engine, job: Job, caller: Caller) -> AsyncGenerator[ope
                 yield await operation(engine, job, caller)
                 if told == _Stage.COMPLETED:
                     return
-                while (
-                    stage_of(job, caller) == told and not engine.journal.failure and await signal.wait(RESEND_SECONDS)
-                ):
-                    pass
+                # A change that leaves the stage as it is, such as a retry, must not put the heartbeat off.
+                resend_at = time.monotonic() + RESEND_SECONDS
+                while stage_of(job, caller) == told and not engine.journal.failure:
+                    if not await signal.wait(resend_at - time.monotonic()):
+                        break
     finally:
         engine.core.jobs.watch(job, caller, -1, engine.clock())
