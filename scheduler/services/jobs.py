@@ -200,7 +200,7 @@ def _check_count(number: int, what: str, limit: int) -> None:
 def _check_filter(chosen: jobs_pb2.JobFilter) -> None:
     limits = {"ids": JOBS_PER_REQUEST_MAX, "tags": TAGS_PER_FILTER_MAX}
     for field, values in chosen.ListFields():
-        if field.is_repeated:
+        if not isinstance(values, float):
             _check_count(len(values), field.name.replace("_", " "), limits.get(field.name, VALUES_PER_FILTER_MAX))
         elif math.isnan(values):
             raise BadRequest(f"the filter's `{field.name}` is not a time")

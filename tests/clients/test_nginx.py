@@ -114,7 +114,7 @@ def test_the_recipe_without_tls_serves_the_command_line_a_bot_and_the_dashboard(
     nginx.follow_recipe(farm.start_server("--public-url", f"{site.url}/farm", http=True))
     farm.start_bot("one", "--remote", nginx.address)
     copy_a_large_file(farm, "--remote", nginx.address)
-    assert "copied" in site.get("/farm/jobs/1").text
+    assert "copied" in site.get("/farm/jobs/1", {"x-padding": "x" * 16_000}).text
 
     waiting = client.jobs.submit(Command(["true"], needs={"os": "none"}))
     assert site.post(f"/farm/jobs/{waiting}/cancel").status == 303
