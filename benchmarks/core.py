@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 import psutil
 
+from matchyard.common.needs.language import parse_needs
+from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.protos import records_pb2
 from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
-from matchyard.scheduler.core.needs import parse_needs
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
-from matchyard.scheduler.core.vocabulary import Vocabulary
 from matchyard.scheduler.store.records import new_job
 
 RATIO_MAX = 2.0

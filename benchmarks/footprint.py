@@ -14,12 +14,12 @@ from benchmarks.calls import Calls
 from benchmarks.rows import Bound, interleaved
 from benchmarks.scheduling import load
 from matchyard.common.limits import GIB, MIB
+from matchyard.common.needs.language import Needs
 from matchyard.protos import bytestream_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.content import open_content
 from matchyard.scheduler.core.effects import Effects
 from matchyard.scheduler.core.model import Attempt, Outcome, State
-from matchyard.scheduler.core.needs import Needs
 from matchyard.scheduler.store import entries
 from matchyard.scheduler.store.opening import open_database
 from matchyard.scheduler.store.records import new_job

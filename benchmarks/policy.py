@@ -18,13 +18,13 @@ from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
 
+from matchyard.common.needs.language import parse_needs
+from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.scheduler.core.fleet import Fleet
 from matchyard.scheduler.core.model import Bot, Demand, Job, LeaseState, Outcome, Policy, Report
-from matchyard.scheduler.core.needs import parse_needs
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.placement import Placement
 from matchyard.scheduler.core.scheduler import Scheduler
-from matchyard.scheduler.core.vocabulary import Vocabulary
 
 FETCH_SECONDS = 1.0
 WORKDAY_SECONDS = 3600

@@ -52,6 +52,10 @@ def print_explanation(explanation: "Explanation") -> None:
     for hint in explanation.hints:
         if hint not in explanation.summary:
             say(hint)
+    if explanation.notes:
+        say("")
+    for note in explanation.notes:
+        say(note)
 
 
 def print_jobs(jobs: Iterable["Job"]) -> int:
@@ -82,6 +86,7 @@ def print_job(job: "Job") -> None:
         "Exit code": job.exit_code,
         "Command": shlex.join(job.command),
         "Needs": [f"{key}={value}" for key, values in job.needs.items() for value in values],
+        "Notes": list(job.notes),
         "User": job.user,
         "Account": job.account,
         "Group": job.group,

@@ -103,6 +103,7 @@ def job(message: jobs_pb2.Job) -> Job:
         outputs=outputs(message.result, function),
         stdout_digest=_digest(message.result.stdout_digest, function),
         stderr_digest=_digest(message.result.stderr_digest, function),
+        notes=tuple(message.notes),
     )
 
 
@@ -118,6 +119,7 @@ def explanation(message: jobs_pb2.Explanation) -> Explanation:
         job_id=message.job_id or None,
         state=_STATES.get(message.state),
         reason=_REASONS.get(message.reason),
+        notes=tuple(message.notes),
     )
 
 

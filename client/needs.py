@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+from ..common.needs.vocabulary import LITERAL_KEYS, Vocabulary
 from ..common.text import checked_text
 from ..protos import remote_execution_pb2 as re_pb
 from .values import Bot
@@ -11,8 +12,7 @@ Pairs: TypeAlias = list[tuple[str, str]]
 # `{"os": "linux", "feature": ["a", "b"]}`, or the same as pairs.
 Needs: TypeAlias = Mapping[str, str | Iterable[str]] | Iterable[tuple[str, str]]
 
-_SPELLINGS = {"OSFamily": "os", "ISA": "isa", "Arch": "isa"}
-_LITERAL_KEY = "container-image"
+_meaning = Vocabulary().key
 
 
 def several(values: str | Iterable[str]) -> list[str]:
@@ -33,10 +33,6 @@ def platform(needs: Needs) -> re_pb.Platform:
     return message
 
 
-def _meaning(key: str) -> str:
-    return _SPELLINGS.get(key, key)
-
-
 def without(needs: Pairs, keys: Iterable[str]) -> Pairs:
     dropped = set(map(_meaning, keys))
     return [(key, value) for key, value in needs if _meaning(key) not in dropped]
@@ -47,7 +43,7 @@ def alternatives(needs: Pairs, wanted: str) -> list[str]:
     found: list[str] = []
     for key, value in needs:
         if _meaning(key) == _meaning(wanted):
-            is_literal = key == _LITERAL_KEY or value.startswith("=")
+            is_literal = key in LITERAL_KEYS or value.startswith("=")
             # Anything else with a bar in it is malformed, and is left whole for the server to say so.
             is_list = not is_literal and all(_is_plain(part) for part in value.split("|"))
             found += value.split("|") if is_list else [value]
@@ -60,7 +56,7 @@ def _is_plain(value: str) -> bool:
 
 def exactly(key: str, value: str) -> str:
     """The need that asks for just this value, whatever characters are in it."""
-    return value if key == _LITERAL_KEY or _is_plain(value) else "=" + value
+    return value if key in LITERAL_KEYS or _is_plain(value) else "=" + value
 
 
 def offered(bot: Bot, key: str) -> set[str]:

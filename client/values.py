@@ -127,6 +127,8 @@ class Job:
     outputs: tuple[Output, ...]
     stdout_digest: Digest | None
     stderr_digest: Digest | None
+    # Which of other servers' keys in `needs` were translated or ignored.
+    notes: tuple[str, ...] = ()
 
     @property
     def has_ended(self) -> bool:
@@ -181,6 +183,8 @@ class Explanation:
     job_id: int | None
     state: JobState | None
     reason: Reason | None
+    # As in `Job`.
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -274,6 +274,7 @@ class Job(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     DEADLINE_AT_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
@@ -309,6 +310,10 @@ class Job(_message.Message):
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]: ...
     @_builtins.property
     def result(self) -> _remote_execution_pb2.ActionResult: ...
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Which of other servers' keys in `needs` were translated or ignored, a sentence each."""
+
     def __init__(
         self,
         *,
@@ -330,10 +335,11 @@ class Job(_message.Message):
         result: _remote_execution_pb2.ActionResult | None = ...,
         cached: _builtins.bool = ...,
         deadline_at: _builtins.float = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "instance_name", b"instance_name", "needs", b"needs", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "instance_name", b"instance_name", "needs", b"needs", "notes", b"notes", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -604,6 +610,7 @@ class Explanation(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
     """One line that says it all, hints included."""
     jobs_ahead: _builtins.int
@@ -616,6 +623,10 @@ class Explanation(_message.Message):
     def hints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Near spellings of unknown keys and values."""
 
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in Job."""
+
     def __init__(
         self,
         *,
@@ -626,10 +637,11 @@ class Explanation(_message.Message):
         job_id: _builtins.int = ...,
         state: Global___JobState.ValueType = ...,
         reason: Global___JobReason.ValueType = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "job_id", b"job_id", "jobs_ahead", b"jobs_ahead", "reason", b"reason", "rows", b"rows", "state", b"state", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "job_id", b"job_id", "jobs_ahead", b"jobs_ahead", "notes", b"notes", "reason", b"reason", "rows", b"rows", "state", b"state", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -144,6 +144,7 @@ class JobProgress(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     state: _builtins.int
     reason: _builtins.int
     priority: _builtins.int
@@ -156,6 +157,10 @@ class JobProgress(_message.Message):
     def callers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Caller]: ...
     @_builtins.property
     def status(self) -> _status_pb2.Status: ...
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What became of other servers' keys in its platform."""
+
     def __init__(
         self,
         *,
@@ -168,10 +173,11 @@ class JobProgress(_message.Message):
         status: _status_pb2.Status | None = ...,
         exit_code: _builtins.int | None = ...,
         cached: _builtins.bool = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "priority", b"priority", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "notes", b"notes", "priority", b"priority", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

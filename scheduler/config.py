@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from ..common.errors import BadRequest
 from ..common.limits import NAME_CHARS_MAX, SLOTS_MAX
+from ..common.needs.clauses import check_property
+from ..common.needs.language import parse_needs
+from ..common.needs.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RESOURCE_PREFIX, Vocabulary
 from ..protos import dialect
 from ..storage.digests import FUNCTION_NAMES
 from ..storage.resources import check_instance_name
 from .core.model import Bot, Policy, UserLimits
-from .core.needs import check_property, parse_needs
 from .core.offers import Offer, parse_offer
-from .core.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RESOURCE_PREFIX, Vocabulary
 from .toml_file import Node, read_toml
 
 if TYPE_CHECKING:
@@ -23,7 +24,17 @@ if TYPE_CHECKING:
 Pairs = list[tuple[str, str]]
 COUNT_MAX = 100_000_000
 
-_SECTIONS = ("pass-through", "aliases", "presets", "on-demand", "scheduling", "users", "jwt", "certificates")
+_SECTIONS = (
+    "pass-through",
+    "foreign-keys",
+    "aliases",
+    "presets",
+    "on-demand",
+    "scheduling",
+    "users",
+    "jwt",
+    "certificates",
+)
 # Key in [scheduling]: the policy's field, and its range.
 _SCHEDULING = {
     "attempts": ("attempts", 1, 100),
@@ -107,7 +118,9 @@ def _vocabulary(sections: Mapping[str, Node]) -> Vocabulary:
         _ordinary_key(key, table): {alias: node.text() for alias, node in table.table().items()}
         for key, table in (aliases["values"].table() if "values" in aliases else {}).items()
     }
-    return Vocabulary([_ordinary_key(node.text(), node) for node in listed], keys, values)
+    reads_foreign_keys = sections["foreign-keys"].flag() if "foreign-keys" in sections else True
+    passed = [_ordinary_key(node.text(), node) for node in listed]
+    return Vocabulary(passed, keys, values, reads_foreign_keys=reads_foreign_keys)
 
 
 def _pairs(table: Node) -> Iterator[tuple[str, str, Node]]:

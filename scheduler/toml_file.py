@@ -70,6 +70,9 @@ class Node:
     def text(self) -> str:
         return str(self._expect(str, "text in quotes"))
 
+    def flag(self) -> bool:
+        return bool(self._expect(bool))
+
     def number(self, low: int, high: int) -> int:
         if not low <= self._expect(int) <= high:
             raise self.error(f"expected a number from {low:,} to {high:,}")

@@ -9,7 +9,7 @@ from tests.harness import ROOT
 
 MAY_IMPORT = {
     "common": set(),
-    "protos": set(),
+    "protos": {"common"},
     "storage": {"common", "protos"},
     "client": {"common", "protos", "storage"},
     "worker": {"common", "protos", "storage", "client"},
@@ -18,9 +18,10 @@ MAY_IMPORT = {
 }
 PURE_LIBRARIES = {
     *("bisect", "collections", "dataclasses", "decimal", "difflib", "enum", "functools"),
-    *("heapq", "itertools", "math", "operator", "re", "typing"),
+    *("heapq", "itertools", "math", "operator", "posixpath", "re", "typing"),
 }
 PURE_MODULES = ["common/errors.py", "common/limits.py", "common/text.py", "common/units.py", "protos/dialect.py"]
+PURE_MODULES += [str(path.relative_to(ROOT)) for path in (ROOT / "common/needs").glob("*.py")]
 
 
 def imports(path):

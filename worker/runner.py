@@ -138,7 +138,7 @@ class Runner:
             if plan.outputs or not action.do_not_cache:
                 raise BadRequest("the Command has no arguments: name a program to run")
             return status(Code.OK, "")
-        if plan.wants_network and not self._settings.allow_network:
+        if plan.settings.network and not self._settings.allow_network:
             raise NotReady("the action asks for the network, which this bot forbids")
 
         tree = _patiently(task, lambda: self._trees.stage(inputs, blobs, task.check))
@@ -147,7 +147,7 @@ class Runner:
         cleanup.callback(disk.remove, scratch)
         os.mkdir(scratch, 0o700)
         os.mkdir(scratch + b"/tmp")
-        sandbox = self.sandboxes.for_image(plan.image)
+        sandbox = self.sandboxes.for_image(plan.settings.image)
         view = sandbox.view(tree.root)
         cwd = make_folder(view, plan.working_directory, "the working directory")
         if (reached := view.parts_of(cwd)) != plan.working_directory:
@@ -163,10 +163,10 @@ class Runner:
                 view=view,
                 cwd=cwd,
                 scratch=scratch,
-                image=plan.image,
-                network=plan.wants_network,
-                uid=plan.uid,
-                gid=plan.gid,
+                image=plan.settings.image,
+                network=plan.settings.network,
+                uid=plan.settings.uid,
+                gid=plan.settings.gid,
                 device_nodes=loan.nodes,
                 needs_adb=loan.needs_adb,
             )
@@ -201,7 +201,7 @@ class Runner:
             stderr=stderr,
             timeout=plan.timeout,
             grace=max(self._settings.grace, sandbox.grace_seconds_min),
-            memory_max=plan.memory_bytes if sandbox.caps_memory else 0,
+            memory_max=plan.settings.memory_bytes if sandbox.caps_memory else 0,
             output_max=self._settings.output_bytes_max,
         )
         folders = (launch.view.root, launch.scratch)
@@ -235,8 +235,9 @@ class Runner:
             limit = format_size(self._settings.output_bytes_max)
             raise NotReady(f"the command printed more than the bot's limit of {limit} (--max-output)")
         if ending.cause == launcher.OUT_OF_MEMORY:
+            cap = format_size(plan.settings.memory_bytes)
             with open(launch.scratch + b"/stderr", "a") as file:
-                file.write(f"matchyard: killed for using more than its {format_size(plan.memory_bytes)} of memory\n")
+                file.write(f"matchyard: killed for using more than its {cap} of memory\n")
 
     def _deliver(
         self, task: Task, plan: Plan, launch: Launch, ending: launcher.Ending, blobs: Blobs, result: re_pb.ActionResult

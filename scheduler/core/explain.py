@@ -2,24 +2,21 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from enum import IntEnum
 from itertools import filterfalse, islice
 
 from ...common.text import clip, count
 from .fleet import Fleet
+from .hints import hints_for
+from .interpretation import interpret
 from .matching import Refusal, bot_refusals, class_refusal, service_refusal
 from .model import Bot, Demand, Job, Shape
-from .needs import ANY_OF, NOT, Clause
 from .placement import Placement, try_start
-from .vocabulary import DEVICE_PREFIX, ID
 
 ROWS_MAX = 12
 EXAMPLES_MAX = 5
-# These keep an explanation quick however large the queue and the fleet are.
+# This keeps an explanation quick however long the queue is.
 AHEAD_COUNTED_MAX = 10_000
-SPELLINGS_COMPARED_MAX = 2000
-HINTS_MAX = 3
 
 _SINGULARS = {
     "fit and are ": "fits and is ",
@@ -27,6 +24,7 @@ _SINGULARS = {
     "fit but have ": "fits but has ",
     "fit ": "fits ",
     "lack ": "lacks ",
+    "have their ": "has its ",
     "have ": "has ",
     "are ": "is ",
     "serve ": "serves ",
@@ -57,6 +55,7 @@ class Explanation:
     rows: tuple[Row, ...] = ()
     hints: tuple[str, ...] = ()
     jobs_ahead: int = 0
+    notes: tuple[str, ...] = ()
 
 
 def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
@@ -82,11 +81,12 @@ def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusa
 def explain(placement: Placement, demand: Demand, now: float, job: Job | None = None) -> Explanation:
     """For a queued `job`, or else for one with this demand that would arrive now."""
     fleet = placement.fleet
-    shape = fleet.shape(demand, now)
+    demand = demand if job else interpret(fleet, demand, now)
+    shape, notes = fleet.shape(demand, now), demand.needs.notes
     rows = _rows(verdicts(fleet, shape, job.priority if job else 0))
     total = sum(row.count for row in rows)
     if not total:
-        return Explanation(f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`")
+        return Explanation(f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`", notes=notes)
     ahead = _jobs_ahead(shape, job)
     ready = sum(row.count for row in rows if row.verdict == Verdict.FITS)
     refusing = [row for row in reversed(rows) if row.verdict != Verdict.FITS]
@@ -96,8 +96,14 @@ def explain(placement: Placement, demand: Demand, now: float, job: Job | None = 
     summary = f"{ready:,} of {count(total, 'bot')} can start it" + (": " + "; ".join(parts) if parts else "")
     if job and (share := placement.queue.users[job.user]).is_capped:
         summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
-    hints = () if shape.witness else tuple(islice(_hints(fleet, demand), HINTS_MAX))
-    return Explanation(". ".join([summary, *hints]), tuple(rows), hints, ahead)
+    hints = () if shape.witness else hints_for(fleet, demand.needs)
+    return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
+
+
+def _sentences(summary: str, hints: Iterable[str]) -> str:
+    for hint in hints:
+        summary += (" " if summary.endswith("?") else ". ") + hint
+    return summary
 
 
 def _rows(answers: Iterable[tuple[Refusal | None, Iterable[Bot], int]]) -> list[Row]:
@@ -154,42 +160,3 @@ def _jobs_ahead(shape: Shape, job: Job | None) -> int:
         return len(shape.jobs)
     place = (job.priority, job.ticket)
     return sum((other.priority, other.ticket) < place for other in islice(shape.jobs.values(), AHEAD_COUNTED_MAX))
-
-
-def _hints(fleet: Fleet, demand: Demand) -> Iterator[str]:
-    """Near spellings of the keys and values that no bot has."""
-    known: dict[str, list[str]] = {}
-    for key, value in fleet.trait_counts:
-        known.setdefault(key, []).append(value)
-    known[ID] = list(fleet.bots)
-    needs = demand.needs
-    if needs.devices:
-        known[DEVICE_PREFIX + ID] = [handle for bot in fleet.bots.values() for handle in bot.offer.devices]
-    host_keys = [key for key in known if not key.startswith(DEVICE_PREFIX)] + ["OSFamily", "ISA"]
-    device_keys = [key.removeprefix(DEVICE_PREFIX) for key in known if key.startswith(DEVICE_PREFIX)]
-    for clause in (*needs.host, *needs.identity):
-        yield from _clause_hints(clause, "", host_keys, known.get(clause.key))
-    for key, _ in needs.resources:
-        if key not in known and (near := _nearest(key, host_keys)):
-            yield f"No bot has the key '{clip(key)}': did you mean '{clip(near)}'?"
-    for label, clauses in needs.devices:
-        for clause in clauses:
-            values = known.get(DEVICE_PREFIX + clause.key)
-            yield from _clause_hints(clause, f"{DEVICE_PREFIX}{label}:", device_keys, values)
-
-
-def _clause_hints(clause: Clause, prefix: str, keys: list[str], values: list[str] | None) -> Iterator[str]:
-    key = clip(clause.spelled_key)
-    if values is None:
-        if clause.sign != NOT and (near := _nearest(clause.key, keys)) and prefix + near != clause.spelled_key:
-            yield f"No bot has the key '{key}': did you mean '{clip(prefix + near)}'?"
-    elif clause.sign == ANY_OF and not clause.accepts(frozenset(values)):
-        for operand in clause.operands[:HINTS_MAX]:
-            if near := _nearest(operand, values):
-                yield f"No bot has {key}={clip(operand)}: did you mean {key}={clip(near)}?"
-
-
-def _nearest(word: str, choices: Iterable[str]) -> str | None:
-    by_lowered = {choice.lower()[:80]: choice for choice in islice(choices, SPELLINGS_COMPARED_MAX)}
-    near = get_close_matches(word.lower()[:80], by_lowered, n=1, cutoff=0.65)
-    return by_lowered[near[0]] if near else None

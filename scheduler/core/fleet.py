@@ -6,11 +6,11 @@ from itertools import count, filterfalse
 from typing import TypeVar
 
 from ...common.errors import Exhausted
+from ...common.needs.clauses import ANY_OF
+from ...common.needs.vocabulary import ID
 from .matching import bot_refusal, bot_refusals, class_refusal
 from .model import Bot, BotClass, Demand, Job, Shape
-from .needs import ANY_OF
 from .offers import Offer
-from .vocabulary import ID
 
 SHAPES_MAX = 100_000
 # An unused shape lingers, or a build that runs one action at a time would reclassify the fleet for each.
@@ -32,6 +32,8 @@ class Fleet:
         self.bots_by_key: dict[str, dict[Bot, None]] = {}
         self.trait_counts: Counter[tuple[str, str]] = Counter()
         self.changes = 0  # Since rarities were last worked out for everyone.
+        self.foreign: dict[Shape, None] = {}  # Shapes with other servers' keys, whose reading follows the fleet.
+        self.has_changed = False  # Since `foreign` was last read again.
         self._unpinned: dict[Shape, None] = {}
         self._named_keys: Counter[str] = Counter()
         self._unused: OrderedDict[Shape, float] = OrderedDict()
@@ -74,6 +76,7 @@ class Fleet:
             self.bots_by_key.setdefault(key, {})[bot] = None
         self.trait_counts.update((key, value) for key, values in bot.offer.traits for value in values)
         self.changes += 1
+        self.has_changed = True
         bot.rarity = self.rarity(bot, {})
         self._join_class(bot)
         for shape in self.shapes_for(bot) & self.unmatched.keys():
@@ -87,6 +90,7 @@ class Fleet:
             for value in values:
                 _decrement(self.trait_counts, (key, value))
         self.changes += 1
+        self.has_changed = True
         self._leave_class(bot)
 
     # Classes
@@ -95,11 +99,17 @@ class Fleet:
         """`fitting` has the unpinned shapes that fit the bot, if they are known already."""
         offer = bot.offer
         properties = {key: values for key, values in offer.host.items() if key in self._named_keys}
-        key = (bot.instance, offer.functions, offer.forbids_network, *properties.items())
+        key = (bot.instance, offer.functions, offer.forbids_network, offer.runtime, *properties.items())
         bot_class = self.classes.get(key)
         if bot_class is None:
             bot_class = self.classes[key] = BotClass(
-                next(self._numbers), key, bot.instance, offer.functions, offer.forbids_network, properties
+                next(self._numbers),
+                key,
+                bot.instance,
+                offer.functions,
+                offer.forbids_network,
+                offer.runtime,
+                properties,
             )
             if fitting is None:
                 fitting = [shape for shape in self._unpinned if not class_refusal(shape.demand, bot_class)]
@@ -145,6 +155,8 @@ class Fleet:
         self._named_keys.update(keys)
         self._reclassify(new_keys)
         self.shapes[demand] = shape
+        if needs.foreign:
+            self.foreign[shape] = None
         if pinned is None:
             self._unpinned[shape] = None
             for bot_class in self.classes.values():
@@ -172,6 +184,7 @@ class Fleet:
                 return
             del self._unused[shape], self.shapes[shape.demand]
             self._unpinned.pop(shape, None)
+            self.foreign.pop(shape, None)
             self._set_witness(shape, None)
             for bot_class in shape.classes:
                 bot_class.shapes.remove(shape)

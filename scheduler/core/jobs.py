@@ -8,6 +8,7 @@ from ...common.text import clip, count
 from ...common.units import format_duration
 from .effects import Agenda
 from .explain import Explanation, explain
+from .interpretation import interpret
 from .lines import Lines
 from .matching import has_working_devices
 from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
@@ -16,6 +17,7 @@ from .placement import Placement
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
 AVOID_RECHECK_SECONDS = 5.0
+POLL_COUNTS_SECONDS = 10.0  # For how long after a poll its caller counts as watching.
 # What a bot reports when the fault is its own, so that another bot may do better.
 RETRIED_CODES = frozenset(
     {
@@ -44,6 +46,7 @@ class Jobs:
         self._lines = Lines()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
+        self._watchers_changed: dict[int, None] = {}  # Until the next `settle`.
         self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
 
     # Arriving
@@ -76,6 +79,8 @@ class Jobs:
             self._lines.join(job)
         for caller in job.callers:
             self._mind_caller(job, caller, now)
+        if job.state == State.RUNNING:
+            job.demand = interpret(self._placement.fleet, job.demand, now)
         if job.state != State.PENDING or job.outcome:
             return
         if job.after or job.after_any or job.follows:
@@ -92,6 +97,7 @@ class Jobs:
         if job is None or len(job.callers) >= CALLERS_PER_JOB_MAX:
             return None
         job.callers += (caller,)
+        self._watchers_changed[job.id] = None
         self._mind_caller(job, caller, now)
         if priority < job.priority:
             queued = job.shape is not None
@@ -128,7 +134,10 @@ class Jobs:
             self._enqueue(job, now)
 
     def _enqueue(self, job: Job, now: float) -> None:
-        demand = job.demand
+        job.is_set_aside = not self._is_watched(job, now)
+        if job.is_set_aside:
+            return
+        demand = job.demand = interpret(self._placement.fleet, job.demand, now)
         if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
             elsewhere = demand._replace(avoid=failed_on)
             if self._has_other_bot(self._placement.fleet.shape(elsewhere, now)):
@@ -136,6 +145,23 @@ class Jobs:
                 self._agenda.at(now + AVOID_RECHECK_SECONDS, self._check_avoidance, job.id)
         if not self._placement.enqueue(job, demand, now).witness:
             self.time_unmatched(job, now)
+
+    def _requeue(self, job: Job, now: float) -> None:
+        """It keeps its place, which follows its id, and the time for which it has waited."""
+        queued_at = job.queued_at
+        if job.shape:
+            self._placement.dequeue(job, now)
+        self._enqueue(job, now)
+        job.queued_at = queued_at or job.queued_at
+
+    def _interpret_again(self, now: float) -> None:
+        fleet = self._placement.fleet
+        fleet.has_changed = False
+        for shape in [shape for shape in fleet.foreign if shape.jobs]:
+            demand = shape.demand._replace(avoid=frozenset())
+            if interpret(fleet, demand, now) != demand:
+                for job in list(shape.jobs.values()):
+                    self._requeue(job, now)
 
     def _has_other_bot(self, shape: Shape) -> bool:
         demand = shape.demand
@@ -194,6 +220,8 @@ class Jobs:
         """For a PENDING job."""
         if job.shape:
             return explain(self._placement, job.shape.demand, now, job)
+        if job.is_set_aside:
+            return Explanation("nobody is watching it: it keeps its place, but does not start until its client returns")
         waits = [f"job {other} to succeed" for other in job.after if other in self.live]
         waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self.live]
         if not waits and (ahead := self._lines.ahead_of(job)):
@@ -206,8 +234,33 @@ class Jobs:
     def watch(self, job: Job, caller: Caller, change: int, now: float) -> None:
         """A watcher came (1), went (-1) or only looked (0)."""
         caller.watchers += change
+        if not change:
+            caller.polled_until = now + POLL_COUNTS_SECONDS
         if job.id in self.live:
             self._mind_caller(job, caller, now)
+            self._watchers_changed[job.id] = None
+
+    def _is_watched(self, job: Job, now: float) -> bool:
+        """Whether anyone would notice the job's result. If only a recent poll says so, it is asked again later."""
+        callers = [caller for caller in job.callers if not caller.cancelled]
+        if not callers or any(caller.watchers or caller.detached for caller in callers):
+            return True
+        until = max(caller.polled_until for caller in callers)
+        if until > now:
+            self._agenda.at(until, self._check_poll, job.id)
+        return until > now
+
+    def _check_poll(self, job_id: int, now: float) -> None:
+        job = self.live.get(job_id)
+        if job and all(caller.polled_until <= now for caller in job.callers):
+            self._watchers_changed[job_id] = None
+
+    def _follow_watchers(self, now: float) -> None:
+        """Takes the jobs that nobody watches out of the queue, and puts back those whose client has returned."""
+        changed, self._watchers_changed = self._watchers_changed, {}
+        for job in filter(None, map(self.live.get, changed)):
+            if (job.shape or job.is_set_aside) and self._is_watched(job, now) == job.is_set_aside:
+                self._requeue(job, now)
 
     def _mind_caller(self, job: Job, caller: Caller, now: float) -> None:
         if not (caller.watchers or caller.detached or caller.cancelled):
@@ -230,6 +283,7 @@ class Jobs:
         """The job goes on while any other caller wants it."""
         if job.id in self.live and not caller.cancelled:
             caller.cancelled = why
+            self._watchers_changed[job.id] = None
             self._agenda.effects.jobs[job.id] = job
             if all(other.cancelled for other in job.callers):
                 self.cancel(job, why, now)
@@ -237,6 +291,7 @@ class Jobs:
     def delete_caller(self, job: Job, caller: Caller) -> None:
         """Forgets the operation without cancelling the job."""
         caller.deleted = caller.detached = True
+        self._watchers_changed[job.id] = None
         self._agenda.effects.jobs[job.id] = job
 
     # Ending
@@ -342,6 +397,10 @@ class Jobs:
             for dependent in self._dependents.pop(job.id, {}).values():
                 if dependent.id in self.live:
                     self._unblock(dependent, job, lease, now)
+        if self._watchers_changed:
+            self._follow_watchers(now)
+        if self._placement.fleet.has_changed:
+            self._interpret_again(now)
         for shape in self._placement.fleet.newly_unmatched:
             for job in shape.jobs.values():
                 self.time_unmatched(job, now)
@@ -369,6 +428,7 @@ class Jobs:
         if ended.state != State.COMPLETED and ended.id in job.after:
             self._never_satisfied(job, f"job {ended.id} ended {ended.state.name}", now)
         elif ended.id == job.follows:
+            job.demand = interpret(self._placement.fleet, job.demand, now)
             ran = ended.outcome is not None and ended.outcome.code in _RAN_CODES
             if lease and ran and not job.blockers and self._placement.can_follow(job, lease, now):
                 self._placement.start(job, lease.bot, lease.devices, now)

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ...common.needs.clauses import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, first_unmet
+from ...common.needs.comparisons import format_amount
+from ...common.needs.language import Needs, Setting
+from ...common.needs.masking import is_sensitive
+from ...common.needs.run_settings import with_likely_unit
+from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, MEMORY, SECRET
 from ...common.text import clip
 from ...common.text import count as counted
-from .comparisons import format_amount
 from .model import Bot, BotClass, BotStatus, Demand, Shape
-from .needs import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, Needs, first_unmet
-from .offers import Device
-from .vocabulary import DEVICE_PREFIX, ID
+from .offers import Device, Runtime
 
 
 class Refusal(NamedTuple):
@@ -39,7 +42,32 @@ def class_refusal(demand: Demand, bot_class: BotClass) -> Refusal | None:
         return Refusal("forbid the network", "network", lasting=True)
     if demand.function not in bot_class.functions:
         return Refusal(f"lack support for {demand.function.upper()} digests", lasting=True)
+    return _runtime_refusal(demand.needs, bot_class.runtime) if demand.needs.settings else None
+
+
+def _runtime_refusal(needs: Needs, runtime: Runtime) -> Refusal | None:
+    if needs.bare_memory and runtime.counts_memory_in_bytes:
+        text = f"have their {MEMORY} in bytes, need {with_likely_unit(needs.bare_memory)} and not {needs.bare_memory}"
+        return Refusal(text, MEMORY, lasting=True)
+    # Which sandbox an image runs in is the bot's own business, so it refuses what that cannot honour.
+    names_an_image = any(setting.key == IMAGE for setting in needs.settings)
+    for setting in needs.settings:
+        key = setting.spelled_key
+        if not runtime.is_current and _would_misread(runtime, setting):
+            text = f"would misread {clip(key)}={clip(setting.spelled_value)} (only a current Matchyard bot reads it)"
+            return Refusal(text, key, lasting=True)
+        if setting.needs_sandbox and not (runtime.has_sandbox or names_an_image):
+            return Refusal(f"lack the sandbox that {clip(key)} needs", key, lasting=True)
     return None
+
+
+def _would_misread(runtime: Runtime, setting: Setting) -> bool:
+    """For a bot that takes the action's platform as it is spelled."""
+    if setting.key not in (IMAGE, SECRET):
+        return setting.is_new or not setting.value or setting.value != setting.spelled_value
+    known_as = runtime.spelling(setting.key, setting.value)
+    # Under an alias of the key, a bot only claims to have the thing, and does nothing about it.
+    return known_as[0] == setting.key and known_as != (setting.spelled_key, setting.spelled_value)
 
 
 def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
@@ -49,8 +77,9 @@ def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
         return refusal
     for key, wanted in needs.resources:
         if key not in offer.resources:
-            return Refusal(f"lack {clip(key)}", key, lasting=True)
-        if offer.resources[key] < wanted:
+            if key not in needs.estimated:
+                return Refusal(f"lack {clip(key)}", key, lasting=True)
+        elif offer.resources[key] < wanted:
             text = f"have {clip(key)}={format_amount(offer.resources[key])}, need {format_amount(wanted)}"
             return Refusal(text, key, lasting=True)
     if needs.devices and assign_devices(needs, offer.devices.values()) is None:
@@ -109,10 +138,18 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
         return BUSY
     if demand.exclusive and bot.leases:
         return NOT_IDLE
-    for key, wanted in needs.resources:
-        if bot.used.get(key, 0) + wanted > bot.offer.resources.get(key, 0):
-            return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
+    if needs.resources and (key := scarce_resource(needs, bot)):
+        return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
     return devices
+
+
+def scarce_resource(needs: Needs, bot: Bot) -> str:
+    """The first resource of which too little is free. An estimate asks nothing of a bot that does not count it."""
+    totals = bot.offer.resources
+    for key, wanted in needs.resources:
+        if bot.used.get(key, 0) + wanted > totals.get(key, 0) and (key in totals or key not in needs.estimated):
+            return key
+    return ""
 
 
 def is_saved_from(demand: Demand, priority: int, bot: Bot) -> bool:
@@ -185,6 +222,8 @@ def _identity_refusal(needs: Needs, bot: Bot) -> Refusal | None:
 
 def _unmet(clause: Clause, values: frozenset[str]) -> Refusal:
     key = clause.spelled_key
+    if is_sensitive(key):
+        return Refusal(f"lack {clause}", key, lasting=True)
     if clause.sign == NOT:
         text = f"have {clip(key)}={clip(clause.operands[0])}, need {clip(clause.spelled_value)}"
         return Refusal(text, key, lasting=True)

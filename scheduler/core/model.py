@@ -11,8 +11,9 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ...common.errors import Code
-from .needs import Needs, Properties
-from .offers import DEFAULT_FUNCTION, Offer
+from ...common.needs.clauses import Properties
+from ...common.needs.language import Needs
+from .offers import DEFAULT_FUNCTION, Offer, Runtime
 
 # The numbers of these enums are those of the wire and of the store.
 
@@ -139,6 +140,7 @@ class Caller:
     detached: bool = False  # Needs no watcher.
     watchers: int = 0
     unwatched_since: float = 0.0
+    polled_until: float = 0.0  # Until then, its last poll counts as watching.
     cancelled: str = ""  # Why, once it is.
     deleted: bool = False
     inline: bytes = b""  # Which outputs it wants inlined; only the shell reads this.
@@ -187,6 +189,7 @@ class Job:
     shape: "Shape | None" = None  # While it is in the queue.
     ticket: "tuple[float, int, Job] | None" = None  # Its place in the queue.
     queued_at: float = 0.0
+    is_set_aside: bool = False  # Out of the queue for as long as nobody watches it.
     lease: "Lease | None" = None
 
     def move(self, state: State) -> None:
@@ -199,7 +202,7 @@ class Job:
         if self.state != State.PENDING:
             return self.end_reason
         if self.shape is None:
-            return Reason.Dependency
+            return Reason.WaitingForScheduling if self.is_set_aside else Reason.Dependency
         return Reason.WaitingForScheduling if self.shape.witness else Reason.NoMatchingBot
 
     @property
@@ -253,6 +256,7 @@ class BotClass:
     instance: str
     functions: frozenset[str]
     forbids_network: bool
+    runtime: Runtime
     properties: Properties  # Only the keys that some shape names.
     bots: "dict[Bot, None]" = field(default_factory=dict)
     shapes: set[Shape] = field(default_factory=set)  # The unpinned ones that fit.

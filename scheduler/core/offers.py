@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...common.errors import BadRequest
-from ...common.limits import DEVICES_PER_BOT_MAX, NAME_CHARS_MAX, PROPERTIES_PER_BOT_MAX, SLOTS_MAX
+from ...common.limits import DEVICES_PER_BOT_MAX, MIB, NAME_CHARS_MAX, PROPERTIES_PER_BOT_MAX, SLOTS_MAX
+from ...common.needs.clauses import NO_VALUES, WILDCARD, Properties, check_property
+from ...common.needs.comparisons import AMOUNT_SCALE, amount
+from ...common.needs.language import Pair
+from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, MEMORY, RESOURCE_PREFIX, SECRET, Vocabulary
 from ...common.text import clip
 from ...protos import dialect
-from .comparisons import amount
-from .needs import NO_VALUES, Properties, check_property
-from .vocabulary import DEVICE_PREFIX, ID, RESOURCE_PREFIX, Vocabulary
 
 Pairs = Sequence[tuple[str, str]]
 DEFAULT_FUNCTION = "sha256"
+# A bot that reports less memory than this counts it in some larger unit, as bare numbers.
+MEMORY_BYTES_MIN = 256 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,21 @@ class Device:
     properties: Properties  # With the handle under `id`.
     kind: str  # Equal for devices that differ in their handle alone.
     fault: str  # Why the bot has taken it out of service, if it has.
+
+
+class Runtime(NamedTuple):
+    """What decides whether a bot would run an action the way that its platform asks."""
+
+    is_current: bool = False  # It takes the server's reading of the platform. Other bots read it by themselves.
+    has_sandbox: bool = False
+    counts_memory_in_bytes: bool = False
+    # Images and secrets that it reports under an alias: our key and value, then its own.
+    aliased: tuple[tuple[Pair, Pair], ...] = ()
+
+    def spelling(self, key: str, value: str) -> Pair:
+        """The name by which the bot knows an image or a secret."""
+        aliased = dict(self.aliased)
+        return aliased.get((key, value)) or (aliased.get((key, WILDCARD), (key,))[0], value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +54,16 @@ class Offer:
     holds_while_busy: bool
     carries_blobs: bool
     unhealthy_reason: str
+    runtime: Runtime
+    configs: Mapping[str, str]  # The last value of each.
     # What makes this bot rare or common: the host's properties, its resources' names, its devices' properties.
     traits: tuple[tuple[str, frozenset[str]], ...]
     equipment: tuple[object, ...]  # Equal for bots with the same resources and the same kinds of device.
     source: bytes  # The message that this was read from, for the shell to compare and store.
+
+    @property
+    def is_current(self) -> bool:
+        return self.runtime.is_current
 
 
 def parse_offer(
@@ -72,6 +97,13 @@ def parse_offer(
         holds_while_busy=settings.get(dialect.HOLD_WHILE_BUSY) == "true",
         carries_blobs=settings.get(dialect.CARRY_BLOBS) == "true",
         unhealthy_reason=clip(settings.get(dialect.UNHEALTHY_REASON, ""), 500),
+        runtime=Runtime(
+            is_current=dialect.REVISION in settings,
+            has_sandbox=settings.get(dialect.SANDBOX, "none") != "none",
+            counts_memory_in_bytes=resources.get(MEMORY, 0) >= MEMORY_BYTES_MIN * AMOUNT_SCALE,
+            aliased=_aliased(host, vocabulary),
+        ),
+        configs=settings,
         traits=_traits(properties, resources, attached.values()),
         equipment=(*resources.items(), *(device.kind for device in attached.values())),
         source=source,
@@ -85,6 +117,16 @@ def _properties(pairs: Pairs, vocabulary: Vocabulary) -> dict[str, frozenset[str
         key = vocabulary.key(spelling)
         values.setdefault(key, set()).add(vocabulary.value(key, value))
     return {key: frozenset(values[key]) for key in sorted(values)}
+
+
+def _aliased(host: Pairs, vocabulary: Vocabulary) -> tuple[tuple[Pair, Pair], ...]:
+    aliased = {}
+    for spelled in host:
+        if (key := vocabulary.key(spelled[0])) in (IMAGE, SECRET):
+            ours = (key, vocabulary.value(key, spelled[1]))
+            if ours != spelled and ours not in host:
+                aliased[ours] = spelled
+    return tuple(sorted(aliased.items()))
 
 
 def _total(key: str, values: frozenset[str]) -> int | None:

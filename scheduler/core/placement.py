@@ -8,11 +8,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, TypeVar
 
+from ...common.needs.clauses import first_unmet
 from .effects import Agenda
 from .fleet import Fleet
-from .matching import SAVED, Refusal, admit, bot_refusal, class_refusal, is_saved_from
+from .matching import SAVED, Refusal, admit, bot_refusal, class_refusal, is_saved_from, scarce_resource
 from .model import Attempt, Availability, Bot, BotStatus, Demand, Job, Lease, Policy, Shape, State
-from .needs import first_unmet
 from .queue import Queue
 from .vacancies import Vacancies
 
@@ -178,7 +178,7 @@ class Placement:
             and not (demand.exclusive and bot.leases)
             and not any(hold and hold.kind == Availability.QUARANTINED for hold in holds)
             and not (class_refusal(demand, bot.bot_class) or bot_refusal(demand, bot))
-            and all(bot.used.get(key, 0) + amount <= bot.offer.resources[key] for key, amount in needs.resources)
+            and not scarce_resource(needs, bot)
             and all(
                 device and not device.fault and not first_unmet(clauses, device.properties)
                 for device, (_, clauses) in zip(devices, needs.devices, strict=True)

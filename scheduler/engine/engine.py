@@ -5,20 +5,24 @@ A service calls `begin`, gives the core an event, calls `settle`, builds its rep
 """
 
 import asyncio
+import contextlib
 import logging
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from ...common.errors import BadRequest, MatchyardError, NotFound, Unavailable
+from ...common.needs.language import Needs, parse_needs
 from ...common.text import count
 from ...protos import remote_execution_pb2 as re_pb
+from ..content import OpenAction
+from ..core.interpretation import check_new
 from ..core.model import Job, State
-from ..core.needs import Needs, parse_needs
 from ..core.scheduler import Scheduler
 from ..store import entries, history
 from ..store.database import Database
 from ..store.journal import Journal
+from ..store.masking import is_masked
 from ..store.records import Work
 from .clock import Clock
 from .parts import Parts
@@ -41,6 +45,10 @@ def new_id() -> str:
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 
+def platform_of(opened: OpenAction) -> re_pb.Platform:
+    return opened.action.platform if opened.action.platform.properties else opened.command.platform
+
+
 class Engine:
     def __init__(self, parts: Parts, database: Database) -> None:
         self.parts = parts
@@ -58,10 +66,13 @@ class Engine:
 
     async def restore(self) -> None:
         unreadable: dict[Needs, str] = {}
+        masked: list[re_pb.Platform] = []
 
         def read_needs(platform: re_pb.Platform) -> Needs:
+            if not masked and is_masked(platform):
+                masked.append(platform)
             try:
-                return self.needs(platform)
+                return self._read_needs(platform)
             except BadRequest as error:
                 unreadable[needs := Needs().on_bots([f"\0{error}"])] = str(error)
                 return needs
@@ -69,6 +80,8 @@ class Engine:
         await self.database.write(entries.recover)
         vocabulary = self.parts.config.vocabulary
         snapshot, self.last_job_id = await self.database.read(lambda db: entries.load(db, vocabulary, read_needs))
+        if masked:
+            await self._unmask_needs(snapshot.jobs)
         self.core.restore(snapshot, now := self.clock())
         for job in snapshot.jobs:
             job.payload.leases_counted = len(job.attempts)
@@ -81,6 +94,14 @@ class Engine:
             log.info(
                 "restored %s and %s", count(len(self.core.jobs.live), "job"), count(len(self.core.fleet.bots), "bot")
             )
+
+    async def _unmask_needs(self, jobs: Iterable[Job]) -> None:
+        """A stored job lacks the values of its passwords, and bots may be matched on them."""
+        for job in jobs:
+            if is_masked(job.payload.read_origin().needs):
+                with contextlib.suppress(MatchyardError):
+                    needs = self._read_needs(platform_of(await self.parts.content.open_action(job.payload.digest)))
+                    job.demand = job.demand._replace(needs=needs._replace(identity=job.demand.needs.identity))
 
     async def run(self) -> None:
         """Until cancelled, or deposed. Then every open call is woken, and finds the journal closed."""
@@ -102,6 +123,10 @@ class Engine:
             self.release(job.payload)
 
     def needs(self, platform: re_pb.Platform) -> Needs:
+        """Of a new job, or of a question about one."""
+        return check_new(self.core.fleet, self._read_needs(platform))
+
+    def _read_needs(self, platform: re_pb.Platform) -> Needs:
         data = platform.SerializeToString()
         return self._cached_needs(data) if len(data) <= CACHED_PLATFORM_BYTES_MAX else self._parse_needs(data)
 

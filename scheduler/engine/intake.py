@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 from ...common.errors import BadRequest, Code
 from ...common.limits import ACTION_TIMEOUT_MAX_SECONDS, MIB
+from ...common.needs.language import Needs
 from ...common.units import format_duration, format_size
 from ...protos import records_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import MissingBlobs
 from ..content import OpenAction
 from ..core.model import Job, Outcome
-from ..core.needs import Needs
+from ..store.masking import mask
 from ..store.records import new_job
-from .engine import Engine
+from .engine import Engine, platform_of
 
 # The Action message alone, without its Command or inputs. It is kept with the job, and sent in each lease.
 ACTION_BYTES_MAX = MIB
@@ -43,10 +44,14 @@ def describe_action(engine: Engine, opened: OpenAction, origin: records_pb2.JobO
         if not 0 <= seconds <= ACTION_TIMEOUT_MAX_SECONDS:
             limit = format_duration(ACTION_TIMEOUT_MAX_SECONDS)
             raise BadRequest(f"the action's timeout is {seconds:,.15g} seconds; it can be from 0 to {limit}")
-    platform = action.platform if action.platform.properties else command.platform
+    platform = platform_of(opened)
     needs = engine.needs(platform)
     origin.needs.CopyFrom(platform)
     origin.action, origin.dummy = opened.action_bytes, not command.arguments
+    if mask(origin.needs):
+        stored = re_pb.Action.FromString(origin.action)
+        mask(stored.platform)
+        origin.action = stored.SerializeToString()
     origin.cacheable = not action.do_not_cache
     return needs
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 from ...common.errors import BadRequest, NotFound
 from ...common.limits import JOBS_PER_REQUEST_MAX, MIB, NAME_CHARS_MAX
@@ -188,6 +189,7 @@ def _check_pair(first: Arrival, second: Arrival) -> None:
     one, other = first.origin.spec, second.origin.spec
     if other.after or other.after_any:
         raise BadRequest("a job that follows another cannot wait for more: give the dependencies to the first")
-    fields = ("bots", "reservation", "exclusive", "digest_function")
-    if first.needs != second.needs or any(getattr(one, field) != getattr(other, field) for field in fields):
+    options = attrgetter("bots", "reservation", "exclusive", "digest_function")
+    needs = attrgetter("host", "identity", "resources", "devices", "network")
+    if needs(first.needs) != needs(second.needs) or options(one) != options(other):
         raise BadRequest("jobs that run back to back have to have the same needs, bots and reservation")

@@ -8,12 +8,12 @@ from google.longrunning import operations_proto_pb2 as operations_pb
 from google.protobuf.message import DecodeError
 
 from ...common.limits import NAME_CHARS_MAX
+from ...common.needs.language import Needs
 from ...protos import dialect, records_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import Digest, MissingBlobs, digest_function
 from ...storage.resources import check_instance_name
 from ..core.model import Caller, Job
-from ..core.needs import Needs
 from ..engine.engine import Engine
 from ..engine.intake import Arrival, cached, describe_action, lacking
 from ..engine.submissions import LABEL_CHARS_MAX

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
+from ...common.needs.clauses import Properties
+from ...common.needs.comparisons import AMOUNT_SCALE
+from ...common.needs.vocabulary import ID
 from ...common.text import natural_key
 from ...protos import fleet_pb2
-from ..core.comparisons import AMOUNT_SCALE
 from ..core.model import Availability, Bot, Hold, Holds
-from ..core.needs import Properties
 from ..core.offers import Device
-from ..core.vocabulary import ID
 from .rpc import Call
 
 

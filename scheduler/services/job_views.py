@@ -6,6 +6,7 @@ from ...protos import jobs_pb2
 from ..core.explain import Explanation
 from ..core.model import Job, State
 from ..engine.engine import Engine
+from ..store.masking import mask
 from ..store.records import progress_of
 
 
@@ -26,7 +27,9 @@ def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False)
         started_at=job.attempts[-1].started_at if job.attempts and job.state != State.PENDING else 0,
         ended_at=job.ended_at,
         attempts=progress.attempts,
+        notes=progress.notes,
     )
+    mask(view.needs)  # An earlier release stored them in full.
     view.spec.priority = job.priority
     if outcome := job.outcome:
         view.cached = outcome.cached
@@ -43,6 +46,7 @@ def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False)
 
 def explanation_view(explanation: Explanation) -> jobs_pb2.Explanation:
     view = jobs_pb2.Explanation(summary=explanation.summary, hints=explanation.hints, jobs_ahead=explanation.jobs_ahead)
+    view.notes.extend(explanation.notes)
     for row in explanation.rows:
         examples = sorted(row.examples, key=natural_key)
         view.rows.add(verdict=row.verdict, count=row.count, text=row.text, key=row.key, example_bots=examples)
@@ -55,6 +59,7 @@ def explain_job(engine: Engine, job: Job) -> jobs_pb2.Explanation:
         view = explanation_view(engine.core.jobs.explain(job, now))
     else:
         view = jobs_pb2.Explanation(summary=_standing(job, now))
+    view.notes[:] = job.demand.needs.notes
     view.job_id, view.state, view.reason = job.id, job.state, job.reason  # type: ignore[assignment]
     return view
 

@@ -6,6 +6,7 @@ from collections import Counter
 from ...protos import fleet_pb2
 from ..core.model import Availability, Job, Shape
 from ..engine.engine import Engine
+from ..store.masking import mask
 from .fleet_views import is_visible
 from .job_views import explain_job
 from .pacing import in_turns, pause_if_large
@@ -34,6 +35,7 @@ async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: 
             example_job_id=front.id,
             unmatched=not shape.witness,
         )
+        mask(view.shapes[-1].needs)
     if not request.without_explanations:
         bots = len(engine.core.fleet.bots)
         explained = longest[: max(BOTS_LOOKED_AT_MAX // (bots + 1), EXPLANATIONS_MIN)]

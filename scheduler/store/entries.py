@@ -5,11 +5,11 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from ...common.limits import MIB
+from ...common.needs.vocabulary import Vocabulary
 from ...protos import records_pb2
 from ..core.effects import Effects
 from ..core.model import Job, State
 from ..core.scheduler import Snapshot
-from ..core.vocabulary import Vocabulary
 from . import records
 from .database import Session, insert
 from .labels import label, origin_labels, progress_labels

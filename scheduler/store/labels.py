@@ -27,7 +27,7 @@ def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
     for tag in spec.tags:
         yield label("tag", tag)
     for need in origin.needs.properties:
-        if need.name == "pool":
+        if need.name.lower() == "pool":
             pools = [need.value[1:]] if need.value.startswith("=") else need.value.replace("&", "|").split("|")
             yield from (label("pool", pool.strip()) for pool in pools)
     if origin.submitted:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from ...common.needs.language import Needs
+from ...common.needs.vocabulary import Vocabulary
 from ...protos import bots_pb2, records_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import FUNCTION_NAMES, Digest, digest_function
@@ -23,9 +25,7 @@ from ..core.model import (
     Reservation,
     State,
 )
-from ..core.needs import Needs
 from ..core.offers import Offer, parse_offer
-from ..core.vocabulary import Vocabulary
 
 NeedsReader = Callable[[re_pb.Platform], Needs]
 
@@ -85,7 +85,7 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
 
 
 def progress_of(job: Job) -> records_pb2.JobProgress:
-    progress = records_pb2.JobProgress(state=job.state, priority=job.priority)
+    progress = records_pb2.JobProgress(state=job.state, priority=job.priority, notes=job.demand.needs.notes)
     for attempt in job.attempts:
         progress.attempts.add(
             bot=attempt.bot_id,
@@ -122,7 +122,7 @@ def decode_job(
 ) -> Job:
     """Only a job that will be scheduled again needs `read_needs`."""
     arrived, stored = records_pb2.JobOrigin.FromString(origin), records_pb2.JobProgress.FromString(progress)
-    job = new_job(job_id, arrived, read_needs(arrived.needs) if read_needs else Needs())
+    job = new_job(job_id, arrived, read_needs(arrived.needs) if read_needs else Needs(notes=tuple(stored.notes)))
     job.state, job.priority = State(stored.state), stored.priority
     job.attempts = tuple(
         Attempt(a.bot, a.lease_id, a.started_at, dict(a.devices), a.ended_at, a.cause, a.handed_back, a.launch_failed)

@@ -20,6 +20,10 @@ def resources(text):
     return naive.resources(pairs(text))
 
 
+def is_watched(job):
+    return not job.callers or any(not one.cancelled and (one.watchers or one.detached) for one in job.callers)
+
+
 def picture(core):
     """All that a restart has to keep."""
     jobs = {
@@ -63,6 +67,7 @@ class Invariants:
         caps = {user: limits.running for user, limits in self.policy.users.items()}
         assert all(running[user] <= cap for user, cap in caps.items()), "a user is over the cap"
         queued = [job for job in core.jobs.live.values() if job.state == State.PENDING and self._is_ready(job)]
+        queued = [job for job in queued if is_watched(job)]
         assert {job.id for job in queued} == {i for shape in core.fleet.shapes.values() for i in shape.jobs}
         assert (core.queue.size, core.queue.running) == (len(queued), len(leases))
         by_instance = Counter(job.demand.instance for job in core.jobs.live.values() if job.state == State.RUNNING)
@@ -132,6 +137,7 @@ class Invariants:
                 assert (first.bot_id, first.devices, first.ended_at) == (bot.id, lease.devices, now)
             else:
                 assert self._is_ready(job), f"job {job.id} started before its dependencies ended"
+                assert is_watched(job), f"job {job.id} started while nobody watched it"
 
     def _check_nothing_could_start(self, bot, jobs, now):
         leases = list(bot.leases.values())

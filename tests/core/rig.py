@@ -3,12 +3,12 @@
 from itertools import count
 
 from matchyard.common.errors import Code
+from matchyard.common.needs.language import parse_needs
+from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.scheduler.core.explain import explain
 from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
-from matchyard.scheduler.core.needs import parse_needs
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
-from matchyard.scheduler.core.vocabulary import Vocabulary
 
 VOCABULARY = Vocabulary()
 

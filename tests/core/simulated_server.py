@@ -4,8 +4,8 @@ import sqlite3
 from itertools import count
 
 from matchyard.common.errors import Aborted, BadRequest
+from matchyard.common.needs.language import parse_needs
 from matchyard.scheduler.core.model import Bot
-from matchyard.scheduler.core.needs import parse_needs
 from matchyard.scheduler.core.scheduler import Scheduler
 from matchyard.scheduler.store import entries, records, schema
 from tests.core.rig import VOCABULARY

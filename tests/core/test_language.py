@@ -4,8 +4,8 @@ import pytest
 
 from matchyard.common.errors import BadRequest
 from matchyard.common.limits import DEVICES_PER_BOT_MAX, NEEDS_PER_JOB_MAX, PROPERTIES_PER_BOT_MAX, SLOTS_MAX
-from matchyard.scheduler.core.needs import DEVICES_PER_JOB_MAX
-from matchyard.scheduler.core.vocabulary import Vocabulary
+from matchyard.common.needs.language import DEVICES_PER_JOB_MAX
+from matchyard.common.needs.vocabulary import Vocabulary
 from tests.core.rig import Rig, offer, where
 
 # What the job says, what the bot "b1" has, and whether it fits.
@@ -18,7 +18,9 @@ CASES = [
     ("gpu=a100", "gpu=A100", False),
     ("gpu=a100", "GPU=a100", False),
     ("gpu=", "gpu=", True),
-    ("gpu=", "", False),
+    ("gpu=", "", True),
+    ("gpu==", "gpu=", True),
+    ("gpu==", "", False),
     # All of
     ("feature=a feature=b", "feature=a feature=b feature=c", True),
     ("feature=a feature=b", "feature=a", False),
@@ -176,7 +178,7 @@ def test_a_malformed_offer(details, message):
 
 
 def test_order_and_pass_through_values_make_no_new_shape(rig):
-    assert rig.demand("a=1 b=2 unixUID=7") == rig.demand("persistentWorkerKey=x b=2 a=1")
+    assert rig.demand("a=1 b=2 recycle-runner=true") == rig.demand("persistentWorkerKey=x b=2 a=1")
 
 
 def test_the_configuration_adds_pass_through_keys_and_aliases():

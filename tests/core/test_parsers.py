@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from matchyard.common.errors import BadRequest
 from matchyard.common.moments import parse_moment
+from matchyard.common.needs.comparisons import compares
+from matchyard.common.needs.language import parse_needs
 from matchyard.common.units import format_duration, format_size, parse_duration, parse_size
-from matchyard.scheduler.core.comparisons import compares
-from matchyard.scheduler.core.needs import parse_needs
 from tests.core.rig import VOCABULARY, Rig, where
 
 texts = st.text(max_size=8) | st.lists(

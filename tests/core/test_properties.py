@@ -45,7 +45,13 @@ def offered(words, *more):
 
 
 host_needs = spellings(WORDS | {"id": IDS}) | st.sampled_from(
-    [("network", "on"), ("network", "off"), ("unixUID", "a|b&"), ("container-image", "a|b"), ("container-image", "a")]
+    [("network", "on"), ("network", "off"), ("recycle-runner", "a|b&"), ("container-image", "a|b"), ("container-image", "a"),]
+        ("network", "on"),
+        ("network", "off"),
+        ("recycle-runner", "a|b&"),
+        ("container-image", "a|b"),
+        ("container-image", "a"),
+    ]
 )
 device_needs = st.builds(
     lambda label, need: (f"device:{label}:{need[0]}", need[1]),

@@ -50,8 +50,8 @@ def test_a_pinned_job(rig):
     ("needs", "hint"),
     [
         ("xcdoe=15.0", "No bot has the key 'xcdoe': did you mean 'xcode'?"),
-        ("Pool=lab", "No bot has the key 'Pool': did you mean 'pool'?"),
-        ("OSfamily=linux", "No bot has the key 'OSfamily': did you mean 'OSFamily'?"),
+        ("pools=lab", "No bot has the key 'pools': did you mean 'pool'?"),
+        ("OSFamly=linux", "No bot has the key 'OSFamly': did you mean 'OSFamily'?"),
         ("gpu=A100", "No bot has gpu=A100: did you mean gpu=a100?"),
         ("os=linxu", "No bot has os=linxu: did you mean os=linux?"),
         ("id=bilder-1", "No bot has id=bilder-1: did you mean id=builder-1?"),
@@ -59,7 +59,11 @@ def test_a_pinned_job(rig):
         ("resource:cpu=1", "No bot has the key 'resource:cpu': did you mean 'resources:cpu'?"),
         ("device:p:modle=x", "No bot has the key 'device:p:modle': did you mean 'device:p:model'?"),
         ("device:p:model=pixel8", "No bot has device:p:model=pixel8: did you mean device:p:model=pixel-8?"),
-        ("zebra=1", None),
+        (
+            "zebra=1",
+            "No bot has the key 'zebra': start a bot with -w KEY VALUE, "
+            "or list the key under pass-through in the server's configuration",
+        ),
         ("gpu=a100", None),
     ],
 )

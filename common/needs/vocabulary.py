@@ -6,10 +6,13 @@ RESOURCE_PREFIX = "resources:"
 DEVICE_PREFIX = "device:"
 ID = "id"
 POOL = "pool"
+CPU, MEMORY = "resources:cpu", "resources:memory"
+IMAGE, SECRET = "container-image", "secret"
+GRACE = "termination-grace-period"
 
 PASS_THROUGH = frozenset({"unixUID", "unixGID", "network", "dockerNetwork", "recycle-runner", "persistentWorkerKey"})
 # Image names contain operator characters.
-LITERAL_KEYS = frozenset({"container-image"})
+LITERAL_KEYS = frozenset({IMAGE})
 # Repeating one of these offers alternatives. Repeating any other key, `ISA` too, asks for all.
 ANY_OF_SPELLINGS = frozenset({"os", "isa", "Arch", "OSFamily"})
 
@@ -40,7 +43,10 @@ class Vocabulary:
         pass_through: Iterable[str] = (),
         key_aliases: Mapping[str, str] | None = None,
         value_aliases: Mapping[str, Mapping[str, str]] | None = None,
+        *,
+        reads_foreign_keys: bool = True,
     ) -> None:
+        self.reads_foreign_keys = reads_foreign_keys
         self.pass_through = PASS_THROUGH | frozenset(pass_through)
         self._keys = _KEY_ALIASES | {alias: _KEY_ALIASES.get(key, key) for alias, key in (key_aliases or {}).items()}
         self._values = {
@@ -53,6 +59,10 @@ class Vocabulary:
             key = self.key(spelling)
             for alias, value in added.items():
                 self._values[key, alias.lower() if key in _CASELESS_KEYS else alias] = self.value(key, value)
+
+    def has_meaning(self, spelling: str) -> bool:
+        """Whether the key is built in or configured. That comes before what it means to another server."""
+        return spelling in self._keys or spelling in self.pass_through or spelling in (POOL, IMAGE)
 
     def key(self, spelling: str) -> str:
         return self._keys.get(spelling, spelling)

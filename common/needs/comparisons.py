@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 from itertools import zip_longest
 
-from ...common.units import format_size, quantity
+from ..units import format_size, quantity
 
 OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 # Resources are whole thousandths, so that holding and releasing 0.1 never drifts.

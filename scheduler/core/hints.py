@@ -1,0 +1,102 @@
+"""What to tell someone whose job fits no bot: near spellings, and everything that the fleet lacks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from itertools import islice
+from typing import NamedTuple
+
+from ...common.needs.clauses import ANY_OF, Clause
+from ...common.needs.language import Needs
+from ...common.needs.masking import is_sensitive
+from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, POOL, RESOURCE_PREFIX, SECRET
+from ...common.text import clip
+from .fleet import Fleet
+
+# These keep an explanation quick however large the fleet is.
+SPELLINGS_COMPARED_MAX = 2000
+SPELLING_HINTS_MAX = 3
+
+
+class _Lack(NamedTuple):
+    """A need that no bot meets."""
+
+    clause: Clause
+    prefix: str  # `device:LABEL:`, or nothing for the host.
+    values: Sequence[str]  # What bots have under its key.
+
+
+def hints_for(fleet: Fleet, needs: Needs) -> tuple[str, ...]:
+    known: dict[str, list[str]] = {}
+    for key, value in fleet.trait_counts:
+        known.setdefault(key, []).append(value)
+    known[ID] = list(fleet.bots)
+    if needs.devices:
+        known[DEVICE_PREFIX + ID] = [handle for bot in fleet.bots.values() for handle in bot.offer.devices]
+    lacks = list(_lacks(needs, known))
+    spellings = list(islice((hint for lack in lacks for hint in _spellings(lack, known)), SPELLING_HINTS_MAX))
+    if len(lacks) == 1 and (spellings or lacks[0].values):
+        return tuple(spellings)  # The rows of the explanation have said the rest.
+    return (*spellings, *_inventory(lacks))
+
+
+def _lacks(needs: Needs, known: dict[str, list[str]]) -> Iterator[_Lack]:
+    wanted = [(clause, "") for clause in (*needs.host, *needs.identity)]
+    wanted += [(clause, f"{DEVICE_PREFIX}{label}:") for label, clauses in needs.devices for clause in clauses]
+    for clause, prefix in wanted:
+        values = known.get((prefix and DEVICE_PREFIX) + clause.key, [])
+        if not clause.accepts(frozenset()) and not clause.accepts(frozenset(values)):
+            yield _Lack(clause, prefix, values)
+    for key, _ in needs.resources:
+        if key not in known and key not in needs.estimated:
+            yield _Lack(Clause(key, ANY_OF, (), key, ""), "", [])
+
+
+def _spellings(lack: _Lack, known: Iterable[str]) -> Iterator[str]:
+    clause, prefix, values = lack
+    key = clip(clause.spelled_key)
+    if not values:
+        if prefix:
+            keys = [one.removeprefix(DEVICE_PREFIX) for one in known if one.startswith(DEVICE_PREFIX)]
+        else:
+            keys = [one for one in known if not one.startswith(DEVICE_PREFIX)] + ["OSFamily", "ISA"]
+        if (near := _nearest(clause.key, keys)) and prefix + near != clause.spelled_key:
+            yield f"No bot has the key '{key}': did you mean '{clip(prefix + near)}'?"
+    elif clause.sign == ANY_OF and not is_sensitive(key):
+        for operand in clause.operands[:SPELLING_HINTS_MAX]:
+            if near := _nearest(operand, values):
+                yield f"No bot has {key}={clip(operand)}: did you mean {key}={clip(near)}?"
+
+
+def _inventory(lacks: Sequence[_Lack]) -> Iterator[str]:
+    """Names all that is lacking at once, so that one failed build is enough to learn it."""
+    if unmet := [str(lack.clause) for lack in lacks if lack.values]:
+        yield f"No bot has {_listed(unmet)}"
+    if absent := [lack for lack in lacks if not lack.values]:
+        keys = list(dict.fromkeys(f"'{clip(lack.clause.spelled_key)}'" for lack in absent))
+        cures = "; ".join(dict.fromkeys(map(_cure, absent)))
+        yield f"No bot has the key{'s' * (len(keys) > 1)} {_listed(keys)}: {cures}"
+
+
+def _cure(lack: _Lack) -> str:
+    key = lack.clause.key
+    if lack.prefix:
+        return "report devices with a bot's --device or --device-probe"
+    if key == IMAGE:
+        return "serve an image with a bot's --image or --image-wrapper, or claim it with -w container-image '*'"
+    if key == SECRET:
+        return "give a bot a secret with --secret NAME FILE"
+    if key == POOL:
+        return "start a bot with -w pool NAME"
+    if key.startswith(RESOURCE_PREFIX):
+        return "start a bot with -w resources:NAME AMOUNT"
+    return "start a bot with -w KEY VALUE, or list the key under pass-through in the server's configuration"
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lowered = {choice.lower()[:80]: choice for choice in islice(choices, SPELLINGS_COMPARED_MAX)}
+    near = get_close_matches(word.lower()[:80], by_lowered, n=1, cutoff=0.65)
+    return by_lowered[near[0]] if near else None
