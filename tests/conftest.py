@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.harness import Farm
+from tests.released import unpack
 from tests.services import S3, Postgres
 
 settings.register_profile(
@@ -41,3 +42,9 @@ def s3():
     """Take a place with `new_bucket()`, and give a server `env`."""
     with S3() as service:
         yield service
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """Give this as `env` to a server, a bot or the CLI, and the released one runs."""
+    return unpack(tmp_path_factory.mktemp("released"))
