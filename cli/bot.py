@@ -12,7 +12,7 @@ from ..common.errors import BadRequest
 from ..common.limits import NAME_CHARS_MAX, SLOTS_MAX
 from ..common.paths import default_work_dir, user_data_dir
 from ..common.text import checked_text, clip
-from ..common.units import parse_duration
+from ..common.units import format_duration, parse_duration
 from .flags import NEW_FOLDER, together
 from .options import (
     DURATION,
@@ -48,6 +48,14 @@ def _parse_period(text: str) -> float:
     return seconds
 
 
+def _parse_grace(text: str) -> float:
+    from ..common.needs.run_settings import GRACE_SECONDS_MAX
+
+    if (seconds := parse_duration(text)) > GRACE_SECONDS_MAX:
+        raise BadRequest(f"'{clip(text)}' is too long: the most is {format_duration(GRACE_SECONDS_MAX)}")
+    return seconds
+
+
 def _parse_id(text: str) -> str:
     if not 0 < len(checked_text(text)) <= NAME_CHARS_MAX:
         raise BadRequest(f"a bot's id has 1 to {NAME_CHARS_MAX} characters")
@@ -61,6 +69,7 @@ def _parse_secret_name(text: str) -> str:
 
 
 PERIOD = Parsed("duration", _parse_period)
+GRACE = Parsed("duration", _parse_grace)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
@@ -100,7 +109,7 @@ _identity_options = together(
     _timing("--update-period", "1s", "How often to call a server that answers at once."),
     _timing("--stop-timeout", "30s", "How long running jobs get to finish after SIGTERM.", DURATION),
     _timing(
-        "--grace", "10s", "How long a stopped command has between SIGTERM and SIGKILL, unless its job says.", DURATION
+        "--grace", "10s", "How long a stopped command has between SIGTERM and SIGKILL, unless its job says.", GRACE
     ),
 )
 _isolation_options = together(

@@ -65,6 +65,7 @@ def command(
     output_directory: Path,
     env: tuple[tuple[str, str], ...],
     timeout: float | None,
+    grace: float | None,
     priority: int,
     cache: bool,
     as_json: bool,
@@ -89,6 +90,7 @@ def command(
         needs=flags.needs(client),
         env=dict(env),
         timeout=timeout,
+        grace=grace,
         cache=cache,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)

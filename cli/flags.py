@@ -142,6 +142,7 @@ run_options = together(
         help="An environment variable; NAME alone passes on its value here. Repeatable.",
     ),
     click.option("--timeout", type=DURATION, help="Stop the command after it has run this long, such as 90s or 2h."),
+    click.option("--grace", type=DURATION, help="How long a stopped command has between SIGTERM and SIGKILL."),
     click.option(
         "--priority", type=click.IntRange(PRIORITY_MIN, PRIORITY_MAX), default=0, metavar="N", help="Lower runs sooner."
     ),

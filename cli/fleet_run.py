@@ -90,6 +90,7 @@ def run(
     batches: int | None,
     env: tuple[tuple[str, str], ...],
     timeout: float | None,
+    grace: float | None,
     name: str,
     show_output: bool,
     no_wait: bool,
@@ -115,7 +116,8 @@ def run(
     source = _source(script, name)
     client = open_client()
     needs = flags.needs(client)
-    command = replace(client.script(source, arguments, name=name), needs=needs, env=dict(env), timeout=timeout)
+    command = client.script(source, arguments, name=name)
+    command = replace(command, needs=needs, env=dict(env), timeout=timeout, grace=grace)
     rollout = client.fleet.run(command, batch_size=1 if serial else batches, name=name or Path(script).name, **options)
     _announce(client, rollout, needs, options["bots"], options["reservation"])
     if no_wait:

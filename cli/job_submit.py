@@ -59,6 +59,7 @@ def submit(
     outputs: tuple[str, ...],
     env: tuple[tuple[str, str], ...],
     timeout: float | None,
+    grace: float | None,
     each: str,
     then: tuple[list[str], ...],
     cache: bool,
@@ -88,6 +89,7 @@ def submit(
         needs=flags.needs(client),
         env=dict(env),
         timeout=timeout,
+        grace=grace,
         cache=cache,
     )
     if each or then:

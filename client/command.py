@@ -7,6 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from ..common.errors import BadRequest
+from ..common.needs.run_settings import GRACE_SECONDS_MAX
+from ..common.needs.vocabulary import GRACE
 from ..common.text import checked_text, clip
 from ..common.units import DURATION_MAX_SECONDS
 from ..protos import remote_execution_pb2 as re_pb
@@ -14,7 +16,7 @@ from ..storage.digests import EMPTY, SHA256, Digest, Function
 from .blobs import Blobs, Source
 from .connection import Connection
 from .files import scan_directory
-from .needs import Needs, pairs, platform, several
+from .needs import Needs, pairs, platform, several, without
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict)
     # Seconds of running; None is the server's default.
     timeout: float | None = None
+    # Seconds between SIGTERM and SIGKILL if it is stopped; None is the bot's default.
+    grace: float | None = None
     # Whether an earlier identical run may answer for it, and it for later ones.
     cache: bool = False
 
@@ -48,6 +52,8 @@ class Command:
             checked_text(value, f"the value of {clip(name)}")
         if self.timeout is not None:
             check_seconds(self.timeout, "a timeout")
+        if self.grace is not None and not 0 <= self.grace <= GRACE_SECONDS_MAX:
+            raise BadRequest(f"a grace is from 0 to {GRACE_SECONDS_MAX:,.0f} s, not {self.grace:g} s")
 
 
 def check_seconds(seconds: float, what: str) -> float:
@@ -65,6 +71,12 @@ def output_path(path: str) -> str:
     return normal
 
 
+def _needs_with_grace(command: Command) -> Needs:
+    if command.grace is None:
+        return command.needs
+    return [*without(pairs(command.needs), [GRACE]), (GRACE, f"{round(command.grace, 3):.10g}")]
+
+
 class Upload:
     """The blobs of some actions. A folder that they share is scanned once."""
 
@@ -75,7 +87,7 @@ class Upload:
 
     def add(self, command: Command) -> Digest:
         """Returns the digest of the command's Action."""
-        root, needs = self._root(command.inputs), platform(command.needs)
+        root, needs = self._root(command.inputs), platform(_needs_with_grace(command))
         message = re_pb.Command(arguments=command.arguments, output_paths=command.outputs, platform=needs)
         for name, value in sorted(command.env.items()):
             message.environment_variables.add(name=name, value=value)

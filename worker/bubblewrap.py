@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -10,18 +11,29 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..common.errors import BadRequest, MatchyardError, SetupError
+from ..common.needs.run_settings import ROOT_PATH, RunSettings
 from . import disk
+from .accounts import Account, Accounts
 from .adb import AdbRelay
 from .launcher import EXITED, UNSTARTED, Ending
+from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
 from .paths import Escape, View
 from .processes import HookFailed, last_line, run_hook
-from .sandbox import Launch, Sandbox, Spawn, candidates, cannot_start, environment, is_program
+from .sandbox import Launch, Sandbox, Spawn, candidates, cannot_start, environment, is_program, refusal
 
 # One path for every action on every bot, so that paths in outputs are reproducible.
 MOUNT_POINT = b"/matchyard"
 HOST_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc", "opt", "nix/store", "gnu/store", "snap")
 _NOT_FROM_IMAGES = {b"dev", b"proc", b"sys", b"tmp", MOUNT_POINT[1:]}
 _NAME_SERVICE_FILES = (b"/etc/resolv.conf", b"/etc/hosts")
+# What runtimes and allocators read to size themselves.
+_SYS_FOLDERS = (
+    b"/sys/devices/system/cpu",
+    b"/sys/devices/system/node",
+    b"/sys/kernel/mm/hugepages",
+    b"/sys/kernel/mm/transparent_hugepage",
+)
+APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 # /dev is the one folder that is ours in every kind of sandbox.
 _ADB_SOCKET, _SCRIPT = b"/dev/matchyard/adb", b"/dev/matchyard/command"
 # bubblewrap refuses more than 9,000, its own included.
@@ -42,10 +54,21 @@ class Tool:
         try:
             usage = run_hook([*trial, "--dev", "/dev", path, "--help"], 30)
         except HookFailed as error:
-            raise SetupError(f"bubblewrap does not work here (it {error})") from None
+            raise SetupError(f"bubblewrap does not work here (it {error}){_apparmor_advice(path)}") from None
         self.path = os.fsencode(os.path.abspath(path))
         self.keeps_argv0 = "--argv0" in usage
         self.adb = adb
+
+
+def _apparmor_advice(program: str) -> str:
+    with contextlib.suppress(OSError):
+        if APPARMOR_RESTRICTION.read_text().strip() == "1":
+            profile = f"abi <abi/4.0>, profile bwrap {os.path.realpath(program)} flags=(unconfined) {{ userns, }}"
+            return (
+                ". AppArmor denies it user namespaces, as on Ubuntu 24.04. To allow them, run"
+                f" `echo '{profile}' | sudo tee /etc/apparmor.d/bwrap && sudo apparmor_parser -r /etc/apparmor.d/bwrap`"
+            )
+    return ""
 
 
 class _Bubblewrap(Sandbox):
@@ -54,7 +77,10 @@ class _Bubblewrap(Sandbox):
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
 
-    def _mounts(self, launch: Launch) -> list[bytes]:
+    def _accounts(self, launch: Launch) -> Accounts:
+        raise NotImplementedError
+
+    def _mounts(self, launch: Launch, accounts: Accounts, account: Account) -> list[bytes]:
         raise NotImplementedError
 
     def _has(self, launch: Launch, path: bytes) -> bool:
@@ -65,10 +91,11 @@ class _Bubblewrap(Sandbox):
         env = environment(launch, b"/tmp")
         options = [*_ISOLATION, b"--new-session", b"--cap-drop", b"ALL", b"--hostname", b"localhost"]
         options += [b"--json-status-fd", b"%d" % _STATUS_FD, b"--chdir", launch.view.inside(launch.cwd)]
-        options += [] if launch.network else [b"--unshare-net"]
-        options += [] if launch.uid is None else [b"--uid", b"%d" % launch.uid]
-        options += [] if launch.gid is None else [b"--gid", b"%d" % launch.gid]
-        options += self._mounts(launch)
+        options += [] if launch.settings.network else [b"--unshare-net"]
+        accounts = self._accounts(launch)
+        account = accounts.choose(launch.settings.user, launch.settings.uid, launch.settings.gid)
+        options += [b"--uid", b"%d" % account.uid, b"--gid", b"%d" % account.gid]
+        options += self._mounts(launch, accounts, account)
         for node in map(os.fsencode, launch.device_nodes):
             options += [b"--dev-bind-try", node, node]
         if launch.needs_adb:
@@ -135,13 +162,20 @@ class Rootfs(_Bubblewrap):
 
     name = "rootfs"
 
-    def view(self, root: bytes) -> View:
+    def admit(self, settings: RunSettings) -> None:
+        if settings.root_path not in ("", "/"):
+            raise refusal(settings, ROOT_PATH, "this bot's sandbox always has the input root at /: use --sandbox bwrap")
+
+    def view(self, root: bytes, root_path: bytes) -> View:
         return View(root, b"")
+
+    def _accounts(self, launch: Launch) -> Accounts:
+        return Accounts(launch.view.root)
 
     def _has(self, launch: Launch, path: bytes) -> bool:
         return _in_tree(launch.view, path)
 
-    def _mounts(self, launch: Launch) -> list[bytes]:
+    def _mounts(self, launch: Launch, accounts: Accounts, account: Account) -> list[bytes]:
         root = launch.view.root
         mounts = [b"--bind", root, b"/", b"--proc", b"/proc", b"--dev", b"/dev"]
         if not os.path.lexists(root + b"/tmp"):
@@ -165,7 +199,7 @@ class Rootfs(_Bubblewrap):
 
 
 class Hosted(_Bubblewrap):
-    """Read-only tools, the host's or an image's, with the input root at MOUNT_POINT."""
+    """Read-only tools, the host's or an image's, with the input root at MOUNT_POINT unless the action says."""
 
     name = "bwrap"
 
@@ -173,37 +207,54 @@ class Hosted(_Bubblewrap):
         super().__init__(tool)
         self._base = os.fsencode(os.path.realpath(image)) if image else b""
         names = set(os.listdir(self._base)) - _NOT_FROM_IMAGES if image else set(map(os.fsencode, HOST_FOLDERS))
-        self._fixed = [b"--proc", b"/proc", b"--dev", b"/dev"]
+        self._links: dict[bytes, bytes] = {}
         # From where the action sees a folder to where it really is.
         self._shown: dict[bytes, bytes] = {}
         for name in sorted(names):
             if os.path.islink(source := self._base + b"/" + name):
-                self._fixed += [b"--symlink", os.readlink(source), b"/" + name]
+                self._links[b"/" + name] = os.readlink(source)
             elif os.path.exists(source):
                 self._shown[b"/" + name] = os.path.realpath(source)
-        if b"var" not in names and not any(path.absolute().parts[1:2] == ("var",) for path in extra):
-            self._fixed += [b"--symlink", b"/tmp", b"/var/tmp"]
+        self._has_var_tmp = b"var" not in names and all(path.absolute().parts[1:2] != ("var",) for path in extra)
         self._shown |= {os.fsencode(os.path.abspath(path)): os.fsencode(os.path.realpath(path)) for path in extra}
         if taken := self._shown.keys() & {b"/", b"/dev", b"/proc", b"/tmp", MOUNT_POINT}:
             raise SetupError(f"a sandbox has its own {min(taken).decode()}: give --sandbox-mount a folder within it")
         self._private = [os.fsencode(os.path.abspath(path)) for path in private]
         self._closed = [] if image or os.geteuid() else list(_closed_to_others(b"/etc", 2))
 
-    def view(self, root: bytes) -> View:
-        return View(root, MOUNT_POINT)
+    def admit(self, settings: RunSettings) -> None:
+        path = settings.root_path.encode()
+        if path in (b"/", b"/tmp") or any(is_within(path, folder) for folder in KERNEL_FOLDERS):
+            raise refusal(settings, ROOT_PATH, "a sandbox has its own: name another folder")
+
+    def view(self, root: bytes, root_path: bytes) -> View:
+        return View(root, root_path or MOUNT_POINT)
+
+    def _accounts(self, launch: Launch) -> Accounts:
+        return Accounts(self._base)
 
     def _has(self, launch: Launch, path: bytes) -> bool:
-        if path.startswith(MOUNT_POINT + b"/"):
+        if is_within(path, launch.view.seen_as):
             return _in_tree(launch.view, path)
         return _in_tree(View(self._base, b""), path) if self._base else is_program(path)
 
-    def _mounts(self, launch: Launch) -> list[bytes]:
-        system = b"/sys" if launch.device_nodes else b"/sys/devices/system/cpu"
-        mounts = [*self._fixed, b"--bind", launch.scratch + b"/tmp", b"/tmp", b"--ro-bind-try", system, system]
-        for seen, real in self._shown.items():
-            mounts += [b"--ro-bind", real, seen]
-        if launch.network:
-            mounts += self._name_service()
+    def _mounts(self, launch: Launch, accounts: Accounts, account: Account) -> list[bytes]:
+        root_path, tmp = launch.view.seen_as, launch.scratch + b"/tmp"
+        read_only = Mounts(self._shown, self._links)
+        for path, source in self._files_for_etc(launch, accounts, account).items():
+            # An image whose /etc is a symlink keeps its own files.
+            with contextlib.suppress(NoRoom):
+                read_only.show_file(source, path)
+        try:
+            read_only.make_room(root_path)
+        except NoRoom as error:
+            raise refusal(launch.settings, ROOT_PATH, f"{error}: name another folder") from None
+        mounts = [b"--proc", b"/proc", b"--dev", b"/dev", b"--bind", tmp, b"/tmp"]
+        if self._has_var_tmp:
+            mounts += [b"--bind", tmp, b"/var/tmp"]
+        for folder in (b"/sys",) if launch.device_nodes else _SYS_FOLDERS:
+            mounts += [b"--ro-bind-try", folder, folder]
+        mounts += read_only.options()
         # Looked up each time, since a rotated secret may be a link to a new place.
         hidden = {*map(os.path.realpath, self._private), *self._closed}
         for path in sorted(hidden, reverse=True):
@@ -212,19 +263,21 @@ class Hosted(_Bubblewrap):
                     mounts += [b"--tmpfs", seen]
                 elif os.path.exists(path):
                     mounts += [b"--ro-bind", b"/dev/null", seen]
-        return [*mounts, b"--bind", launch.view.root, MOUNT_POINT, b"--remount-ro", b"/"]
+        return [*mounts, b"--bind", launch.view.root, root_path, b"--remount-ro", b"/"]
 
     def _places_of(self, path: bytes) -> list[bytes]:
-        shown = self._shown.items()
-        return [seen + path[len(real) :] for seen, real in shown if (path + b"/").startswith(real + b"/")]
+        return [seen + path[len(real) :] for seen, real in self._shown.items() if is_within(path, real)]
 
-    def _name_service(self) -> Iterator[bytes]:
-        for path in _NAME_SERVICE_FILES:
-            real = os.path.realpath(path)
-            if not self._base and not self._places_of(real):
-                yield from (b"--ro-bind-try", real, real)
-            elif self._base and os.path.isfile(self._base + path) and not os.path.islink(self._base + path):
-                yield from (b"--ro-bind-try", real, path)
+    def _files_for_etc(self, launch: Launch, accounts: Accounts, account: Account) -> dict[bytes, bytes]:
+        """From where the action finds a file to where it is. The password file's home is the action's HOME."""
+        home = launch.env.get(b"HOME", b"")
+        home = home if re.fullmatch(rb"/[^:\n]*", home) else b"/tmp"
+        files = {b"/etc/passwd": launch.scratch + b"/passwd", b"/etc/group": launch.scratch + b"/group"}
+        disk.write_file(files[b"/etc/passwd"], accounts.password_file(account, home))
+        disk.write_file(files[b"/etc/group"], accounts.group_file(account))
+        if launch.settings.network:
+            files |= {path: os.path.realpath(path) for path in _NAME_SERVICE_FILES if os.path.isfile(path)}
+        return files
 
 
 def _closed_to_others(folder: bytes, depth: int) -> Iterator[bytes]:

@@ -10,12 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from ..common.needs.vocabulary import CPU, IMAGE, MEMORY, SECRET, Vocabulary
 from ..protos import dialect
 from . import cgroups
 from .settings import Pairs, Settings
-
-CPU, MEMORY = "resources:cpu", "resources:memory"
-IMAGE, SECRET = "container-image", "secret"
 
 _SYSTEMS = {"darwin": "macos"}
 _MACHINES = {
@@ -45,7 +43,6 @@ _EXTENSIONS = {
     "vfpv3": "arm-vfpv3",
     "vfpv4": "arm-vfpv4",
 }
-_SAME_KEYS = {"OSFamily": "os", "ISA": "isa", "Arch": "isa"}
 
 
 def cores() -> int:
@@ -83,7 +80,7 @@ def host_properties(settings: Settings) -> Pairs:
         IMAGE: [*settings.image_folders, *settings.image_wrappers],
         SECRET: list(settings.secrets),
     }
-    replaced = {_SAME_KEYS.get(key, key) for key, _ in settings.properties}
+    replaced = {Vocabulary().key(key) for key, _ in settings.properties}
     pairs = [(key, value) for key, values in detected.items() if key not in replaced for value in values]
     if not settings.allow_network:
         pairs.append((dialect.NETWORK, dialect.NETWORK_FORBIDDEN))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..common.errors import BadRequest
 from ..common.text import clip
 
-_LINKS_FOLLOWED_MAX = 40
+LINKS_FOLLOWED_MAX = 40
 
 Parts = tuple[bytes, ...]
 
@@ -57,7 +57,7 @@ class View(NamedTuple):
                     done.append(part)
                     continue
                 target, followed = os.readlink(path), followed + 1
-                if followed > _LINKS_FOLLOWED_MAX:
+                if followed > LINKS_FOLLOWED_MAX:
                     raise Escape
                 if target.startswith(b"/"):
                     if not (target + b"/").startswith(self.seen_as + b"/"):

@@ -133,13 +133,15 @@ class Runner:
             raise BadRequest(f"the Command is over the limit of {MESSAGE_BYTES_MAX // MIB} MiB")
         root = Digest.from_proto(action.input_root_digest, function)
         inputs, fetched = _patiently(task, lambda: self._listings.fetch(blobs, root, [command], task.brought(function)))
-        plan = read_plan(action, fetched[command])
+        plan = read_plan(action, fetched[command], task.resolved_needs)
         if not plan.arguments:
             if plan.outputs or not action.do_not_cache:
                 raise BadRequest("the Command has no arguments: name a program to run")
             return status(Code.OK, "")
         if plan.settings.network and not self._settings.allow_network:
             raise NotReady("the action asks for the network, which this bot forbids")
+        sandbox = self.sandboxes.for_image(plan.settings.image, task.image_key)
+        sandbox.admit(plan.settings)
 
         tree = _patiently(task, lambda: self._trees.stage(inputs, blobs, task.check))
         cleanup.callback(self._trees.put_back, tree)
@@ -147,8 +149,7 @@ class Runner:
         cleanup.callback(disk.remove, scratch)
         os.mkdir(scratch, 0o700)
         os.mkdir(scratch + b"/tmp")
-        sandbox = self.sandboxes.for_image(plan.settings.image)
-        view = sandbox.view(tree.root)
+        view = sandbox.view(tree.root, plan.settings.root_path.encode())
         cwd = make_folder(view, plan.working_directory, "the working directory")
         if (reached := view.parts_of(cwd)) != plan.working_directory:
             # By way of a symlink, so `.` and `..` in an output's path are not what they seemed.
@@ -163,10 +164,7 @@ class Runner:
                 view=view,
                 cwd=cwd,
                 scratch=scratch,
-                image=plan.settings.image,
-                network=plan.settings.network,
-                uid=plan.settings.uid,
-                gid=plan.settings.gid,
+                settings=plan.settings,
                 device_nodes=loan.nodes,
                 needs_adb=loan.needs_adb,
             )
@@ -195,12 +193,13 @@ class Runner:
         stdout, stderr = launch.scratch + b"/stdout", launch.scratch + b"/stderr"
         for path in (stdout, stderr):
             os.close(disk.create(path))
+        grace = self._settings.grace if plan.settings.grace_seconds is None else plan.settings.grace_seconds
         request = launcher.Request(
             **sandbox.prepare(launch)._asdict(),
             stdout=stdout,
             stderr=stderr,
             timeout=plan.timeout,
-            grace=max(self._settings.grace, sandbox.grace_seconds_min),
+            grace=max(grace, sandbox.grace_seconds_min),
             memory_max=plan.settings.memory_bytes if sandbox.caps_memory else 0,
             output_max=self._settings.output_bytes_max,
         )

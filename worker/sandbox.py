@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..common.errors import BadRequest, MatchyardError, NotReady
+from ..common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
+from ..common.text import clip
+from .accounts import Accounts
 from .launcher import UNSTARTED, Ending
 from .paths import View, shown
 
 DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_NO_SANDBOX = "this bot has no sandbox: start it with --sandbox bwrap, or remove the property"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +28,7 @@ class Launch:
     cwd: bytes
     # This attempt's own folder, which holds `tmp`, `stdout` and `stderr`.
     scratch: bytes
-    image: str
-    network: bool
-    uid: int | None
-    gid: int | None
+    settings: RunSettings
     device_nodes: Sequence[str]
     needs_adb: bool
 
@@ -71,6 +72,15 @@ def cannot_start(launch: Launch, number: int) -> MatchyardError:
     return MatchyardError(message)
 
 
+def refusal(settings: RunSettings, key: str, why: str) -> NotReady:
+    """For a property that would give a wrong result if it were ignored."""
+    asked = {
+        ROOT_PATH: f"{ROOT_PATH}={clip(settings.root_path)}",
+        USER: f"the user {settings.user} ({USER} or dockerRunAsRoot)",
+    }
+    return NotReady(f"the action asks for {asked.get(key, key)}, but {why}")
+
+
 class Sandbox:
     """No isolation. The others override what differs."""
 
@@ -80,8 +90,20 @@ class Sandbox:
     is_supervised = True
     grace_seconds_min = 0.0
 
-    def view(self, root: bytes) -> View:
-        return View(root, root)
+    def admit(self, settings: RunSettings) -> None:
+        """Raises if the action asks for what this sandbox cannot give."""
+        if settings.root_path:
+            raise refusal(settings, ROOT_PATH, _NO_SANDBOX)
+        if settings.must_block_network:
+            raise refusal(settings, BLOCK_NETWORK, _NO_SANDBOX)
+        if settings.user:
+            account = Accounts(b"").choose(settings.user)
+            if account.uid != os.geteuid() or (":" in settings.user and account.gid != os.getegid()):
+                raise refusal(settings, USER, _NO_SANDBOX)
+
+    def view(self, root: bytes, root_path: bytes) -> View:
+        """`root_path` is where the action has to see `root`, or empty if that is ours to choose."""
+        return View(root, root_path or root)
 
     def prepare(self, launch: Launch) -> Spawn:
         program = launch.arguments[0]

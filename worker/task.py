@@ -11,6 +11,7 @@ from google.rpc import status_pb2
 from ..client.blobs import Blobs, Source
 from ..common.errors import BadRequest, Code
 from ..common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX, MESSAGE_BYTES_MAX
+from ..common.needs.vocabulary import IMAGE
 from ..common.text import clip
 from ..protos import bots_pb2, dialect, reports_pb2
 from ..protos import remote_execution_pb2 as re_pb
@@ -48,6 +49,13 @@ class Task:
         self.function_name = configs.get(dialect.DIGEST_FUNCTION, "sha256")
         self.job_id = configs.get(dialect.JOB_ID, "")
         self.is_submitted = configs.get(dialect.SUBMITTED) == "true"
+        # How to run the command, as the server has read the platform. None if it leaves that to the bot.
+        self.resolved_needs = (
+            [(entry.key, entry.value) for entry in lease.requirements.properties]
+            if dialect.NEEDS_RESOLVED in configs
+            else None
+        )
+        self.image_key = configs.get(dialect.IMAGE_KEY, IMAGE)
         # From the job's label to the device's handle.
         self.devices = {
             device.handle: entry.value

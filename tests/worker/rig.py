@@ -107,9 +107,9 @@ class Yard:
     def __init__(self, farm):
         self.farm, self.client, self.bot = farm, Client(farm.address), None
 
-    def start_bot(self, *flags, env=None, unprivileged=False, disk_bytes=None):
+    def start_bot(self, *flags, env=None, unprivileged=False, disk_bytes=None, prefix=()):
         """A user namespace makes root an ordinary user, or gives the bot a small disk of its own."""
-        bot_id, prefix = f"bot{next(_bot_numbers)}", []
+        bot_id = f"bot{next(_bot_numbers)}"
         work_dir = self.farm.folder / bot_id
         if disk_bytes:
             mount = f'mkdir -p "$0" && mount -t tmpfs -o size={disk_bytes} none "$0" && exec "$@"'

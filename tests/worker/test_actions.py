@@ -161,7 +161,6 @@ def test_a_path_in_both_old_fields_may_be_of_either_kind(each_bot):
         ("true", {"working_directory": "up"}, Code.INVALID_ARGUMENT, "out of the input root"),
         ("true", {"output_paths": ["file/o"]}, Code.INVALID_ARGUMENT, "in the way"),
         ("true", {"env": {"A=B": ""}}, Code.INVALID_ARGUMENT, "A=B"),
-        ("true", {"needs": [("unixUID", "4294967294")]}, Code.INVALID_ARGUMENT, "unixUID"),
         ("yes", {}, Code.FAILED_PRECONDITION, "printed more than"),
         ("truncate -s 17M o", {"output_paths": ["o"]}, Code.FAILED_PRECONDITION, "--max-output"),
     ],

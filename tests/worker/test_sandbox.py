@@ -3,6 +3,7 @@
 import socket
 import sys
 
+import grpc
 import pytest
 
 from matchyard.common.errors import Code
@@ -119,7 +120,8 @@ def test_rootfs_makes_the_input_root_the_root(yard, unprivileged):
 
     assert yard.run(["/usr/bin/env"], root).code == Code.FAILED_PRECONDITION
     assert "/proc has to be a directory" in yard.run("true", root | {"proc": Link("real")}).message
-    assert "unixUID=me" in yard.run("true", root, needs=[("unixUID", "me")]).message
+    with pytest.raises(grpc.RpcError, match="unixUID=me"):
+        yard.run("true", root, needs=[("unixUID", "me")])
     assert bot.stop() == 0
 
 

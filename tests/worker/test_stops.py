@@ -10,7 +10,7 @@ from matchyard.client import Command
 from matchyard.client.blobs import Blobs
 from matchyard.client.command import Upload
 from matchyard.client.connection import Remote
-from matchyard.common.errors import Code
+from matchyard.common.errors import BadRequest, Code
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
@@ -92,6 +92,23 @@ def test_what_a_stopped_command_writes_comes_back_but_never_as_a_success(slot):
 
 def test_a_command_that_ignores_sigterm_is_killed_after_the_grace(slot):
     assert slot(grace=0.2).stop("trap '' TERM; echo so far > o; sleep {}; true") == (137, b"", b"so far\n")
+
+
+def test_a_jobs_own_grace_comes_before_the_bots(yard):
+    bot = yard.start_bot("--grace", "10m")
+    flags = ["--timeout", "2s", "--grace", "0.1s", "-p", "id", bot.id]
+    done = yard.farm.cli("execute", "command", *flags, "--", "sh", "-c", "trap '' TERM; sleep 300; true", check=False)
+    assert done.returncode == 124
+
+
+def test_a_grace_is_a_need_only_when_it_is_given(yard):
+    def digest(**options):
+        return Upload(yard.client.connection).add(Command(["true"], **options))
+
+    assert digest(grace=2.5) == digest(needs={"termination-grace-period": "2.5"}) != digest()
+    assert digest(grace=0, needs={"termination-grace-period": "9"}) == digest(needs={"termination-grace-period": "0"})
+    with pytest.raises(BadRequest, match="a grace is from 0"):
+        digest(grace=-1)
 
 
 @pytest.mark.parametrize("sandbox", ["none", "rootfs"])

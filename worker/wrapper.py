@@ -1,0 +1,106 @@
+"""Serves a container image through a command line of the operator's, such as `podman run`."""
+
+import os
+import re
+import shlex
+import shutil
+
+from ..common.errors import BadRequest, MatchyardError, SetupError
+from ..common.limits import KIB
+from ..common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
+from ..common.text import clip
+from . import disk
+from .launcher import EXITED, UNSTARTED, Ending
+from .paths import shown
+from .sandbox import Launch, Sandbox, Spawn, refusal
+
+# How podman and docker say that they, not the command, failed.
+WRAPPER_FAILED = 125
+# Docker exits with this when its socket is denied, and also when the command cannot be run.
+_DENIED = 126
+_SOCKET_DENIED = re.compile(r"(?im)^(docker: )?(got )?permission denied while trying to connect to the docker ")
+_USAGE_HINT = re.compile(r"(See|Run) '\w+ run --help'.*")
+_COMPLAINT_BYTES_MAX = 4 * KIB
+_WRAPPER_VARIABLES = (b"PATH", b"HOME", b"USER", b"XDG_RUNTIME_DIR", b"DOCKER_HOST", b"CONTAINER_HOST")
+_PLACEHOLDER = re.compile(rb"\{(image|root|root-inside|workdir|env-file|network|user)\}")
+# An action chooses these two, so neither may hold what would make an option of it, or add to one.
+_is_image_name = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*").fullmatch
+_is_mount_point = re.compile(r"/[\w./@+-]+", re.ASCII).fullmatch
+
+
+class Wrapper(Sandbox):
+    """Hands the command to a program of the operator's, which does the isolating."""
+
+    name = "wrapper"
+    is_supervised = False
+    # Killed before it has passed SIGTERM on, it would leave its container running.
+    grace_seconds_min = 2.0
+
+    def __init__(self, template: str) -> None:
+        try:
+            words = shlex.split(template)
+        except ValueError as error:
+            raise SetupError(f"cannot read the wrapper '{clip(template)}': {error}") from None
+        if not words or not (program := shutil.which(words[0])):
+            raise SetupError(f"the program of the wrapper '{clip(template)}' is not installed")
+        self._program = os.fsencode(os.path.abspath(program))
+        self._words = [os.fsencode(word) for word in words]
+
+    def admit(self, settings: RunSettings) -> None:
+        asked = [
+            (settings.root_path, ROOT_PATH, "{root-inside}"),
+            (settings.user, USER, "{user}"),
+            (settings.must_block_network, BLOCK_NETWORK, "{network}"),
+        ]
+        for value, key, placeholder in asked:
+            if value and not any(placeholder.encode() in word for word in self._words):
+                why = f"this bot's --image-wrapper has no {placeholder}: add that, or remove the property"
+                raise refusal(settings, key, why)
+        if settings.root_path and not _is_mount_point(settings.root_path):
+            raise BadRequest(f"{ROOT_PATH}={clip(settings.root_path)} cannot be a mount point in a container")
+
+    def prepare(self, launch: Launch) -> Spawn:
+        image = launch.settings.image.removeprefix("docker://")
+        if not _is_image_name(image):
+            raise BadRequest(f"container-image '{clip(launch.settings.image)}' is not an image's name")
+        for name, value in launch.env.items():
+            if re.search(rb"\s|^#|\*$", name) or b"\n" in value or b"\r" in value:
+                raise BadRequest(f"the variable '{shown(name)}' cannot be passed to a container in an env file")
+        disk.write_file(launch.scratch + b"/env", b"".join(b"%s=%s\n" % pair for pair in launch.env.items()))
+        values = {
+            b"image": image.encode(),
+            b"root": launch.view.root,
+            b"root-inside": launch.view.seen_as,
+            b"workdir": launch.view.inside(launch.cwd),
+            b"user": _user(launch.settings).encode(),
+            b"env-file": launch.scratch + b"/env",
+            b"network": b"host" if launch.settings.network else b"none",
+        }
+        words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self._words]
+        # The wrapper runs on the host, so the action has no say in its environment.
+        env = {name: os.environb[name] for name in _WRAPPER_VARIABLES if name in os.environb}
+        return Spawn(self._program, words + launch.arguments, env, launch.scratch)
+
+    def conclude(self, launch: Launch, ending: Ending) -> None:
+        if ending.cause == UNSTARTED:
+            raise MatchyardError(f"cannot start the wrapper {shown(self._program)}: {os.strerror(ending.number)}")
+        if ending.cause != EXITED or ending.number not in (WRAPPER_FAILED, _DENIED):
+            return
+        complaint = _complaint(launch.scratch + b"/stderr")
+        has_printed = os.path.getsize(launch.scratch + b"/stdout")
+        if ending.number == WRAPPER_FAILED or (_SOCKET_DENIED.search(complaint) and not has_printed):
+            last_line = clip(complaint.rpartition("\n")[2], 300)
+            raise MatchyardError(f"the wrapper for {clip(launch.settings.image)} failed: {last_line}")
+
+
+def _user(settings: RunSettings) -> str:
+    """The bot's own unless the action says, so that the bot can remove what the container writes."""
+    uid = os.geteuid() if settings.uid is None else settings.uid
+    return settings.user or f"{uid}:{os.getegid() if settings.gid is None else settings.gid}"
+
+
+def _complaint(path: bytes) -> str:
+    """The end of what the wrapper printed, without its pointer to `--help`."""
+    with open(path, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _COMPLAINT_BYTES_MAX, 0))
+        return _USAGE_HINT.sub("", file.read().decode(errors="replace")).strip()
