@@ -45,7 +45,7 @@ def offered(words, *more):
 
 
 host_needs = spellings(WORDS | {"id": IDS}) | st.sampled_from(
-    [("network", "on"), ("network", "off"), ("recycle-runner", "a|b&"), ("container-image", "a|b"), ("container-image", "a"),]
+    [
         ("network", "on"),
         ("network", "off"),
         ("recycle-runner", "a|b&"),
