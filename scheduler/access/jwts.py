@@ -1,5 +1,6 @@
 """Checking a JWT, and reading an identity from its claims. No message quotes any part of one."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ CLOCK_SKEW_SECONDS = 30
 REMEMBERED_MAX = 20_000
 REMEMBERED_SECONDS = 60.0
 
+# Some versions of PyJWT skip stray characters in a signature.
+_is_jwt = re.compile(r"[\w-]+=*\.[\w-]+=*\.[\w-]*=*", re.ASCII).fullmatch
 _STRONGEST_FIRST = (Role.OPERATOR, Role.CACHE_WRITER, Role.CLIENT, Role.BOT, Role.VIEWER)
 _FAULTS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "the JWT has expired",
@@ -83,6 +86,8 @@ class JwtChecker:
         return identity
 
     async def _verify(self, token: str) -> tuple[Issuer, dict[str, Any]]:
+        if not _is_jwt(token):
+            raise jwt.DecodeError
         unverified = jwt.decode_complete(token, options={"verify_signature": False})
         issuer = self._issuers.get(unverified["payload"].get("iss"))
         if issuer is None:

@@ -69,6 +69,8 @@ def _issuer(table: Node) -> Issuer:
     if len(sources) != 1:
         raise table.error("give exactly one of `jwks`, `key` and `secret`")
     claims = [given[key].text() if key in given else default for key, default in _CLAIMS.items()]
+    if not claims[0]:
+        raise given["name-claim"].error("write the name of a claim, such as `sub` or `email`")
     roles = {str(role): role for role in Role}
     if "roles" in given:
         roles = {value: _role(node) for value, node in given["roles"].table().items()}

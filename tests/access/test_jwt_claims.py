@@ -87,6 +87,7 @@ async def test_groups_that_entra_left_out_are_named_as_the_cause(tmp_path):
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
+        ('name-claim = ""', "name of a claim"),
         ("required-claims = {}", "names no claim"),
         ('required-claims = ["sub"]', "expected a table"),
         ("required-claims = { a = [] }", "list of values"),
@@ -97,7 +98,7 @@ async def test_groups_that_entra_left_out_are_named_as_the_cause(tmp_path):
         (f'[jwt.required-claims]\na = "x"\n{DEFAULT}', "line 7: .*move it above"),
     ],
 )
-def test_a_mistake_in_required_claims_is_named(text, fault, tmp_path):
+def test_a_mistake_about_claims_is_named(text, fault, tmp_path):
     with pytest.raises(SetupError, match=fault):
         gate_for(tmp_path, KEY + text)
 
