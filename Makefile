@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client common protos scheduler storage worker
 
-.PHONY: install demo test lint typecheck protos reference simulate bench bench-core
+.PHONY: install demo test test-lowest lint typecheck protos reference simulate bench bench-core
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+test-lowest:
+	PYTHON=$(PYTHON) .ci/test-lowest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
