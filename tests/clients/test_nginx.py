@@ -15,10 +15,11 @@ from matchyard.client import Client, Command, JobState
 from matchyard.client.blobs import Blobs
 from matchyard.client.logs import JOBS
 from matchyard.common.errors import ProxyError, ProxyTooLarge
-from matchyard.common.limits import MIB
+from matchyard.common.limits import MIB, TOKEN_CHARS_MAX
 from matchyard.protos import jobs_pb2
 from matchyard.storage.digests import SHA256, Digest
 from tests.access.certificates import LOOPBACK, Authority
+from tests.access.issuers import HEAD, signed, write_config
 from tests.access.secured import new_token
 from tests.clients.bazel import EXAMPLE
 from tests.clients.nginx import ERROR_STATUSES, Nginx
@@ -42,7 +43,7 @@ def nginx(tmp_path):
 @pytest.fixture
 def pool():
     """Ask for it before `client`, whose closing ends the threads."""
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(16) as pool:
         yield pool
 
 
@@ -79,7 +80,9 @@ def text_of(chunks, stream="stdout"):
 def follow_tls_recipe(farm, nginx):
     """Returns the authority's certificate. The farm has a bot, and takes only callers with a token."""
     authority = Authority(farm.folder / "authority")
-    server = farm.start_server("--auth", "--public-url", f"https://localhost:{nginx.port}/farm", http=True)
+    config = write_config(farm.folder, HEAD + 'key = "issuer.key"')
+    public_url = f"https://localhost:{nginx.port}/farm"
+    server = farm.start_server("--auth", "--config", config, "--public-url", public_url, http=True)
     nginx.follow_recipe(server, authority.issue("nginx", LOOPBACK))
     through = ["--remote", f"grpcs://{nginx.address}", "--server-cert", authority.cert]
     farm.start_bot("one", *through, "--auth-token", new_token(farm, "lab", "bot"))
@@ -97,14 +100,15 @@ def copy_a_large_file(farm, *flags):
 
 def test_the_recipe_with_tls_serves_the_command_line_a_bot_and_the_dashboard(farm, nginx):
     cert = follow_tls_recipe(farm, nginx)
-    token = new_token(farm, "ann", "client")
+    (token := farm.folder / "jwt").write_text(signed(padding="x" * 11_700))
+    assert TOKEN_CHARS_MAX - 200 < len(token.read_text()) <= TOKEN_CHARS_MAX
     copy_a_large_file(farm, "--remote", f"grpcs://{nginx.address}", "--server-cert", cert, "--auth-token", token)
 
     site = Site(f"https://localhost:{nginx.port}", tls=ssl.create_default_context(cafile=cert))
     login = site.post("/farm/login", token=token.read_text())
     assert (login.status, login.headers["location"]) == (303, "/farm/")
     assert "Secure" in login.headers["set-cookie"]
-    cookie = {"cookie": login.headers["set-cookie"].partition(";")[0]}
+    cookie = {"cookie": "; ".join(line.partition(";")[0] for line in login.headers.get_all("set-cookie"))}
     assert "copied" in site.get("/farm/jobs/1", cookie).text
     assert site.get("/farm/jobs/1", cookie | {"host": "elsewhere.example"}).status == 403
 
@@ -139,7 +143,9 @@ def test_bazel_builds_through_the_recipe_and_its_metadata_arrives(bazel, farm, n
     assert mnemonics == ["mnemonic=CCompile"] * 3 + ["mnemonic=CLink"]
 
 
-def test_heartbeats_keep_quiet_streams_open_for_longer_than_nginxs_default(farm, postgres, s3, nginx, pool, client):
+def test_heartbeats_keep_quiet_streams_open_for_longer_than_nginxs_default(
+    farm, postgres, s3, released, nginx, pool, client
+):
     """Takes nginx's 60 seconds. The streams pass through a second replica as well."""
     farm.env |= s3.env
     flags = ["--store", postgres.new_database(), "--blobs", s3.new_bucket()]
@@ -149,6 +155,10 @@ def test_heartbeats_keep_quiet_streams_open_for_longer_than_nginxs_default(farm,
     steps = Steps(farm.folder, "echo first", "echo last")
     job = client.jobs.submit(steps.command)
     waiting = client.jobs.submit(Command(["true"]), after=job)
+    old_wait, old_logs = (
+        pool.submit(farm.cli, "--remote", nginx.address, "job", *command, job, env=released, timeout=300)
+        for command in (["wait"], ["logs", "-f"])
+    )
     executed = pool.submit(client.execute, steps.command)
     running = wait_until(lambda: [found for found in client.jobs.list(state="RUNNING") if not found.submitted])[0]
     with grpc.insecure_channel(nginx.address, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -174,6 +184,8 @@ def test_heartbeats_keep_quiet_streams_open_for_longer_than_nginxs_default(farm,
     for future in (watching, reading, checking, following):
         future.result(60)
     assert executed.result(60).stdout == text_of(chunks) == b"first\nlast\n"
+    assert "COMPLETED" in old_wait.result(60).stderr
+    assert (old_logs.result(60).stdout, old_logs.result().stderr) == ("first\nlast\n", "")
     assert nginx.timeouts() == ["WaitOperation"]
     assert all(chunk.data for chunk in chunks)
     assert jobs_pb2.JobList() in lists
@@ -181,9 +193,11 @@ def test_heartbeats_keep_quiet_streams_open_for_longer_than_nginxs_default(farm,
     assert len(statuses) >= 3 and {reply.status for reply in statuses} == {health_pb2.HealthCheckResponse.SERVING}
 
 
-def test_streams_resume_after_every_kind_of_reset_with_nothing_lost_or_repeated(farm, nginx, pool, client):
-    """nginx gives up long before a heartbeat is due, as it would on a server that sends none."""
-    nginx.pass_to(farm.start_server(*PATIENT), "grpc_read_timeout 1s;")
+@pytest.mark.parametrize("version", ["current", "released"])
+def test_streams_resume_after_any_reset_with_nothing_lost_or_repeated(request, farm, nginx, pool, client, version):
+    """nginx gives up long before a heartbeat is due. The released server sends none for jobs and logs."""
+    env = request.getfixturevalue("released") if version == "released" else None
+    nginx.pass_to(farm.start_server(*PATIENT, env=env), "grpc_read_timeout 1s;")
     farm.start_bot("one")
     streams = {"WatchJobs", "ReadLog", "WaitExecution"}
 
