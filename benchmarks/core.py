@@ -22,6 +22,7 @@ import psutil
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.protos import records_pb2
+from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
@@ -79,7 +80,7 @@ class Farm:
             user=f"user-{invocation // 2}",
             target=f"//some/package:target_{job_id % 10_000}",
             mnemonic="CppCompile",
-            action=bytes(200),
+            action=re_pb.Action(salt=bytes(200)).SerializeToString(),
             cacheable=True,
         )
         origin.needs.properties.add(name="OSFamily", value="linux")

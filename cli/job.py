@@ -171,7 +171,7 @@ def outputs(job_id: int, folder: Path | None, output_directory: Path, only_list:
     """Download a job's outputs into DIR, or here, and print their paths."""
     client = open_client()
     if only_list:
-        (print_json if as_json else views.print_outputs)(client.jobs.get(job_id).outputs)
+        (print_json if as_json else views.print_outputs)(client.jobs.outputs(job_id))
         return
     paths = client.jobs.download(job_id, folder or output_directory)
     if not paths:

@@ -128,6 +128,10 @@ def _reservation(bot: "Bot") -> str:
     return f"{bot.reservation} until {local_time(bot.reserved_until)}" if bot.reservation else ""
 
 
+def _clash(bot: "Bot") -> str:
+    return f"another bot with this id was refused at {local_time(bot.clashed_at)}" if bot.clashed_at else ""
+
+
 def standing(bot: "Bot") -> str:
     """'idle', 'quarantined: bad disk', 'busy, reserved for ci until …'."""
     text = f"{bot.state}: {bot.reason}" if bot.reason else str(bot.state)
@@ -141,7 +145,7 @@ def print_bots(bots: Iterable["Bot"]) -> None:
             key: values for key, values in bot.properties.items() if key != "id" and not key.startswith("resources:")
         }
         properties = sorted(_pairs(shown), key=lambda pair: pair.partition("=")[0] in _LONG_PROPERTIES)
-        remarks = [bot.reason, bot.reservation and f"reserved for {_reservation(bot)}"]
+        remarks = [bot.reason, _clash(bot), bot.reservation and f"reserved for {_reservation(bot)}"]
         slots = f"{len(bot.job_ids)}/{bot.slots}"
         rows.append(
             (bot.id, bot.state, slots, len(bot.devices), "; ".join(filter(None, remarks)), " ".join(properties))
@@ -166,6 +170,7 @@ def print_bot(bot: "Bot") -> None:
     fields = {
         "State": bot.state,
         "Reason": bot.reason,
+        "Clash": _clash(bot),
         "Reserved for": _reservation(bot),
         "Slots": f"{len(bot.job_ids)} of {bot.slots} in use",
         "Jobs": _joined(bot.job_ids),

@@ -153,6 +153,7 @@ def bot(message: fleet_pb2.Bot) -> Bot:
         instance_name=message.instance_name,
         last_seen_at=_time(message.last_seen_at),
         version=message.version,
+        clashed_at=_time(message.clashed_at),
     )
 
 

@@ -27,13 +27,14 @@ from .needs import several
 from .reproduce import reproduce
 from .streams import Replies
 from .submission import JobOptions, Submission, check_job_count, check_keywords, job_ids, job_spec, new_group
-from .values import Explanation, Job, JobPage, JobState, LogChunk
+from .values import Explanation, Job, JobPage, JobState, LogChunk, Output
 
 PAGE_SIZE = 500
 # Full records carry their results, so many of them would pass the limit on a message.
 IDS_PER_GET_MAX = 200
 # A shorter timeout might pass before a stream had told of the jobs that have ended already.
 FIRST_ANSWER_SECONDS = 5.0
+STOPPING_CHECKED_EVERY_SECONDS = 0.2
 
 
 class JobFilter(TypedDict, total=False):
@@ -191,19 +192,26 @@ class Jobs:
 
     def logs(self, job_id: int, *, follow: bool = False) -> Iterator[LogChunk]:
         """The job's output so far. With `follow`, also what it goes on to write, until it ends."""
-        self.why(job_id)  # A quiet job's stream says nothing, and only a server that has answered is waited for.
+        if follow:
+            self.why(job_id)  # A quiet job's stream says nothing, and only a server that has answered is waited for.
+        else:
+            self._record_once_stopped(job_id)
         return iter(LogReader(self._connection, job_id, follow=follow))
 
     def output(self, job_id: int) -> tuple[bytes, bytes]:
         """The stdout and stderr of the job's latest attempt, so far."""
-        chunks = list(LogReader(self._connection, job_ids(job_id)[0], follow=False))
+        chunks = list(self.logs(job_ids(job_id)[0]))
         latest = [chunk for chunk in chunks if chunk.attempt == chunks[-1].attempt]
         stdout, stderr = (b"".join(c.data for c in latest if c.stream == name) for name in ("stdout", "stderr"))
         return stdout, stderr
 
+    def outputs(self, job_id: int) -> tuple[Output, ...]:
+        """Like `logs`, `output` and `download`, and unlike `get`, it waits while a cancelled command uses its grace."""
+        return decode.job(self._record_once_stopped(job_id)).outputs
+
     def download(self, job_id: int, folder: Path | str) -> list[Path]:
         """Writes an ended job's outputs under `folder`, and returns their paths."""
-        [record] = self._records(job_ids(job_id))
+        record = self._record_once_stopped(job_id)
         if not (job := decode.job(record)).has_ended:
             raise NotReady(f"job {job_id} is {job.state}, so it has no outputs yet: wait for it first")
         return download_outputs(self._blobs(record), record.result, Path(folder)) if job.outputs else []
@@ -246,6 +254,12 @@ class Jobs:
         starts = range(0, len(ids), IDS_PER_GET_MAX)
         requests = (jobs_pb2.JobIds(ids=ids[start : start + IDS_PER_GET_MAX]) for start in starts)
         return [record for request in requests for record in self._call("GetJobs", request, _end_of(timeout_each)).jobs]
+
+    def _record_once_stopped(self, job_id: int) -> jobs_pb2.Job:
+        """The server limits how long a job counts as stopping."""
+        while (record := self._records(job_ids(job_id))[0]).stopping:
+            time.sleep(STOPPING_CHECKED_EVERY_SECONDS)
+        return record
 
     def _blobs(self, record: jobs_pb2.Job) -> Blobs:
         return Blobs(self._connection, record.instance_name, digest_function(record.spec.digest_function))

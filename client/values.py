@@ -255,6 +255,8 @@ class Bot:
     instance_name: str
     last_seen_at: datetime | None
     version: str
+    # When another bot with this id was last refused, if that was in the last 15 minutes.
+    clashed_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from . import jobs_pb2 as matchyard_dot_protos_dot_jobs__pb2
 from . import remote_execution_pb2 as matchyard_dot_protos_dot_remote__execution__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmatchyard/protos/fleet.proto\x12\x0cmatchyard.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1bmatchyard/protos/jobs.proto\x1a\'matchyard/protos/remote_execution.proto\"\x89\x01\n\x0e\x45xplainRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x38\n\x05needs\x18\x02 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x13\n\x0breservation\x18\x03 \x01(\t\x12\x11\n\texclusive\x18\x04 \x01(\x08\"\x99\x01\n\x07Presets\x12\x33\n\x07presets\x18\x01 \x03(\x0b\x32\".matchyard.v1.Presets.PresetsEntry\x1aY\n\x0cPresetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform:\x02\x38\x01\"\'\n\x08Property\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\x97\x01\n\x0e\x41ttachedDevice\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12*\n\nproperties\x18\x02 \x03(\x0b\x32\x16.matchyard.v1.Property\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.matchyard.v1.Availability\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0e\n\x06job_id\x18\x05 \x01(\x03\"\x97\x03\n\x03\x42ot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rinstance_name\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.matchyard.v1.Availability\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12*\n\nproperties\x18\x05 \x03(\x0b\x32\x16.matchyard.v1.Property\x12-\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x1c.matchyard.v1.AttachedDevice\x12\r\n\x05slots\x18\x07 \x01(\r\x12\x0f\n\x07job_ids\x18\x08 \x03(\x03\x12-\n\tresources\x18\t \x03(\x0b\x32\x1a.matchyard.v1.Bot.Resource\x12\x14\n\x0clast_seen_at\x18\n \x01(\x01\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x13\n\x0breservation\x18\x0c \x01(\t\x12\x16\n\x0ereserved_until\x18\r \x01(\x01\x1a\x34\n\x08Resource\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x01\x12\x0c\n\x04used\x18\x03 \x01(\x01\"\x80\x02\n\x0fListBotsRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x15\n\rall_instances\x18\x02 \x01(\x08\x12\x38\n\x05needs\x18\x03 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x0c\n\x04\x66ree\x18\x04 \x01(\x08\x12\x0b\n\x03ids\x18\x05 \x03(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x12*\n\x06states\x18\x08 \x03(\x0e\x32\x1a.matchyard.v1.Availability\x12\x17\n\x0fworking_devices\x18\t \x01(\x08\"R\n\x07\x42otList\x12\x1f\n\x04\x62ots\x18\x01 \x03(\x0b\x32\x11.matchyard.v1.Bot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\r\n\x05total\x18\x03 \x01(\r\"Z\n\x11GetHistoryRequest\x12\x0b\n\x03\x62ot\x18\x01 \x01(\t\x12\x14\n\x0c\x66irst_job_id\x18\x02 \x01(\x03\x12\x13\n\x0blast_job_id\x18\x03 \x01(\x03\x12\r\n\x05limit\x18\x04 \x01(\r\"4\n\x08\x42otEvent\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"R\n\x07History\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.matchyard.v1.Job\x12&\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x16.matchyard.v1.BotEvent\"\x9d\x01\n\x0eSetHoldRequest\x12\x0b\n\x03\x62ot\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12/\n\x04hold\x18\x03 \x01(\x0e\x32!.matchyard.v1.SetHoldRequest.Hold\x12\x0e\n\x06reason\x18\x04 \x01(\t\"-\n\x04Hold\x12\n\n\x06RESUME\x10\x00\x12\t\n\x05\x44RAIN\x10\x01\x12\x0e\n\nQUARANTINE\x10\x02\";\n\x0eReserveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62ots\x18\x02 \x03(\t\x12\r\n\x05until\x18\x03 \x01(\x01\"F\n\x12GetOverviewRequest\x12\x12\n\nshapes_max\x18\x01 \x01(\r\x12\x1c\n\x14without_explanations\x18\x02 \x01(\x08\"\x80\x04\n\x08Overview\x12\x0e\n\x06queued\x18\x01 \x01(\x04\x12\x11\n\tunmatched\x18\x02 \x01(\x04\x12\x0f\n\x07\x62locked\x18\x03 \x01(\x04\x12\x0f\n\x07running\x18\x04 \x01(\x04\x12\r\n\x05slots\x18\x05 \x01(\x04\x12.\n\x04\x62ots\x18\x06 \x03(\x0b\x32 .matchyard.v1.Overview.BotsEntry\x12,\n\x06shapes\x18\x07 \x03(\x0b\x32\x1c.matchyard.v1.Overview.Shape\x12\x14\n\x0cshapes_total\x18\x08 \x01(\r\x12\x12\n\ncache_hits\x18\t \x01(\x04\x12\x0e\n\x06leases\x18\n \x01(\x04\x1a\xda\x01\n\x05Shape\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x38\n\x05needs\x18\x02 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x0e\n\x06queued\x18\x03 \x01(\r\x12\x15\n\rwaiting_since\x18\x04 \x01(\x01\x12\x16\n\x0e\x65xample_job_id\x18\x05 \x01(\x03\x12.\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32\x19.matchyard.v1.Explanation\x12\x11\n\tunmatched\x18\x07 \x01(\x08\x1a+\n\tBotsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01*i\n\x0c\x41vailability\x12\x1c\n\x18\x41VAILABILITY_UNSPECIFIED\x10\x00\x12\x08\n\x04IDLE\x10\x01\x12\x08\n\x04\x42USY\x10\x02\x12\x0c\n\x08\x44RAINING\x10\x03\x12\x0f\n\x0bQUARANTINED\x10\x04\x12\x08\n\x04\x44\x45\x41\x44\x10\x05\x32\xd5\x03\n\x05\x46leet\x12\x42\n\x07\x45xplain\x12\x1c.matchyard.v1.ExplainRequest\x1a\x19.matchyard.v1.Explanation\x12;\n\nGetPresets\x12\x16.google.protobuf.Empty\x1a\x15.matchyard.v1.Presets\x12@\n\x08ListBots\x12\x1d.matchyard.v1.ListBotsRequest\x1a\x15.matchyard.v1.BotList\x12\x44\n\nGetHistory\x12\x1f.matchyard.v1.GetHistoryRequest\x1a\x15.matchyard.v1.History\x12:\n\x07SetHold\x12\x1c.matchyard.v1.SetHoldRequest\x1a\x11.matchyard.v1.Bot\x12>\n\x07Reserve\x12\x1c.matchyard.v1.ReserveRequest\x1a\x15.matchyard.v1.BotList\x12G\n\x0bGetOverview\x12 .matchyard.v1.GetOverviewRequest\x1a\x16.matchyard.v1.Overviewb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmatchyard/protos/fleet.proto\x12\x0cmatchyard.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1bmatchyard/protos/jobs.proto\x1a\'matchyard/protos/remote_execution.proto\"\x89\x01\n\x0e\x45xplainRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x38\n\x05needs\x18\x02 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x13\n\x0breservation\x18\x03 \x01(\t\x12\x11\n\texclusive\x18\x04 \x01(\x08\"\x99\x01\n\x07Presets\x12\x33\n\x07presets\x18\x01 \x03(\x0b\x32\".matchyard.v1.Presets.PresetsEntry\x1aY\n\x0cPresetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform:\x02\x38\x01\"\'\n\x08Property\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\x97\x01\n\x0e\x41ttachedDevice\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12*\n\nproperties\x18\x02 \x03(\x0b\x32\x16.matchyard.v1.Property\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.matchyard.v1.Availability\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0e\n\x06job_id\x18\x05 \x01(\x03\"\xab\x03\n\x03\x42ot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rinstance_name\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.matchyard.v1.Availability\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12*\n\nproperties\x18\x05 \x03(\x0b\x32\x16.matchyard.v1.Property\x12-\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x1c.matchyard.v1.AttachedDevice\x12\r\n\x05slots\x18\x07 \x01(\r\x12\x0f\n\x07job_ids\x18\x08 \x03(\x03\x12-\n\tresources\x18\t \x03(\x0b\x32\x1a.matchyard.v1.Bot.Resource\x12\x14\n\x0clast_seen_at\x18\n \x01(\x01\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x13\n\x0breservation\x18\x0c \x01(\t\x12\x16\n\x0ereserved_until\x18\r \x01(\x01\x12\x12\n\nclashed_at\x18\x0e \x01(\x01\x1a\x34\n\x08Resource\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x01\x12\x0c\n\x04used\x18\x03 \x01(\x01\"\x80\x02\n\x0fListBotsRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x15\n\rall_instances\x18\x02 \x01(\x08\x12\x38\n\x05needs\x18\x03 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x0c\n\x04\x66ree\x18\x04 \x01(\x08\x12\x0b\n\x03ids\x18\x05 \x03(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x12*\n\x06states\x18\x08 \x03(\x0e\x32\x1a.matchyard.v1.Availability\x12\x17\n\x0fworking_devices\x18\t \x01(\x08\"R\n\x07\x42otList\x12\x1f\n\x04\x62ots\x18\x01 \x03(\x0b\x32\x11.matchyard.v1.Bot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\r\n\x05total\x18\x03 \x01(\r\"Z\n\x11GetHistoryRequest\x12\x0b\n\x03\x62ot\x18\x01 \x01(\t\x12\x14\n\x0c\x66irst_job_id\x18\x02 \x01(\x03\x12\x13\n\x0blast_job_id\x18\x03 \x01(\x03\x12\r\n\x05limit\x18\x04 \x01(\r\"4\n\x08\x42otEvent\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"R\n\x07History\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.matchyard.v1.Job\x12&\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x16.matchyard.v1.BotEvent\"\x9d\x01\n\x0eSetHoldRequest\x12\x0b\n\x03\x62ot\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12/\n\x04hold\x18\x03 \x01(\x0e\x32!.matchyard.v1.SetHoldRequest.Hold\x12\x0e\n\x06reason\x18\x04 \x01(\t\"-\n\x04Hold\x12\n\n\x06RESUME\x10\x00\x12\t\n\x05\x44RAIN\x10\x01\x12\x0e\n\nQUARANTINE\x10\x02\";\n\x0eReserveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62ots\x18\x02 \x03(\t\x12\r\n\x05until\x18\x03 \x01(\x01\"F\n\x12GetOverviewRequest\x12\x12\n\nshapes_max\x18\x01 \x01(\r\x12\x1c\n\x14without_explanations\x18\x02 \x01(\x08\"\x80\x04\n\x08Overview\x12\x0e\n\x06queued\x18\x01 \x01(\x04\x12\x11\n\tunmatched\x18\x02 \x01(\x04\x12\x0f\n\x07\x62locked\x18\x03 \x01(\x04\x12\x0f\n\x07running\x18\x04 \x01(\x04\x12\r\n\x05slots\x18\x05 \x01(\x04\x12.\n\x04\x62ots\x18\x06 \x03(\x0b\x32 .matchyard.v1.Overview.BotsEntry\x12,\n\x06shapes\x18\x07 \x03(\x0b\x32\x1c.matchyard.v1.Overview.Shape\x12\x14\n\x0cshapes_total\x18\x08 \x01(\r\x12\x12\n\ncache_hits\x18\t \x01(\x04\x12\x0e\n\x06leases\x18\n \x01(\x04\x1a\xda\x01\n\x05Shape\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x38\n\x05needs\x18\x02 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x0e\n\x06queued\x18\x03 \x01(\r\x12\x15\n\rwaiting_since\x18\x04 \x01(\x01\x12\x16\n\x0e\x65xample_job_id\x18\x05 \x01(\x03\x12.\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32\x19.matchyard.v1.Explanation\x12\x11\n\tunmatched\x18\x07 \x01(\x08\x1a+\n\tBotsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01*i\n\x0c\x41vailability\x12\x1c\n\x18\x41VAILABILITY_UNSPECIFIED\x10\x00\x12\x08\n\x04IDLE\x10\x01\x12\x08\n\x04\x42USY\x10\x02\x12\x0c\n\x08\x44RAINING\x10\x03\x12\x0f\n\x0bQUARANTINED\x10\x04\x12\x08\n\x04\x44\x45\x41\x44\x10\x05\x32\xd5\x03\n\x05\x46leet\x12\x42\n\x07\x45xplain\x12\x1c.matchyard.v1.ExplainRequest\x1a\x19.matchyard.v1.Explanation\x12;\n\nGetPresets\x12\x16.google.protobuf.Empty\x1a\x15.matchyard.v1.Presets\x12@\n\x08ListBots\x12\x1d.matchyard.v1.ListBotsRequest\x1a\x15.matchyard.v1.BotList\x12\x44\n\nGetHistory\x12\x1f.matchyard.v1.GetHistoryRequest\x1a\x15.matchyard.v1.History\x12:\n\x07SetHold\x12\x1c.matchyard.v1.SetHoldRequest\x1a\x11.matchyard.v1.Bot\x12>\n\x07Reserve\x12\x1c.matchyard.v1.ReserveRequest\x1a\x15.matchyard.v1.BotList\x12G\n\x0bGetOverview\x12 .matchyard.v1.GetOverviewRequest\x1a\x16.matchyard.v1.Overviewb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,8 +29,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PRESETS_PRESETSENTRY']._serialized_options = b'8\001'
   _globals['_OVERVIEW_BOTSENTRY']._loaded_options = None
   _globals['_OVERVIEW_BOTSENTRY']._serialized_options = b'8\001'
-  _globals['_AVAILABILITY']._serialized_start=2427
-  _globals['_AVAILABILITY']._serialized_end=2532
+  _globals['_AVAILABILITY']._serialized_start=2447
+  _globals['_AVAILABILITY']._serialized_end=2552
   _globals['_EXPLAINREQUEST']._serialized_start=146
   _globals['_EXPLAINREQUEST']._serialized_end=283
   _globals['_PRESETS']._serialized_start=286
@@ -42,33 +42,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTACHEDDEVICE']._serialized_start=483
   _globals['_ATTACHEDDEVICE']._serialized_end=634
   _globals['_BOT']._serialized_start=637
-  _globals['_BOT']._serialized_end=1044
-  _globals['_BOT_RESOURCE']._serialized_start=992
-  _globals['_BOT_RESOURCE']._serialized_end=1044
-  _globals['_LISTBOTSREQUEST']._serialized_start=1047
-  _globals['_LISTBOTSREQUEST']._serialized_end=1303
-  _globals['_BOTLIST']._serialized_start=1305
-  _globals['_BOTLIST']._serialized_end=1387
-  _globals['_GETHISTORYREQUEST']._serialized_start=1389
-  _globals['_GETHISTORYREQUEST']._serialized_end=1479
-  _globals['_BOTEVENT']._serialized_start=1481
-  _globals['_BOTEVENT']._serialized_end=1533
-  _globals['_HISTORY']._serialized_start=1535
-  _globals['_HISTORY']._serialized_end=1617
-  _globals['_SETHOLDREQUEST']._serialized_start=1620
-  _globals['_SETHOLDREQUEST']._serialized_end=1777
-  _globals['_SETHOLDREQUEST_HOLD']._serialized_start=1732
-  _globals['_SETHOLDREQUEST_HOLD']._serialized_end=1777
-  _globals['_RESERVEREQUEST']._serialized_start=1779
-  _globals['_RESERVEREQUEST']._serialized_end=1838
-  _globals['_GETOVERVIEWREQUEST']._serialized_start=1840
-  _globals['_GETOVERVIEWREQUEST']._serialized_end=1910
-  _globals['_OVERVIEW']._serialized_start=1913
-  _globals['_OVERVIEW']._serialized_end=2425
-  _globals['_OVERVIEW_SHAPE']._serialized_start=2162
-  _globals['_OVERVIEW_SHAPE']._serialized_end=2380
-  _globals['_OVERVIEW_BOTSENTRY']._serialized_start=2382
-  _globals['_OVERVIEW_BOTSENTRY']._serialized_end=2425
-  _globals['_FLEET']._serialized_start=2535
-  _globals['_FLEET']._serialized_end=3004
+  _globals['_BOT']._serialized_end=1064
+  _globals['_BOT_RESOURCE']._serialized_start=1012
+  _globals['_BOT_RESOURCE']._serialized_end=1064
+  _globals['_LISTBOTSREQUEST']._serialized_start=1067
+  _globals['_LISTBOTSREQUEST']._serialized_end=1323
+  _globals['_BOTLIST']._serialized_start=1325
+  _globals['_BOTLIST']._serialized_end=1407
+  _globals['_GETHISTORYREQUEST']._serialized_start=1409
+  _globals['_GETHISTORYREQUEST']._serialized_end=1499
+  _globals['_BOTEVENT']._serialized_start=1501
+  _globals['_BOTEVENT']._serialized_end=1553
+  _globals['_HISTORY']._serialized_start=1555
+  _globals['_HISTORY']._serialized_end=1637
+  _globals['_SETHOLDREQUEST']._serialized_start=1640
+  _globals['_SETHOLDREQUEST']._serialized_end=1797
+  _globals['_SETHOLDREQUEST_HOLD']._serialized_start=1752
+  _globals['_SETHOLDREQUEST_HOLD']._serialized_end=1797
+  _globals['_RESERVEREQUEST']._serialized_start=1799
+  _globals['_RESERVEREQUEST']._serialized_end=1858
+  _globals['_GETOVERVIEWREQUEST']._serialized_start=1860
+  _globals['_GETOVERVIEWREQUEST']._serialized_end=1930
+  _globals['_OVERVIEW']._serialized_start=1933
+  _globals['_OVERVIEW']._serialized_end=2445
+  _globals['_OVERVIEW_SHAPE']._serialized_start=2182
+  _globals['_OVERVIEW_SHAPE']._serialized_end=2400
+  _globals['_OVERVIEW_BOTSENTRY']._serialized_start=2402
+  _globals['_OVERVIEW_BOTSENTRY']._serialized_end=2445
+  _globals['_FLEET']._serialized_start=2555
+  _globals['_FLEET']._serialized_end=3024
 # @@protoc_insertion_point(module_scope)

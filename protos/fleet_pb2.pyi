@@ -214,6 +214,7 @@ class Bot(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     RESERVATION_FIELD_NUMBER: _builtins.int
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
+    CLASHED_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     instance_name: _builtins.str
     """The instance that it serves; empty for all."""
@@ -225,6 +226,8 @@ class Bot(_message.Message):
     version: _builtins.str
     reservation: _builtins.str
     reserved_until: _builtins.float
+    clashed_at: _builtins.float
+    """When another bot with this id was last refused, if that was in the last 15 minutes."""
     @_builtins.property
     def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Property]: ...
     @_builtins.property
@@ -249,10 +252,11 @@ class Bot(_message.Message):
         version: _builtins.str = ...,
         reservation: _builtins.str = ...,
         reserved_until: _builtins.float = ...,
+        clashed_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,7 +17,7 @@ from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
 from . import remote_execution_pb2 as matchyard_dot_protos_dot_remote__execution__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmatchyard/protos/jobs.proto\x12\x0cmatchyard.v1\x1a\x17google/rpc/status.proto\x1a\'matchyard/protos/remote_execution.proto\"\xaf\x03\n\x07JobSpec\x12>\n\raction_digest\x18\x01 \x01(\x0b\x32\'.build.bazel.remote.execution.v2.Digest\x12N\n\x0f\x64igest_function\x18\x02 \x01(\x0e\x32\x35.build.bazel.remote.execution.v2.DigestFunction.Value\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05group\x18\x04 \x01(\t\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12\x0f\n\x07\x61\x63\x63ount\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x1c\n\x14start_within_seconds\x18\x08 \x01(\x01\x12\x14\n\x0cmax_attempts\x18\t \x01(\r\x12\x13\n\x0breservation\x18\n \x01(\t\x12\x0c\n\x04\x62ots\x18\x0b \x03(\t\x12\x11\n\texclusive\x18\x0c \x01(\x08\x12\r\n\x05\x61\x66ter\x18\r \x03(\x12\x12\x11\n\tafter_any\x18\x0e \x03(\x12\x12\x0f\n\x07\x66ollows\x18\x0f \x01(\x12\x12\x1b\n\x13stop_after_failures\x18\x10 \x01(\r\x12\x0c\n\x04line\x18\x11 \x01(\r\"\xee\x01\n\x07\x41ttempt\x12\x0b\n\x03\x62ot\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x12\n\nstarted_at\x18\x03 \x01(\x01\x12\x10\n\x08\x65nded_at\x18\x04 \x01(\x01\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x33\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\".matchyard.v1.Attempt.DevicesEntry\x12\x13\n\x0bhanded_back\x18\x07 \x01(\x08\x12\x15\n\rlaunch_failed\x18\x08 \x01(\x08\x1a.\n\x0c\x44\x65vicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xad\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x15\n\rinstance_name\x18\x02 \x01(\t\x12#\n\x04spec\x18\x03 \x01(\x0b\x32\x15.matchyard.v1.JobSpec\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x11\n\tsubmitted\x18\x05 \x01(\x08\x12\x38\n\x05needs\x18\x06 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x11\n\targuments\x18\x07 \x03(\t\x12\x14\n\x0csubmitted_at\x18\x08 \x01(\x01\x12%\n\x05state\x18\t \x01(\x0e\x32\x16.matchyard.v1.JobState\x12\'\n\x06reason\x18\n \x01(\x0e\x32\x17.matchyard.v1.JobReason\x12\"\n\x06status\x18\x0b \x01(\x0b\x32\x12.google.rpc.Status\x12\x16\n\texit_code\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nstarted_at\x18\r \x01(\x01\x12\x10\n\x08\x65nded_at\x18\x0e \x01(\x01\x12\'\n\x08\x61ttempts\x18\x0f \x03(\x0b\x32\x15.matchyard.v1.Attempt\x12=\n\x06result\x18\x10 \x01(\x0b\x32-.build.bazel.remote.execution.v2.ActionResult\x12\x0e\n\x06\x63\x61\x63hed\x18\x11 \x01(\x08\x12\x13\n\x0b\x64\x65\x61\x64line_at\x18\x12 \x01(\x01\x12\r\n\x05notes\x18\x13 \x03(\tB\x0c\n\n_exit_code\"\x15\n\x06JobIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"C\n\x07JobList\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.matchyard.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"c\n\x11SubmitJobsRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12#\n\x04jobs\x18\x02 \x03(\x0b\x32\x15.matchyard.v1.JobSpec\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\xf7\x01\n\tJobFilter\x12\x0b\n\x03ids\x18\x01 \x03(\x03\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05users\x18\x03 \x03(\t\x12\x10\n\x08\x61\x63\x63ounts\x18\x04 \x03(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x0c\n\x04tags\x18\x06 \x03(\t\x12\r\n\x05pools\x18\x07 \x03(\t\x12\x14\n\x0creservations\x18\x08 \x03(\t\x12\x0c\n\x04\x62ots\x18\t \x03(\t\x12&\n\x06states\x18\n \x03(\x0e\x32\x16.matchyard.v1.JobState\x12\r\n\x05since\x18\x0b \x01(\x01\x12\r\n\x05until\x18\x0c \x01(\x01\x12\x16\n\x0einstance_names\x18\r \x03(\t\"w\n\x0fListJobsRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.matchyard.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x14\n\x0cwith_timings\x18\x04 \x01(\x08\"7\n\x11\x45xplainJobRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x16\n\x0eoperation_name\x18\x02 \x01(\t\"\x87\x03\n\x0b\x45xplanation\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12+\n\x04rows\x18\x02 \x03(\x0b\x32\x1d.matchyard.v1.Explanation.Row\x12\r\n\x05hints\x18\x03 \x03(\t\x12\x12\n\njobs_ahead\x18\x04 \x01(\r\x12\x0e\n\x06job_id\x18\x05 \x01(\x03\x12%\n\x05state\x18\x06 \x01(\x0e\x32\x16.matchyard.v1.JobState\x12\'\n\x06reason\x18\x07 \x01(\x0e\x32\x17.matchyard.v1.JobReason\x12\r\n\x05notes\x18\x08 \x03(\t\x1a\xa7\x01\n\x03Row\x12\x36\n\x07verdict\x18\x01 \x01(\x0e\x32%.matchyard.v1.Explanation.Row.Verdict\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\x12\x14\n\x0c\x65xample_bots\x18\x05 \x03(\t\"(\n\x07Verdict\x12\x08\n\x04\x46ITS\x10\x00\x12\x08\n\x04\x42USY\x10\x01\x12\t\n\x05UNFIT\x10\x02\"<\n\x11\x43\x61ncelJobsRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.matchyard.v1.JobFilter\"3\n\x10RetryJobsRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\".\n\x10PruneJobsRequest\x12\x1a\n\x12older_than_seconds\x18\x01 \x01(\x01\"#\n\x11PruneJobsResponse\x12\x0e\n\x06pruned\x18\x01 \x01(\x04\"k\n\x0eReadLogRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x15\n\rstdout_offset\x18\x04 \x01(\x04\x12\x15\n\rstderr_offset\x18\x05 \x01(\x04\"R\n\x08LogChunk\x12\'\n\x06stream\x18\x01 \x01(\x0e\x32\x17.matchyard.v1.LogStream\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r*i\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07PENDING\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\r\n\tCOMPLETED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\r\n\tCANCELLED\x10\x05*\xc7\x01\n\tJobReason\x12\x0c\n\x08NoReason\x10\x00\x12\x18\n\x14WaitingForScheduling\x10\x01\x12\x11\n\rNoMatchingBot\x10\x02\x12\x0e\n\nDependency\x10\x03\x12\x1c\n\x18\x44\x65pendencyNeverSatisfied\x10\x04\x12\x13\n\x0fNonZeroExitCode\x10\x05\x12\x14\n\x10JobLaunchFailure\x10\x06\x12\x0b\n\x07Timeout\x10\x07\x12\x0c\n\x08\x44\x65\x61\x64line\x10\x08\x12\x0b\n\x07\x42otLost\x10\t*#\n\tLogStream\x12\n\n\x06STDOUT\x10\x00\x12\n\n\x06STDERR\x10\x01\x32\xe4\x04\n\x04Jobs\x12\x43\n\nSubmitJobs\x12\x1f.matchyard.v1.SubmitJobsRequest\x1a\x14.matchyard.v1.JobIds\x12\x36\n\x07GetJobs\x12\x14.matchyard.v1.JobIds\x1a\x15.matchyard.v1.JobList\x12@\n\x08ListJobs\x12\x1d.matchyard.v1.ListJobsRequest\x1a\x15.matchyard.v1.JobList\x12:\n\tWatchJobs\x12\x14.matchyard.v1.JobIds\x1a\x15.matchyard.v1.JobList0\x01\x12H\n\nExplainJob\x12\x1f.matchyard.v1.ExplainJobRequest\x1a\x19.matchyard.v1.Explanation\x12\x43\n\nCancelJobs\x12\x1f.matchyard.v1.CancelJobsRequest\x1a\x14.matchyard.v1.JobIds\x12\x41\n\tRetryJobs\x12\x1e.matchyard.v1.RetryJobsRequest\x1a\x14.matchyard.v1.JobIds\x12L\n\tPruneJobs\x12\x1e.matchyard.v1.PruneJobsRequest\x1a\x1f.matchyard.v1.PruneJobsResponse\x12\x41\n\x07ReadLog\x12\x1c.matchyard.v1.ReadLogRequest\x1a\x16.matchyard.v1.LogChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmatchyard/protos/jobs.proto\x12\x0cmatchyard.v1\x1a\x17google/rpc/status.proto\x1a\'matchyard/protos/remote_execution.proto\"\xaf\x03\n\x07JobSpec\x12>\n\raction_digest\x18\x01 \x01(\x0b\x32\'.build.bazel.remote.execution.v2.Digest\x12N\n\x0f\x64igest_function\x18\x02 \x01(\x0e\x32\x35.build.bazel.remote.execution.v2.DigestFunction.Value\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05group\x18\x04 \x01(\t\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12\x0f\n\x07\x61\x63\x63ount\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x1c\n\x14start_within_seconds\x18\x08 \x01(\x01\x12\x14\n\x0cmax_attempts\x18\t \x01(\r\x12\x13\n\x0breservation\x18\n \x01(\t\x12\x0c\n\x04\x62ots\x18\x0b \x03(\t\x12\x11\n\texclusive\x18\x0c \x01(\x08\x12\r\n\x05\x61\x66ter\x18\r \x03(\x12\x12\x11\n\tafter_any\x18\x0e \x03(\x12\x12\x0f\n\x07\x66ollows\x18\x0f \x01(\x12\x12\x1b\n\x13stop_after_failures\x18\x10 \x01(\r\x12\x0c\n\x04line\x18\x11 \x01(\r\"\xee\x01\n\x07\x41ttempt\x12\x0b\n\x03\x62ot\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x12\n\nstarted_at\x18\x03 \x01(\x01\x12\x10\n\x08\x65nded_at\x18\x04 \x01(\x01\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x33\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\".matchyard.v1.Attempt.DevicesEntry\x12\x13\n\x0bhanded_back\x18\x07 \x01(\x08\x12\x15\n\rlaunch_failed\x18\x08 \x01(\x08\x1a.\n\x0c\x44\x65vicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbf\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x15\n\rinstance_name\x18\x02 \x01(\t\x12#\n\x04spec\x18\x03 \x01(\x0b\x32\x15.matchyard.v1.JobSpec\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x11\n\tsubmitted\x18\x05 \x01(\x08\x12\x38\n\x05needs\x18\x06 \x01(\x0b\x32).build.bazel.remote.execution.v2.Platform\x12\x11\n\targuments\x18\x07 \x03(\t\x12\x14\n\x0csubmitted_at\x18\x08 \x01(\x01\x12%\n\x05state\x18\t \x01(\x0e\x32\x16.matchyard.v1.JobState\x12\'\n\x06reason\x18\n \x01(\x0e\x32\x17.matchyard.v1.JobReason\x12\"\n\x06status\x18\x0b \x01(\x0b\x32\x12.google.rpc.Status\x12\x16\n\texit_code\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nstarted_at\x18\r \x01(\x01\x12\x10\n\x08\x65nded_at\x18\x0e \x01(\x01\x12\'\n\x08\x61ttempts\x18\x0f \x03(\x0b\x32\x15.matchyard.v1.Attempt\x12=\n\x06result\x18\x10 \x01(\x0b\x32-.build.bazel.remote.execution.v2.ActionResult\x12\x0e\n\x06\x63\x61\x63hed\x18\x11 \x01(\x08\x12\x13\n\x0b\x64\x65\x61\x64line_at\x18\x12 \x01(\x01\x12\r\n\x05notes\x18\x13 \x03(\t\x12\x10\n\x08stopping\x18\x14 \x01(\x08\x42\x0c\n\n_exit_code\"\x15\n\x06JobIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"C\n\x07JobList\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.matchyard.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"c\n\x11SubmitJobsRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12#\n\x04jobs\x18\x02 \x03(\x0b\x32\x15.matchyard.v1.JobSpec\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\xf7\x01\n\tJobFilter\x12\x0b\n\x03ids\x18\x01 \x03(\x03\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05users\x18\x03 \x03(\t\x12\x10\n\x08\x61\x63\x63ounts\x18\x04 \x03(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x0c\n\x04tags\x18\x06 \x03(\t\x12\r\n\x05pools\x18\x07 \x03(\t\x12\x14\n\x0creservations\x18\x08 \x03(\t\x12\x0c\n\x04\x62ots\x18\t \x03(\t\x12&\n\x06states\x18\n \x03(\x0e\x32\x16.matchyard.v1.JobState\x12\r\n\x05since\x18\x0b \x01(\x01\x12\r\n\x05until\x18\x0c \x01(\x01\x12\x16\n\x0einstance_names\x18\r \x03(\t\"w\n\x0fListJobsRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.matchyard.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x14\n\x0cwith_timings\x18\x04 \x01(\x08\"7\n\x11\x45xplainJobRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x16\n\x0eoperation_name\x18\x02 \x01(\t\"\x87\x03\n\x0b\x45xplanation\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12+\n\x04rows\x18\x02 \x03(\x0b\x32\x1d.matchyard.v1.Explanation.Row\x12\r\n\x05hints\x18\x03 \x03(\t\x12\x12\n\njobs_ahead\x18\x04 \x01(\r\x12\x0e\n\x06job_id\x18\x05 \x01(\x03\x12%\n\x05state\x18\x06 \x01(\x0e\x32\x16.matchyard.v1.JobState\x12\'\n\x06reason\x18\x07 \x01(\x0e\x32\x17.matchyard.v1.JobReason\x12\r\n\x05notes\x18\x08 \x03(\t\x1a\xa7\x01\n\x03Row\x12\x36\n\x07verdict\x18\x01 \x01(\x0e\x32%.matchyard.v1.Explanation.Row.Verdict\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\x12\x14\n\x0c\x65xample_bots\x18\x05 \x03(\t\"(\n\x07Verdict\x12\x08\n\x04\x46ITS\x10\x00\x12\x08\n\x04\x42USY\x10\x01\x12\t\n\x05UNFIT\x10\x02\"<\n\x11\x43\x61ncelJobsRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.matchyard.v1.JobFilter\"3\n\x10RetryJobsRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\".\n\x10PruneJobsRequest\x12\x1a\n\x12older_than_seconds\x18\x01 \x01(\x01\"#\n\x11PruneJobsResponse\x12\x0e\n\x06pruned\x18\x01 \x01(\x04\"k\n\x0eReadLogRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x15\n\rstdout_offset\x18\x04 \x01(\x04\x12\x15\n\rstderr_offset\x18\x05 \x01(\x04\"R\n\x08LogChunk\x12\'\n\x06stream\x18\x01 \x01(\x0e\x32\x17.matchyard.v1.LogStream\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r*i\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07PENDING\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\r\n\tCOMPLETED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\r\n\tCANCELLED\x10\x05*\xc7\x01\n\tJobReason\x12\x0c\n\x08NoReason\x10\x00\x12\x18\n\x14WaitingForScheduling\x10\x01\x12\x11\n\rNoMatchingBot\x10\x02\x12\x0e\n\nDependency\x10\x03\x12\x1c\n\x18\x44\x65pendencyNeverSatisfied\x10\x04\x12\x13\n\x0fNonZeroExitCode\x10\x05\x12\x14\n\x10JobLaunchFailure\x10\x06\x12\x0b\n\x07Timeout\x10\x07\x12\x0c\n\x08\x44\x65\x61\x64line\x10\x08\x12\x0b\n\x07\x42otLost\x10\t*#\n\tLogStream\x12\n\n\x06STDOUT\x10\x00\x12\n\n\x06STDERR\x10\x01\x32\xe4\x04\n\x04Jobs\x12\x43\n\nSubmitJobs\x12\x1f.matchyard.v1.SubmitJobsRequest\x1a\x14.matchyard.v1.JobIds\x12\x36\n\x07GetJobs\x12\x14.matchyard.v1.JobIds\x1a\x15.matchyard.v1.JobList\x12@\n\x08ListJobs\x12\x1d.matchyard.v1.ListJobsRequest\x1a\x15.matchyard.v1.JobList\x12:\n\tWatchJobs\x12\x14.matchyard.v1.JobIds\x1a\x15.matchyard.v1.JobList0\x01\x12H\n\nExplainJob\x12\x1f.matchyard.v1.ExplainJobRequest\x1a\x19.matchyard.v1.Explanation\x12\x43\n\nCancelJobs\x12\x1f.matchyard.v1.CancelJobsRequest\x1a\x14.matchyard.v1.JobIds\x12\x41\n\tRetryJobs\x12\x1e.matchyard.v1.RetryJobsRequest\x1a\x14.matchyard.v1.JobIds\x12L\n\tPruneJobs\x12\x1e.matchyard.v1.PruneJobsRequest\x1a\x1f.matchyard.v1.PruneJobsResponse\x12\x41\n\x07ReadLog\x12\x1c.matchyard.v1.ReadLogRequest\x1a\x16.matchyard.v1.LogChunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,12 +26,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ATTEMPT_DEVICESENTRY']._loaded_options = None
   _globals['_ATTEMPT_DEVICESENTRY']._serialized_options = b'8\001'
-  _globals['_JOBSTATE']._serialized_start=2754
-  _globals['_JOBSTATE']._serialized_end=2859
-  _globals['_JOBREASON']._serialized_start=2862
-  _globals['_JOBREASON']._serialized_end=3061
-  _globals['_LOGSTREAM']._serialized_start=3063
-  _globals['_LOGSTREAM']._serialized_end=3098
+  _globals['_JOBSTATE']._serialized_start=2772
+  _globals['_JOBSTATE']._serialized_end=2877
+  _globals['_JOBREASON']._serialized_start=2880
+  _globals['_JOBREASON']._serialized_end=3079
+  _globals['_LOGSTREAM']._serialized_start=3081
+  _globals['_LOGSTREAM']._serialized_end=3116
   _globals['_JOBSPEC']._serialized_start=112
   _globals['_JOBSPEC']._serialized_end=543
   _globals['_ATTEMPT']._serialized_start=546
@@ -39,37 +39,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTEMPT_DEVICESENTRY']._serialized_start=738
   _globals['_ATTEMPT_DEVICESENTRY']._serialized_end=784
   _globals['_JOB']._serialized_start=787
-  _globals['_JOB']._serialized_end=1344
-  _globals['_JOBIDS']._serialized_start=1346
-  _globals['_JOBIDS']._serialized_end=1367
-  _globals['_JOBLIST']._serialized_start=1369
-  _globals['_JOBLIST']._serialized_end=1436
-  _globals['_SUBMITJOBSREQUEST']._serialized_start=1438
-  _globals['_SUBMITJOBSREQUEST']._serialized_end=1537
-  _globals['_JOBFILTER']._serialized_start=1540
-  _globals['_JOBFILTER']._serialized_end=1787
-  _globals['_LISTJOBSREQUEST']._serialized_start=1789
-  _globals['_LISTJOBSREQUEST']._serialized_end=1908
-  _globals['_EXPLAINJOBREQUEST']._serialized_start=1910
-  _globals['_EXPLAINJOBREQUEST']._serialized_end=1965
-  _globals['_EXPLANATION']._serialized_start=1968
-  _globals['_EXPLANATION']._serialized_end=2359
-  _globals['_EXPLANATION_ROW']._serialized_start=2192
-  _globals['_EXPLANATION_ROW']._serialized_end=2359
-  _globals['_EXPLANATION_ROW_VERDICT']._serialized_start=2319
-  _globals['_EXPLANATION_ROW_VERDICT']._serialized_end=2359
-  _globals['_CANCELJOBSREQUEST']._serialized_start=2361
-  _globals['_CANCELJOBSREQUEST']._serialized_end=2421
-  _globals['_RETRYJOBSREQUEST']._serialized_start=2423
-  _globals['_RETRYJOBSREQUEST']._serialized_end=2474
-  _globals['_PRUNEJOBSREQUEST']._serialized_start=2476
-  _globals['_PRUNEJOBSREQUEST']._serialized_end=2522
-  _globals['_PRUNEJOBSRESPONSE']._serialized_start=2524
-  _globals['_PRUNEJOBSRESPONSE']._serialized_end=2559
-  _globals['_READLOGREQUEST']._serialized_start=2561
-  _globals['_READLOGREQUEST']._serialized_end=2668
-  _globals['_LOGCHUNK']._serialized_start=2670
-  _globals['_LOGCHUNK']._serialized_end=2752
-  _globals['_JOBS']._serialized_start=3101
-  _globals['_JOBS']._serialized_end=3713
+  _globals['_JOB']._serialized_end=1362
+  _globals['_JOBIDS']._serialized_start=1364
+  _globals['_JOBIDS']._serialized_end=1385
+  _globals['_JOBLIST']._serialized_start=1387
+  _globals['_JOBLIST']._serialized_end=1454
+  _globals['_SUBMITJOBSREQUEST']._serialized_start=1456
+  _globals['_SUBMITJOBSREQUEST']._serialized_end=1555
+  _globals['_JOBFILTER']._serialized_start=1558
+  _globals['_JOBFILTER']._serialized_end=1805
+  _globals['_LISTJOBSREQUEST']._serialized_start=1807
+  _globals['_LISTJOBSREQUEST']._serialized_end=1926
+  _globals['_EXPLAINJOBREQUEST']._serialized_start=1928
+  _globals['_EXPLAINJOBREQUEST']._serialized_end=1983
+  _globals['_EXPLANATION']._serialized_start=1986
+  _globals['_EXPLANATION']._serialized_end=2377
+  _globals['_EXPLANATION_ROW']._serialized_start=2210
+  _globals['_EXPLANATION_ROW']._serialized_end=2377
+  _globals['_EXPLANATION_ROW_VERDICT']._serialized_start=2337
+  _globals['_EXPLANATION_ROW_VERDICT']._serialized_end=2377
+  _globals['_CANCELJOBSREQUEST']._serialized_start=2379
+  _globals['_CANCELJOBSREQUEST']._serialized_end=2439
+  _globals['_RETRYJOBSREQUEST']._serialized_start=2441
+  _globals['_RETRYJOBSREQUEST']._serialized_end=2492
+  _globals['_PRUNEJOBSREQUEST']._serialized_start=2494
+  _globals['_PRUNEJOBSREQUEST']._serialized_end=2540
+  _globals['_PRUNEJOBSRESPONSE']._serialized_start=2542
+  _globals['_PRUNEJOBSRESPONSE']._serialized_end=2577
+  _globals['_READLOGREQUEST']._serialized_start=2579
+  _globals['_READLOGREQUEST']._serialized_end=2686
+  _globals['_LOGCHUNK']._serialized_start=2688
+  _globals['_LOGCHUNK']._serialized_end=2770
+  _globals['_JOBS']._serialized_start=3119
+  _globals['_JOBS']._serialized_end=3731
 # @@protoc_insertion_point(module_scope)

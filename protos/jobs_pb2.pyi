@@ -275,6 +275,7 @@ class Job(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     DEADLINE_AT_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
@@ -290,6 +291,8 @@ class Job(_message.Message):
     cached: _builtins.bool
     deadline_at: _builtins.float
     """When it has to start, or had to; a lost attempt moves this on. 0 without a deadline."""
+    stopping: _builtins.bool
+    """It is CANCELLED, but its command may still be writing. `result` comes when this ends, if at all."""
     @_builtins.property
     def spec(self) -> Global___JobSpec:
         """With every job id made absolute. A build tool's action has its invocation as group, its
@@ -336,10 +339,11 @@ class Job(_message.Message):
         cached: _builtins.bool = ...,
         deadline_at: _builtins.float = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        stopping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "instance_name", b"instance_name", "needs", b"needs", "notes", b"notes", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "instance_name", b"instance_name", "needs", b"needs", "notes", b"notes", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

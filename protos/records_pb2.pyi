@@ -196,6 +196,7 @@ class Bot(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     LAST_SEEN_FIELD_NUMBER: _builtins.int
+    CLASHED_AT_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     worker: _builtins.bytes
     """The Worker message that it last sent."""
@@ -204,6 +205,7 @@ class Bot(_message.Message):
     version: _builtins.str
     owner: _builtins.str
     last_seen: _builtins.float
+    clashed_at: _builtins.float
     def __init__(
         self,
         *,
@@ -214,10 +216,11 @@ class Bot(_message.Message):
         version: _builtins.str = ...,
         owner: _builtins.str = ...,
         last_seen: _builtins.float = ...,
+        clashed_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_name", b"instance_name", "last_seen", b"last_seen", "owner", b"owner", "session", b"session", "status", b"status", "version", b"version", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "instance_name", b"instance_name", "last_seen", b"last_seen", "owner", b"owner", "session", b"session", "status", b"status", "version", b"version", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,7 +17,7 @@ from . import jobs_pb2 as matchyard_dot_protos_dot_jobs__pb2
 from . import remote_execution_pb2 as matchyard_dot_protos_dot_remote__execution__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ematchyard/protos/reports.proto\x12\x0cmatchyard.v1\x1a\x1bmatchyard/protos/jobs.proto\x1a\'matchyard/protos/remote_execution.proto\"\x81\x01\n\x10\x41ppendLogRequest\x12\x14\n\x0csession_name\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\'\n\x06stream\x18\x03 \x01(\x0e\x32\x17.matchyard.v1.LogStream\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"/\n\x11\x41ppendLogResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\"\xb4\x01\n\x11\x43heckBlobsRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x38\n\x07\x64igests\x18\x02 \x03(\x0b\x32\'.build.bazel.remote.execution.v2.Digest\x12N\n\x0f\x64igest_function\x18\x03 \x01(\x0e\x32\x35.build.bazel.remote.execution.v2.DigestFunction.Value\"N\n\x12\x43heckBlobsResponse\x12\x38\n\x07missing\x18\x01 \x03(\x0b\x32\'.build.bazel.remote.execution.v2.Digest\"\n\n\x08HandBack\"\x08\n\x06NotRun\"\x1d\n\x0c\x43\x61rriedBlobs\x12\r\n\x05\x62lobs\x18\x01 \x03(\x0c\x32T\n\x04Logs\x12L\n\tAppendLog\x12\x1e.matchyard.v1.AppendLogRequest\x1a\x1f.matchyard.v1.AppendLogResponse2X\n\x05\x42lobs\x12O\n\nCheckBlobs\x12\x1f.matchyard.v1.CheckBlobsRequest\x1a .matchyard.v1.CheckBlobsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ematchyard/protos/reports.proto\x12\x0cmatchyard.v1\x1a\x1bmatchyard/protos/jobs.proto\x1a\'matchyard/protos/remote_execution.proto\"\x81\x01\n\x10\x41ppendLogRequest\x12\x14\n\x0csession_name\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\'\n\x06stream\x18\x03 \x01(\x0e\x32\x17.matchyard.v1.LogStream\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"/\n\x11\x41ppendLogResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\"\xb4\x01\n\x11\x43heckBlobsRequest\x12\x15\n\rinstance_name\x18\x01 \x01(\t\x12\x38\n\x07\x64igests\x18\x02 \x03(\x0b\x32\'.build.bazel.remote.execution.v2.Digest\x12N\n\x0f\x64igest_function\x18\x03 \x01(\x0e\x32\x35.build.bazel.remote.execution.v2.DigestFunction.Value\"N\n\x12\x43heckBlobsResponse\x12\x38\n\x07missing\x18\x01 \x03(\x0b\x32\'.build.bazel.remote.execution.v2.Digest\"\n\n\x08HandBack\"\x08\n\x06NotRun\"\x1d\n\x0c\x43\x61rriedBlobs\x12\r\n\x05\x62lobs\x18\x01 \x03(\x0c\"1\n\x07Running\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x32T\n\x04Logs\x12L\n\tAppendLog\x12\x1e.matchyard.v1.AppendLogRequest\x1a\x1f.matchyard.v1.AppendLogResponse2X\n\x05\x42lobs\x12O\n\nCheckBlobs\x12\x1f.matchyard.v1.CheckBlobsRequest\x1a .matchyard.v1.CheckBlobsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NOTRUN']._serialized_end=582
   _globals['_CARRIEDBLOBS']._serialized_start=584
   _globals['_CARRIEDBLOBS']._serialized_end=613
-  _globals['_LOGS']._serialized_start=615
-  _globals['_LOGS']._serialized_end=699
-  _globals['_BLOBS']._serialized_start=701
-  _globals['_BLOBS']._serialized_end=789
+  _globals['_RUNNING']._serialized_start=615
+  _globals['_RUNNING']._serialized_end=664
+  _globals['_LOGS']._serialized_start=666
+  _globals['_LOGS']._serialized_end=750
+  _globals['_BLOBS']._serialized_start=752
+  _globals['_BLOBS']._serialized_end=840
 # @@protoc_insertion_point(module_scope)

@@ -13,9 +13,11 @@ from ..client.connection import Connection
 from ..common.text import count
 from ..protos import bots_pb2, dialect
 from ..storage.digests import FUNCTIONS_BY_NAME
+from .abilities import ability_configs
 from .devices import Devices
 from .disk import WorkDir
 from .host import host_properties
+from .identity import identity_configs, with_standard_keys
 from .live_logs import LiveLogs
 from .plan import read_secret
 from .probes import check_pairs
@@ -35,7 +37,7 @@ _FILES_PER_SLOT = 8
 class Bot:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._host = host_properties(settings)
+        self._host = with_standard_keys(host_properties(settings))
         self._complaint = ""
         self._closing = threading.Event()
         check_pairs(self._host)
@@ -59,6 +61,7 @@ class Bot:
             self._devices = Devices(settings, len(self._host), session.describe_again)
             runner = Runner(settings, work_dir, cas, self._devices, LiveLogs(connection))
             stack.callback(runner.close)
+            self._configs = [*identity_configs(settings), *ability_configs(runner.sandboxes)]
             slots = stack.enter_context(ThreadPoolExecutor(settings.slots, "slot"))
             self._start_watching()
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -120,7 +123,7 @@ class Bot:
             return bots_pb2.Device(handle=handle, properties=properties)
 
         complaint = self._complaint
-        configs = [(dialect.CAPACITY, str(self._settings.slots)), (dialect.HOLD_WHILE_BUSY, "true")]
+        configs = [(dialect.CAPACITY, str(self._settings.slots)), (dialect.HOLD_WHILE_BUSY, "true"), *self._configs]
         configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTIONS_BY_NAME]
         configs += [(dialect.CARRY_BLOBS, "true")] if self._settings.remote_cas is None else []
         configs += [(dialect.UNHEALTHY_REASON, complaint)] if complaint else []
@@ -132,7 +135,7 @@ class Bot:
 
 
 def _allow_open_files(wanted: int) -> None:
-    """Only as far as needed, since actions inherit the limit."""
+    """For the bot itself. The launcher raises the limit for actions."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):

@@ -1,6 +1,5 @@
 """The conversation with the server: one thread that registers, reports and takes leases."""
 
-import importlib.metadata
 import logging
 import random
 import time
@@ -9,12 +8,12 @@ from typing import Any, NamedTuple
 
 from ..client.connection import Connection
 from ..client.threads import Wakeup
-from ..common.errors import Code, Exhausted, MatchyardError, SetupError
-from ..common.limits import MESSAGE_BYTES_MAX
+from ..common.errors import Code, Exhausted, MatchyardError, ProxyError, ProxyTooLarge, SetupError
 from ..common.text import clip, count
 from ..protos import bots_pb2
+from .leases import Leases
 from .settings import Settings
-from .task import Task, status
+from .task import Task
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +23,6 @@ BACKOFF_SECONDS_MIN, BACKOFF_SECONDS_MAX = 0.05, 2.0
 FULL_BOT_DELAY_SECONDS = 0.1
 # How long a bot that has stopped its work goes on trying to tell the server so.
 FAREWELL_SECONDS = 2.0
-_REPORT_BYTES_MAX = MESSAGE_BYTES_MAX * 3 // 4
 _SESSION_UNKNOWN = (Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.DATA_LOSS)
 _BOTS = bots_pb2.DESCRIPTOR.services_by_name["Bots"]
 
@@ -43,7 +41,10 @@ class Session:
         self._connection = connection
         self._wakeup = Wakeup()
         self._name = ""
-        self._tasks: dict[str, Task] = {}
+        self._leases = Leases()
+        self._tasks = self._leases.tasks
+        # BuildGrid counts a session's changes in `version`, and holds an update open only if it has the latest.
+        self._version = ""
         self._description = Description(bots_pb2.Worker(), "")
         self._is_stale = True
         self._told_worker: bots_pb2.Worker | None = None
@@ -92,7 +93,7 @@ class Session:
         now = time.monotonic()
         if self._leave_by is not None and not self._is_leaving:
             self._is_leaving = True
-            running = sum(task.report is None for task in self._tasks.values())
+            running = self._leases.count_unfinished()
             log.info("stopping%s", f" after {count(running, 'lease')}" if running and self._leave_by > now else "")
         if self._status() != bots_pb2.OK:
             is_late = self._leave_by is not None and now >= self._leave_by
@@ -106,7 +107,7 @@ class Session:
             return False
         if not self._name or (not self._tasks and self._told_status == bots_pb2.BOT_TERMINATING):
             return True
-        if any(task.report is None for task in self._tasks.values()):
+        if self._leases.count_unfinished():
             return False
         # Results are worth waiting for the server as long as their commands were.
         self._idle_since = self._idle_since or time.monotonic()
@@ -116,7 +117,7 @@ class Session:
         return (
             self._status() != self._told_status
             or self._description.worker is not self._told_worker
-            or any(task.report is not None for task in self._tasks.values())
+            or self._leases.has_reports()
         )
 
     def _wait(self, until: Callable[[], bool], seconds: float) -> None:
@@ -134,6 +135,8 @@ class Session:
             call.add_done_callback(self.wake)
             self._wait(lambda: call.done() or superseded(), 2 * CALL_TIMEOUT_SECONDS)
             if not call.done():
+                if self._leases.is_other_server:
+                    call.cancel()  # Left open, it would later overwrite what the next update says.
                 return None
             reply: bots_pb2.BotSession = call.result()
         if self._backoff and self._name:
@@ -143,8 +146,7 @@ class Session:
 
     def _register(self) -> None:
         settings, worker, told = self._settings, self._description.worker, self._status()
-        version = "matchyard " + importlib.metadata.version("matchyard")
-        session = bots_pb2.BotSession(bot_id=settings.id, status=told, worker=worker, version=version)
+        session = bots_pb2.BotSession(bot_id=settings.id, status=told, worker=worker)
         request = bots_pb2.CreateBotSessionRequest(parent=settings.parent, bot_session=session)
         if (reply := self._call("CreateBotSession", request, lambda: False)) is not None:
             self._name, self._told_worker, self._told_status = reply.name, worker, told
@@ -154,26 +156,26 @@ class Session:
     def _update(self) -> None:
         request = bots_pb2.UpdateBotSessionRequest(name=self._name)
         session = request.bot_session
-        session.name, session.bot_id = self._name, self._settings.id
-        has_results = self._list_leases(session)
+        session.name, session.bot_id, session.version = self._name, self._settings.id, self._version
+        has_results = self._leases.list_in(session)
         # After the leases: a device that one of them broke has to be reported no later than its end.
         self._tend()
         worker, session.status = self._description.worker, self._status()
         request.update_mask.paths.extend(["status", "leases"])
-        if worker is not self._told_worker:
+        if worker is not self._told_worker or self._leases.is_other_server:
             session.worker.CopyFrom(worker)
             request.update_mask.paths.append("worker")
         has_news = has_results or worker is not self._told_worker or session.status != self._told_status
-        if session.HasField("worker"):
+        if worker is not self._told_worker:
             # If the reply is lost, we cannot know which description the server has.
             self._told_worker = None
         sent_at = time.monotonic()
         # Only an update that says nothing may be overtaken by the next.
         try:
             reply = self._call("UpdateBotSession", request, lambda: not has_news and self._has_news())
-        except Exhausted as error:
-            if "larger than max" in str(error):
-                self._fail_largest_result(error)
+        except (Exhausted, ProxyTooLarge) as error:
+            if isinstance(error, ProxyTooLarge) or "larger than max" in str(error):
+                self._leases.send_less(session, error)
             raise
         if reply is None:
             return
@@ -184,52 +186,12 @@ class Session:
         elif not (has_news or has_new_work):
             self._wait(self._has_news, sent_at + self._period - time.monotonic())
 
-    def _fail_largest_result(self, error: Exhausted) -> None:
-        """A server with a lower message limit than ours would refuse this update for ever."""
-        if sizes := {task: task.report.ByteSize() for task in self._tasks.values() if task.report}:
-            too_large = status(Code.FAILED_PRECONDITION, f"the server refused the result: {error}")
-            max(sizes, key=sizes.__getitem__).finish(too_large, None)
-
-    def _list_leases(self, session: bots_pb2.BotSession) -> bool:
-        """Returns whether any has ended. A result that does not fit this message goes in the next."""
-        has_ended, size = False, 0
-        for task in self._tasks.values():
-            report = task.report
-            if report is not None and task.is_withdrawn:
-                report = bots_pb2.Lease(id=task.id, state=bots_pb2.CANCELLED)
-            if report is None or (size := size + report.ByteSize()) > _REPORT_BYTES_MAX:
-                session.leases.add(id=task.id, state=bots_pb2.ACTIVE)
-            else:
-                session.leases.append(report)
-                has_ended = True
-        return has_ended
-
     def _take(self, reply: bots_pb2.BotSession, sent: bots_pb2.BotSession) -> bool:
         """Returns whether there is a new lease."""
         if reply.HasField("expire_time") and (left := reply.expire_time.ToMilliseconds() / 1000 - time.time()) > 0:
             self._period = min(self._settings.update_period, max(left / 3, 0.1))
-        ended = {lease.id for lease in sent.leases if lease.state != bots_pb2.ACTIVE}
-        for lease_id in ended:
-            del self._tasks[lease_id]
-        live = {lease.id: lease for lease in reply.leases if lease.state in (bots_pb2.PENDING, bots_pb2.ACTIVE)}
-        for task in self._tasks.values():
-            if task.id not in live and not task.is_withdrawn:
-                log.info("the server has withdrawn a lease", extra=task.log_fields)
-                task.is_withdrawn = True
-                task.stop("the lease was withdrawn")
-        new = [
-            Task(lease, self._name, self._settings.parent)
-            for lease in reply.leases
-            if lease.id not in self._tasks
-            and lease.state != bots_pb2.COMPLETED
-            # Some servers give a retried job the same lease id; it is then PENDING again.
-            and (lease.id not in ended or lease.state == bots_pb2.PENDING)
-        ]
-        for task in new:
-            self._tasks[task.id] = task
-            if task.id not in live:
-                task.is_withdrawn = True
-                task.stop("the lease was withdrawn")
+        self._version = reply.version
+        new = self._leases.take(reply, sent, self._name, self._settings.parent)
         self._tend()
         for task in new:
             self._start(task)
@@ -240,25 +202,24 @@ class Session:
         address = clip(self._settings.remote.address)
         if error.code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
             raise SetupError(f"{address} refused this bot: {error}") from None
-        if error.code == Code.UNIMPLEMENTED:
+        # Once there is a session the address is right, and it is something in between that has lost its route.
+        if not self._name and error.code == Code.UNIMPLEMENTED:
             raise SetupError(f"{address} does not serve the Bots API: check --remote") from None
         if self._name and error.code == Code.ABORTED:
             raise SetupError(f"another bot has taken the id '{self._settings.id}': give each its own --id") from None
-        if not self._name and error.code == Code.INVALID_ARGUMENT:
+        if not self._name and error.code in (Code.INVALID_ARGUMENT, Code.ALREADY_EXISTS):
             raise SetupError(f"{address} refused this bot: {error}") from None
         if self._name and error.code in _SESSION_UNKNOWN:
             log.warning("the session has ended, so its work is stopped: %s", error)
             self._abandon_tasks()
             self._name = ""
         elif not self._backoff:
-            log.warning("%s; trying again", error)
+            is_doubtful = not self._name and isinstance(error, ProxyError)
+            log.warning("%s; trying again%s", error, ", but check --remote" if is_doubtful else "")
         self._backoff = min(max(2 * self._backoff, BACKOFF_SECONDS_MIN), BACKOFF_SECONDS_MAX)
         self._wait(lambda: False, self._backoff * random.uniform(0.5, 1))
 
     def _abandon_tasks(self) -> None:
-        for task in self._tasks.values():
-            task.is_withdrawn = True
-            task.stop("the session has ended")
-        while any(task.report is None for task in self._tasks.values()):
+        self._leases.abandon()
+        while self._leases.count_unfinished():
             self._wakeup.wait()
-        self._tasks.clear()

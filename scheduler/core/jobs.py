@@ -17,6 +17,7 @@ from .placement import Placement
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
 AVOID_RECHECK_SECONDS = 5.0
+STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
 POLL_COUNTS_SECONDS = 10.0  # For how long after a poll its caller counts as watching.
 # What a bot reports when the fault is its own, so that another bot may do better.
 RETRIED_CODES = frozenset(
@@ -36,6 +37,7 @@ _RAN_CODES = (Code.OK, Code.DEADLINE_EXCEEDED)
 class Jobs:
     def __init__(self, policy: Policy, agenda: Agenda, placement: Placement) -> None:
         self.live: dict[int, Job] = {}  # An ended job is the store's alone.
+        self.stopping: dict[int, Job] = {}  # But these may yet gain a result.
         self.batches: dict[int, Batch] = {}
         self.timers_since = 0.0  # No timeout counts time before this.
         self._policy = policy
@@ -300,13 +302,34 @@ class Jobs:
         if job.id not in self.live:
             return
         if lease := job.lease:
-            self._close_attempt(job, why, now)
-            if lease.told is None:
-                self._placement.release(lease)
-            else:
-                lease.state = LeaseState.CANCELLED
-                self._agenda.effects.woken[lease.bot.id] = None
+            self._withdraw(lease, why, now)
+            if lease.state == LeaseState.CANCELLED:
+                job.is_stopping, self.stopping[job.id] = True, job
+                self._agenda.at(now + STOPPING_SECONDS_MAX, self._note_stopped, job.id)
         self._end(job, State.CANCELLED, Reason.NoReason, Outcome(Code.CANCELLED, why), now)
+
+    def time_out(self, lease: Lease, why: str, now: float) -> None:
+        """For a live lease whose bot has not enforced the timeout."""
+        self._withdraw(lease, why, now)
+        self._end_with(lease.job, Outcome(Code.DEADLINE_EXCEEDED, why), now)
+
+    def _withdraw(self, lease: Lease, why: str, now: float) -> None:
+        self._close_attempt(lease.job, why, now)
+        if lease.told is None:
+            self._placement.release(lease)
+        else:
+            lease.state = LeaseState.CANCELLED
+            self._agenda.effects.woken[lease.bot.id] = None
+
+    def _note_stopped(self, job_id: int, now: float) -> None:
+        if job := self.stopping.pop(job_id, None):
+            job.is_stopping = False
+
+    def add_result(self, job: Job, result: object) -> None:
+        """What an ended job's command wrote until it was gone. How the job ended stays as it is."""
+        assert job.outcome
+        job.outcome = job.outcome._replace(result=result)
+        self._agenda.effects.jobs[job.id] = job
 
     def finish(self, lease: Lease, outcome: Outcome, handed_back: bool, now: float) -> None:
         """The bot has reported on a live lease."""
@@ -328,6 +351,7 @@ class Jobs:
     def lose(self, lease: Lease, why: str, now: float) -> None:
         """The lease's process is gone, or has to be taken as gone, with no result."""
         self._placement.release(lease)
+        self._note_stopped(lease.job.id, now)
         if lease.job.lease is lease:
             self._close_attempt(lease.job, why, now)
             self._retry(lease.job, Reason.BotLost, Outcome(Code.ABORTED, why), now)
@@ -345,7 +369,7 @@ class Jobs:
             last = job.attempts[-1]
             message = f"gave up after {count(len(job.attempts), 'attempt')}; on {clip(last.bot_id)}: {last.cause}"
             code = Code.ABORTED if outcome.code in (Code.OK, Code.CANCELLED) else outcome.code
-            self._end(job, State.FAILED, reason, Outcome(code, message), now)
+            self._end(job, State.FAILED, reason, Outcome(code, message, result=outcome.result), now)
             return
         job.move(State.PENDING)
         self._agenda.effects.jobs[job.id] = job

@@ -11,9 +11,12 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ...common.errors import Code
+from ...common.limits import ACTION_TIMEOUT_DEFAULT_SECONDS
 from ...common.needs.clauses import Properties
 from ...common.needs.language import Needs
 from .offers import DEFAULT_FUNCTION, Offer, Runtime
+
+CLASH_SHOWN_SECONDS = 15 * 60.0
 
 # The numbers of these enums are those of the wire and of the store.
 
@@ -97,6 +100,8 @@ class Report(NamedTuple):
     state: int
     outcome: Outcome = Outcome()
     handed_back: bool = False
+    running_seconds: float = 0.0  # How long the command has run, while it does and if the bot says.
+    grace_seconds: float = 0.0
 
 
 class Hold(NamedTuple):
@@ -169,6 +174,7 @@ class Job:
     merge_key: str = ""  # Equal for Executes that may share one run.
     attempts_max: int = 0  # 0 is the policy's.
     deadline: float = 0.0
+    timeout: float = ACTION_TIMEOUT_DEFAULT_SECONDS
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
     follows: int = 0
@@ -191,6 +197,7 @@ class Job:
     queued_at: float = 0.0
     is_set_aside: bool = False  # Out of the queue for as long as nobody watches it.
     lease: "Lease | None" = None
+    is_stopping: bool = False  # Cancelled, but its command may still be writing.
 
     def move(self, state: State) -> None:
         if state not in NEXT_STATES.get(self.state, ()):
@@ -217,6 +224,12 @@ class Job:
     @property
     def attempts_counted(self) -> int:
         return sum(not attempt.handed_back for attempt in self.attempts)
+
+    def lacks_result_of(self, bot_id: str, lease_id: str) -> bool:
+        """Whether it has ended with no result, and that lease was its last attempt."""
+        if self.outcome is None or self.outcome.result is not None or not self.attempts:
+            return False
+        return (self.attempts[-1].bot_id, self.attempts[-1].lease_id) == (bot_id, lease_id)
 
     def caller(self, token: str) -> Caller | None:
         return next((caller for caller in self.callers if caller.token == token and not caller.deleted), None)
@@ -272,12 +285,14 @@ class Bot:
     version: str = ""
     owner: str = ""  # The identity that opened the session.
     last_seen: float = 0.0
+    clashed_at: float = 0.0  # When another bot with this id was last refused.
     on_demand: bool = False  # Declared in the configuration; never connected.
     holds: Holds = field(default_factory=Holds)
 
     # Derived; never stored.
     bot_class: BotClass = field(init=False)
     silent_since: float = 0.0  # Like `last_seen`, but it starts afresh when the scheduler does.
+    heard_at: float = 0.0  # When its latest update arrived.
     listening: bool = False  # An update of its is open, so a lease would reach it now.
     leases: dict[str, Lease] = field(default_factory=dict)
     strays: tuple[str, ...] = ()  # Leases that it runs and we do not know: it must stop them first.
@@ -291,6 +306,9 @@ class Bot:
     witnessed: dict[Shape, None] = field(default_factory=dict)
     strikes: int = 0
     last_success_at: float = 0.0
+
+    def has_clash(self, now: float) -> bool:
+        return bool(self.clashed_at) and now < self.clashed_at + CLASH_SHOWN_SECONDS
 
     @property
     def is_leaving(self) -> bool:
@@ -331,6 +349,8 @@ class Policy:
     unwatched_timeout: float = 60.0
     bot_timeout: float = 30.0
     bot_memory: float = 15 * 60.0  # How long a dead bot still counts as able to run jobs.
+    # Added to an action's timeout on bots that do not say when its command runs, for moving inputs and outputs.
+    transfer_allowance: float = 30 * 60.0
     attempts: int = 3
     quarantine_strikes: int = 3  # 0 turns automatic quarantine off.
     jobs_max: int = 2_000_000  # Unfinished ones.

@@ -11,6 +11,8 @@ from .jobs import Jobs
 from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
 from .offers import Offer
 from .placement import Placement
+from .timeouts import overrun
+from .twins import Claim, judge_claim
 
 BOTS_MAX = 100_000
 REPLACED_SESSIONS_REMEMBERED_MAX = 10_000
@@ -42,6 +44,22 @@ class Sessions:
         if name in self._replaced:
             raise Aborted(f"another bot has registered as '{clip(self._replaced[name])}': give each bot its own id")
         raise BadRequest(f"the session '{clip(name)}' is unknown or has expired: create a new one")
+
+    def claim(self, new: Bot, asked_at: float, now: float) -> Claim:
+        """Whether `new` may register. While that is UNDECIDED, ask again with the same `asked_at`."""
+        holder = self._fleet.bots.get(new.id)
+        if holder is None:
+            return Claim.GRANTED
+        claim = judge_claim(holder, new.offer, self._policy, asked_at, self._jobs.timers_since, now)
+        if claim == Claim.UNDECIDED and holder.listening:
+            self._agenda.effects.woken[holder.id] = None
+        elif claim == Claim.REFUSED:
+            # A twin under a supervisor comes back every few seconds, and is one event.
+            if not holder.has_clash(now):
+                self._note(holder, "clash", "another bot with this id was refused", now)
+            holder.clashed_at = now
+            self._agenda.effects.bots[holder.id] = holder
+        return claim
 
     def register(self, new: Bot, now: float) -> Bot:
         """Opens `new.session`, closing any other with that bot id. Returns the bot as the fleet holds it."""
@@ -81,7 +99,7 @@ class Sessions:
         self, bot: Bot, status: BotStatus | None, offer: Offer | None, reports: Sequence[Report], now: float
     ) -> bool:
         """The bot listens until `answer`. Returns whether it is owed an answer even if there is no new work."""
-        bot.last_seen = bot.silent_since = now
+        bot.last_seen = bot.silent_since = bot.heard_at = now
         bot.listening = True
         self._placement.stir(bot)
         changed = False
@@ -94,6 +112,7 @@ class Sessions:
             changed = True
         if reports or bot.leases or bot.strays:
             changed = self._take_reports(bot, reports, now) or changed
+            changed = self._enforce_timeouts(bot, reports, now) or changed
         return changed
 
     @staticmethod
@@ -160,6 +179,15 @@ class Sessions:
                 if lease.omitted:
                     self._jobs.lose(lease, "the bot dropped the lease", now)
                 lease.omitted = True
+        return changed
+
+    def _enforce_timeouts(self, bot: Bot, reports: Sequence[Report], now: float) -> bool:
+        """Returns whether any lease was cancelled."""
+        by_id, changed = {report.lease_id: report for report in reports}, False
+        for lease in list(bot.leases.values()):
+            if lease.job.lease is lease and (why := overrun(lease, by_id.get(lease.id), self._policy, now)):
+                self._jobs.time_out(lease, why, now)
+                changed = True
         return changed
 
     def _judge_bots(self, job: Job, bot: Bot, now: float) -> None:

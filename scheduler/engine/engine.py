@@ -224,12 +224,15 @@ class Engine:
         content.start_evicting()
 
     async def find_jobs(self, ids: Collection[int], *, with_results: bool = True) -> dict[int, Job]:
-        """Those that exist. An unfinished job is the core's own object, which goes on changing."""
+        """Those that exist. An unfinished or stopping job is the core's own object, which goes on changing."""
         live = self.core.jobs.live
         found = {job_id: live[job_id] for job_id in ids if job_id in live}
         if ended := [job_id for job_id in ids if job_id not in found and 0 < job_id <= self.last_job_id]:
+            stopping = self.core.jobs.stopping
+            changing = {job_id: stopping[job_id] for job_id in ended if job_id in stopping}
             await self.journal.folded()
-            found |= await self.database.read(lambda db: history.get_jobs(db, ended, with_results=with_results))
+            stored = await self.database.read(lambda db: history.get_jobs(db, ended, with_results=with_results))
+            found |= {job_id: changing.get(job_id, job) for job_id, job in stored.items()}
         return found
 
     async def get_jobs(

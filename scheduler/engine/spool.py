@@ -1,6 +1,6 @@
 """The output of running jobs, in files. A finished job's output is in the blob store instead.
 
-Files of attempts that ended without a result (cancelled, or their bot was lost) stay until room is needed
+Files of attempts that ended without a result (their bot was lost, or the job is tried again) stay until room is needed
 or their job is pruned.
 """
 

@@ -3,26 +3,31 @@
 import asyncio
 from collections.abc import Sequence
 
-from ...common.errors import BadRequest, Denied, Unimplemented
+from ...common.errors import BadRequest, Code, Denied, Unavailable, Unimplemented, error_for
 from ...common.limits import MIB, NAME_CHARS_MAX, SLOTS_MAX
 from ...common.text import clip
-from ...protos import bots_pb2
+from ...protos import bots_pb2, dialect
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.resources import check_instance_name
+from ..core.jobs import RETRIED_CODES
 from ..core.model import Bot, BotStatus, Lease, LeaseState, Report
 from ..core.offers import Offer
+from ..core.twins import Claim
 from ..engine.engine import Engine, new_id
 from ..store.records import read_offer
-from .leases import add_lease, read_completion, set_time
+from .leases import add_lease, read_completion, read_progress, set_time
 from .operation_views import stage_metadata
 from .rpc import Call
+from .stopped_output import complete_live_log, keep_late_result
 
 HELD_SHARE = 0.8  # Of the call's deadline or the bot timeout, whichever is less.
+HELD_SECONDS_MAX = 45.0  # Proxies commonly give up on a call that is quiet for 60 s.
 LEASES_PER_UPDATE_MAX = 4 * SLOTS_MAX
 # Clients cap trailers at 8 KiB.
 TRAILERS_MAX = 36
 # New leases past this wait for the next update, so that a reply fits a default client's 4 MiB.
 NEW_LEASE_BYTES_MAX = 2 * MIB
+CLAIM_CHECKED_EVERY_SECONDS = 0.1
 _STATUSES = {int(status): status for status in BotStatus}
 
 
@@ -53,18 +58,17 @@ class BotsService:
         if call.instances is not None and not instance:
             raise Denied(f"{clip(call.user)} is limited to some instances: name the one to serve with --parent")
         call.check_instance(instance)
-        old = engine.core.fleet.bots.get(session.bot_id)
-        if old and old.session and not _may_speak_for(old, call):
-            raise Denied(f"the bot id '{clip(old.id)}' is in use by another identity: give each bot its own id")
+        offer = read_offer(session.worker, engine.parts.config.vocabulary)
         new = Bot(
             session.bot_id,
             instance,
-            read_offer(session.worker, engine.parts.config.vocabulary),
+            offer,
             session=f"{instance}{'/' if instance else ''}botSessions/{new_id()}",
             status=_status(session) or BotStatus.OK,
-            version=session.version[:NAME_CHARS_MAX],
+            version=offer.configs.get(dialect.VERSION, session.version)[:NAME_CHARS_MAX],
             owner=call.identity.name if call.identity else "",
         )
+        await self._claim_id(new, call)
         bot = self._sessions.register(new, now := engine.begin())
         self._end_poll(bot)
         self._sessions.update(bot, None, None, (), now)
@@ -104,18 +108,46 @@ class BotsService:
     async def PostBotEventTemp(self, request: bots_pb2.PostBotEventTempRequest, call: Call) -> None:
         raise Unimplemented("PostBotEventTemp is not supported")
 
+    async def _claim_id(self, new: Bot, call: Call) -> None:
+        """Returns once `new` may have its id, which it has to take without awaiting anything more."""
+        engine = self._engine
+        now = asked_at = engine.begin()
+        while True:
+            old = engine.core.fleet.bots.get(new.id)
+            if old and old.session and not _may_speak_for(old, call):
+                raise Denied(f"the bot id '{clip(new.id)}' is in use by another identity: give each bot its own id")
+            claim = self._sessions.claim(new, asked_at, now)
+            if claim == Claim.GRANTED:
+                return
+            engine.settle(now)
+            if claim == Claim.REFUSED:
+                cause = f"another bot has the id '{clip(new.id)}', and it still answers"
+                raise error_for(Code.ALREADY_EXISTS, f"{cause}: give each its own --id")
+            if claim == Claim.POSTPONED:
+                raise Unavailable(f"the bot that has the id '{clip(new.id)}' is finishing its jobs before it stops")
+            await asyncio.sleep(CLAIM_CHECKED_EVERY_SECONDS)
+            now = engine.begin()
+
     async def _reports(self, leases: Sequence[bots_pb2.Lease], bot: Bot) -> list[Report]:
         if len(leases) > LEASES_PER_UPDATE_MAX:
             raise BadRequest(f"the update lists {len(leases):,} leases; the limit is {LEASES_PER_UPDATE_MAX:,}")
-        reports = []
+        engine, reports = self._engine, []
         for reported in leases:
-            lease_id, state = reported.id, reported.state
-            if state == bots_pb2.COMPLETED and (lease := bot.leases.get(lease_id)) and lease.job.lease is lease:
-                # The bot is alive, even if its result cannot be checked while S3 is away.
-                now = bot.silent_since = self._engine.clock()
-                reports.append(await read_completion(reported, lease, self._engine.parts.content, now))
+            lease = bot.leases.get(reported.id)
+            if reported.state not in (bots_pb2.COMPLETED, bots_pb2.CANCELLED):
+                reports.append(read_progress(reported))
+                continue
+            # The bot is alive, even if its result cannot be checked while S3 is away.
+            now = bot.silent_since = engine.clock()
+            if lease is None or lease.job.lease is not lease:
+                await keep_late_result(engine, reported, bot)
+                reports.append(Report(reported.id, reported.state))
+            elif reported.state == bots_pb2.COMPLETED:
+                reports.append(report := await read_completion(reported, lease, engine.parts.content, now))
+                if report.outcome.code in RETRIED_CODES and report.outcome.result is not None:
+                    await complete_live_log(engine, lease, report.outcome.result)
             else:
-                reports.append(Report(lease_id, state))
+                reports.append(Report(reported.id, reported.state))
         return reports
 
     def _new_offer(self, session: bots_pb2.BotSession, bot: Bot) -> Offer | None:
@@ -135,7 +167,7 @@ class BotsService:
         seconds_left = call.seconds_left
         seconds = HELD_SHARE * (timeout if seconds_left is None else min(seconds_left, timeout))
         poll = polls[bot.id] = loop.create_future()
-        timer = loop.call_later(seconds, self._engine.wake_bot, bot.id)
+        timer = loop.call_later(min(seconds, HELD_SECONDS_MAX), self._engine.wake_bot, bot.id)
         try:
             await poll
             return polls.get(bot.id) is poll

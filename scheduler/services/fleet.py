@@ -14,6 +14,7 @@ from ...common.units import DURATION_MAX_SECONDS
 from ...protos import fleet_pb2, jobs_pb2
 from ...storage.resources import check_instance_name
 from ..core.explain import explain, verdicts
+from ..core.interpretation import interpret
 from ..core.matching import has_working_devices
 from ..core.model import Availability, Bot, Demand, Hold, Reservation
 from ..engine.engine import Engine
@@ -82,7 +83,7 @@ class FleetService:
             if len(reply.bots) == size or room <= 0:
                 reply.next_page_token = reply.bots[-1].id
                 break
-            reply.bots.append(bot_view(bot))
+            reply.bots.append(bot_view(bot, self._engine.clock()))
             room -= reply.bots[-1].ByteSize()
         return reply
 
@@ -150,7 +151,9 @@ class FleetService:
 
     def _view(self, bot_id: str) -> fleet_pb2.Bot:
         bot = self._core.fleet.bots.get(bot_id)
-        return bot_view(bot) if bot else absent_bot_view(bot_id, self._core.holds.of(bot_id))
+        if bot is None:
+            return absent_bot_view(bot_id, self._core.holds.of(bot_id))
+        return bot_view(bot, self._engine.clock())
 
     def _check_steerable(self, bot_ids: Iterable[str], call: Call) -> None:
         for bot_id in bot_ids if call.instances is not None else ():
@@ -167,7 +170,7 @@ class FleetService:
             return [bot for bot in fleet.bots.values() if bot.instance in served]
         needs, found = self._engine.needs(request.needs), set[Bot]()
         for instance in instances if request.all_instances else [request.instance_name]:
-            shape = fleet.shape(Demand(needs, instance), now)
+            shape = fleet.shape(interpret(fleet, Demand(needs, instance), now), now)
             if request.free:
                 found.update(bot for refusal, bots, _ in verdicts(fleet, shape, 0) if not refusal for bot in bots)
             else:

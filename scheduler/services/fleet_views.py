@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ...common.needs.clauses import Properties
 from ...common.needs.comparisons import AMOUNT_SCALE
+from ...common.needs.masking import masked
 from ...common.needs.vocabulary import ID
 from ...common.text import natural_key
 from ...protos import fleet_pb2
@@ -15,7 +16,7 @@ from .rpc import Call
 def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
     for key, values in properties.items():
         if key != ID:
-            yield fleet_pb2.Property(key=key, values=sorted(values, key=natural_key))
+            yield fleet_pb2.Property(key=key, values=[masked(key, one) for one in sorted(values, key=natural_key)])
 
 
 def _with_hold(reason: str, hold: Hold | None) -> str:
@@ -33,7 +34,7 @@ def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
     return view
 
 
-def bot_view(bot: Bot) -> fleet_pb2.Bot:
+def bot_view(bot: Bot, now: float) -> fleet_pb2.Bot:
     state, reason = bot.availability
     view = fleet_pb2.Bot(
         id=bot.id,
@@ -45,6 +46,7 @@ def bot_view(bot: Bot) -> fleet_pb2.Bot:
         job_ids=[lease.job.id for lease in bot.leases.values()],
         last_seen_at=bot.last_seen,
         version=bot.version,
+        clashed_at=bot.clashed_at if bot.has_clash(now) else 0,
     )
     for key, total in bot.offer.resources.items():
         view.resources.add(key=key, total=total / AMOUNT_SCALE, used=bot.used.get(key, 0) / AMOUNT_SCALE)

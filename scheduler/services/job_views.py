@@ -28,6 +28,7 @@ def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False)
         ended_at=job.ended_at,
         attempts=progress.attempts,
         notes=progress.notes,
+        stopping=job.is_stopping,
     )
     mask(view.needs)  # An earlier release stored them in full.
     view.spec.priority = job.priority

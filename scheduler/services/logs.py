@@ -13,6 +13,8 @@ from .bots import find_session
 from .operation_views import RESEND_SECONDS
 from .rpc import Call
 
+# Nothing announces the end of a stop that brings no result.
+STOPPING_CHECKED_EVERY_SECONDS = 0.2
 _STREAMS = (jobs_pb2.STDOUT, jobs_pb2.STDERR)
 
 
@@ -40,7 +42,7 @@ async def read_log(engine: Engine, job: Job, request: jobs_pb2.ReadLogRequest) -
     attempt, offsets = request.attempt, [request.stdout_offset, request.stderr_offset]
     with engine.signals.on([job.id, ("log", job.id)]) as signal:
         while True:
-            outcome, latest = job.outcome, max(len(job.attempts), 1)
+            outcome, is_stopping, latest = job.outcome, job.is_stopping, max(len(job.attempts), 1)
             lease_id = job.attempts[-1].lease_id if job.attempts else ""
             if attempt != latest:
                 attempt, offsets = latest, [0, 0]
@@ -53,10 +55,11 @@ async def read_log(engine: Engine, job: Job, request: jobs_pb2.ReadLogRequest) -
                 async for data in pieces:
                     offsets[stream] += len(data)
                     yield jobs_pb2.LogChunk(stream=stream, data=data, attempt=attempt)
-            if outcome or not (request.follow or job.outcome):
+            if job.outcome is not outcome:
+                continue  # The live log may have given way to the result while it was read.
+            if not request.follow or (outcome and not is_stopping):
                 return
-            if not job.outcome:
-                await signal.wait(RESEND_SECONDS)
+            await signal.wait(STOPPING_CHECKED_EVERY_SECONDS if is_stopping else RESEND_SECONDS)
 
 
 async def _spooled(engine: Engine, lease_id: str, stream: int, offset: int) -> AsyncIterator[bytes]:

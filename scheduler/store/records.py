@@ -72,6 +72,8 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         mnemonic=origin.mnemonic,
         payload=Work(origin.SerializeToString(), digest, cacheable),
     )
+    timeout = re_pb.Action.FromString(origin.action).timeout
+    job.timeout = timeout.seconds + timeout.nanos / 1e9 or job.timeout
     if origin.submitted:
         needs = needs.on_bots(spec.bots) if spec.bots else needs
         job.demand = _demand(needs, instance, function, spec.exclusive, spec.reservation)
@@ -165,6 +167,7 @@ def encode_bot(bot: Bot) -> bytes:
         version=bot.version,
         owner=bot.owner,
         last_seen=bot.last_seen,
+        clashed_at=bot.clashed_at,
     ).SerializeToString()
 
 
@@ -172,9 +175,9 @@ def decode_bot(bot_id: str, data: bytes, vocabulary: Vocabulary) -> Bot:
     stored = records_pb2.Bot.FromString(data)
     offer = read_offer(bots_pb2.Worker.FromString(stored.worker), vocabulary)
     status = BotStatus(stored.status)
-    return Bot(
-        bot_id, stored.instance_name, offer, stored.session, status, stored.version, stored.owner, stored.last_seen
-    )
+    bot = Bot(bot_id, stored.instance_name, offer, stored.session, status, stored.version, stored.owner)
+    bot.last_seen, bot.clashed_at = stored.last_seen, stored.clashed_at
+    return bot
 
 
 def encode_holds(holds: Holds) -> bytes:

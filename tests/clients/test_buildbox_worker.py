@@ -3,8 +3,10 @@
 import pytest
 
 from matchyard.client import Client, Command
+from matchyard.protos import remote_execution_pb2 as re_pb
 from tests.clients.buildbox import buildbox_worker
 from tests.harness import wait_until
+from tests.server.wire import Wire, response
 from tests.worker.rig import sleepers, unique_sleep
 
 pytestmark = pytest.mark.xdist_group("buildbox-worker")
@@ -40,6 +42,13 @@ def test_it_is_matched_by_its_properties_and_returns_results(client, tmp_path):
         assert path.read_bytes() == client.jobs.output(job)[0] == f"{word}\n".encode()
     assert client.jobs.get(other).reason == "NoMatchingBot"
     assert client.fleet.get("box").slots == 2
+
+
+def test_an_action_too_large_to_repeat_is_read_by_its_digest(shared_farm, client):
+    with Wire(shared_farm.address, "") as wire:
+        command = re_pb.Command(arguments=["/bin/sh", "-c", "exit 7"])
+        action = re_pb.Action(command_digest=wire.upload(command), input_root_digest=wire.upload(b""), salt=bytes(5000))
+        assert response(wire.start(wire.upload(action))[0]).result.exit_code == 7
 
 
 def test_a_job_outlives_several_polls(client):

@@ -6,7 +6,7 @@ from functools import cache
 from matchyard.scheduler.core.model import BotStatus, LeaseState, Reason, State
 from tests.core import naive
 from tests.core.rig import pairs
-from tests.core.simulated_bot import HARDWARE_BY_SOURCE
+from tests.core.simulated_bot import GRACE_SECONDS, HARDWARE_BY_SOURCE
 
 
 @cache
@@ -28,7 +28,7 @@ def picture(core):
     """All that a restart has to keep."""
     jobs = {
         job.id: (
-            (job.demand, job.state, job.priority, job.blockers, job.attempts, job.lease and job.lease.id),
+            (job.demand, job.timeout, job.state, job.priority, job.blockers, job.attempts, job.lease and job.lease.id),
             [(caller.token, caller.cancelled, caller.deleted) for caller in job.callers],
         )
         for job in core.jobs.live.values()
@@ -42,6 +42,7 @@ class Invariants:
     def __init__(self, policy):
         self.policy = policy
         self.requests = {}  # Needs as text, and the JobSpec, by job id.
+        self.timeouts = {}  # By job id.
         self.held = set()  # What operators have drained or quarantined: a bot id, and a handle or "".
         self.reservations = {}
         self.endings = {}  # Committed.
@@ -53,6 +54,14 @@ class Invariants:
             assert job.id not in self.endings, f"job {job.id} ended twice"
             self.endings[job.id] = job
 
+    def is_overdue(self, job, simulated_bot, now):
+        """Whether the server has to end the job's last attempt, by what the bot itself knows."""
+        attempt, timeout = job.attempts[-1], self.timeouts[job.id]
+        if simulated_bot.hardware.is_current:
+            ran = simulated_bot.longest_runs.get(attempt.lease_id, 0)
+            return ran > timeout + GRACE_SECONDS + self.policy.bot_timeout
+        return now - attempt.started_at > timeout + self.policy.transfer_allowance
+
     def note_jobs(self, jobs):
         self._jobs.update((job.id, job) for job in jobs)
 
@@ -63,6 +72,8 @@ class Invariants:
         assert live == sorted(job.id for job in core.jobs.live.values() if job.state == State.RUNNING), (
             "each running job has exactly one live lease"
         )
+        cancelled = {lease.job.id for lease in leases if lease.job.state == State.CANCELLED}
+        assert core.jobs.stopping.keys() <= cancelled, "a job is stopping with no process left"
         running = Counter(lease.job.user for lease in leases)
         caps = {user: limits.running for user, limits in self.policy.users.items()}
         assert all(running[user] <= cap for user, cap in caps.items()), "a user is over the cap"

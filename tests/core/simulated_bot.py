@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from matchyard.common.errors import Code
-from matchyard.protos import bots_pb2
+from matchyard.protos import bots_pb2, dialect
 from matchyard.scheduler.core.model import BotStatus, LeaseState, Outcome, Report
 from matchyard.scheduler.store.records import read_offer
 from tests.core.rig import VOCABULARY, pairs
@@ -16,9 +16,11 @@ class Hardware(NamedTuple):
     slots: int
     devices: tuple[tuple[str, str], ...] = ()
     holds_while_busy: bool = True
+    is_current: bool = True
 
 
 HARDWARE_BY_SOURCE = {}
+GRACE_SECONDS = 3
 
 
 @cache
@@ -27,6 +29,8 @@ def offer_of(hardware):
         return {"handle": handle, "properties": [{"key": key, "value": value} for key, value in pairs(text)]}
 
     configs = {"capacity": str(hardware.slots), "hold-while-busy": str(hardware.holds_while_busy).lower()}
+    if hardware.is_current:
+        configs[dialect.REVISION] = dialect.CURRENT_REVISION
     worker = bots_pb2.Worker(
         devices=[device("host", hardware.host), *(device(*attached) for attached in hardware.devices)],
         configs=[{"key": key, "value": value} for key, value in configs.items()],
@@ -47,12 +51,15 @@ class Update(NamedTuple):
 class Process:
     job_id: int
     devices: frozenset[str]
+    command_starts_at: float
     is_dying: bool = False
 
 
 class SimulatedBot:
-    def __init__(self, name, hardware):
-        self.id = name
+    def __init__(self, name, hardware, clock):
+        self.id, self.clock = name, clock
+        self.asked_at = None  # When it began to ask for its id.
+        self.longest_runs = {}  # The most that it has said of each lease's command.
         self.hardware = self.full_hardware = hardware
         self.status = BotStatus.OK
         self.stalled_until = 0.0
@@ -69,7 +76,11 @@ class SimulatedBot:
         self.has_misled = False
 
     def next_update(self):
-        running = [Report(lease_id, LeaseState.ACTIVE) for lease_id in self.processes]
+        running = []
+        for lease_id, process in self.processes.items():
+            seconds = max(self.clock() - process.command_starts_at, 0) if self.hardware.is_current else 0
+            self.longest_runs[lease_id] = seconds
+            running.append(Report(lease_id, LeaseState.ACTIVE, running_seconds=seconds, grace_seconds=GRACE_SECONDS))
         self.sent.append(Update(self.session, self.status, self.hardware, (*self.results.values(), *running)))
         return self.sent[-1]
 
@@ -95,7 +106,8 @@ class SimulatedBot:
             )
             assert len(self.processes) < self.full_hardware.slots, "a slot is still in use"
         self.started.add(lease.id)
-        self.processes[lease.id] = Process(lease.job.id, devices)
+        fetching_seconds = 25 if lease.job.id % 3 == 0 else 0
+        self.processes[lease.id] = Process(lease.job.id, devices, self.clock() + fetching_seconds)
 
     def end_process(self, lease_id, code=Code.OK, exit_code=0, handed_back=False):
         process = self.processes.pop(lease_id)

@@ -79,6 +79,11 @@ class SimulatedServer:
         origin.submitted_at = self.now
         return records.new_job(job_id, origin, read_needs(origin.needs))
 
+    def claim(self, bot, asked_at):
+        claim = self.core.sessions.claim(Bot(bot.id, "", offer_of(bot.hardware)), asked_at, self.now)
+        self.settle()
+        return claim
+
     def register(self, bot, listener):
         new = Bot(bot.id, "", offer_of(bot.hardware), self._new_id(), bot.status)
         self.core.sessions.update(self.core.sessions.register(new, self.now), None, None, (), self.now)

@@ -9,6 +9,7 @@ import pytest
 
 from matchyard.common.errors import Code, NotFound, NotReady
 from matchyard.protos import records_pb2
+from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import (
     Availability,
     BotStatus,
@@ -20,6 +21,7 @@ from matchyard.scheduler.core.model import (
     State,
     UserLimits,
 )
+from matchyard.scheduler.core.twins import ANSWER_SECONDS, Claim
 from tests.core.invariants import Invariants, fits, picture
 from tests.core.rig import pairs
 from tests.core.simulated_bot import Hardware, SimulatedBot
@@ -32,10 +34,10 @@ PHONES = (("p1", "model=pixel api=34"), ("p2", "model=pixel api=33"), ("g1", "mo
 HARDWARE = [
     Hardware("os=linux resources:cpu=4", 4),
     Hardware("os=linux resources:cpu=4 gpu=a100", 3),
-    Hardware("os=linux", 1, holds_while_busy=False),
-    Hardware("os=darwin xcode=15.4 resources:cpu=2", 2),
+    Hardware("os=linux", 1, holds_while_busy=False, is_current=False),
+    Hardware("os=darwin xcode=15.4 resources:cpu=2", 2, is_current=False),
     Hardware("os=linux resources:cpu=4", 4, PHONES),
-    Hardware("os=linux", 2, PHONES[:2], holds_while_busy=False),
+    Hardware("os=linux", 2, PHONES[:2], holds_while_busy=False, is_current=False),
 ]
 NEEDS = [
     "",
@@ -65,12 +67,16 @@ class Farm:
             unwatched_timeout=15,
             bot_timeout=20,
             bot_memory=40,
+            transfer_allowance=15,
             quarantine_strikes=2,
             users={"capped": UserLimits(running=2)} if seed % 2 else {},
         )
         self.rules = Invariants(policy)
         self.server = SimulatedServer(policy, self.check, self.rules.note_endings)
-        self.bots = [SimulatedBot(f"b{i}", self.random.choice(HARDWARE)) for i in range(self.random.randint(2, 5))]
+        self.bots = [
+            SimulatedBot(f"b{i}", self.random.choice(HARDWARE), lambda: self.server.now)
+            for i in range(self.random.randint(2, 5))
+        ]
         self.last_id = 0
         self.seen = Counter()
 
@@ -104,6 +110,8 @@ class Farm:
             self.reserve: 0.7,
             self.crash: 0.7,
             self.stall: 0.5,
+            self.hang: 0.4,
+            self.twin: 0.7,
             self.repeat: 1.5,
             self.change_hardware: 1.5,
             self.change_status: 1.5,
@@ -128,6 +136,8 @@ class Farm:
 
     def new_job(self, needs, origin):
         self.last_id += 1
+        timeout = self.rules.timeouts[self.last_id] = self.random.choice([1, 5, 3600])
+        origin.action = re_pb.Action(timeout={"seconds": timeout}).SerializeToString()
         job = self.server.new_job(self.last_id, origin)
         self.rules.requests[job.id] = (needs, origin.spec)
         self.rules.note_jobs([job])
@@ -233,10 +243,38 @@ class Farm:
         if bot.stalled_until > self.server.now:
             return
         if not bot.session:
-            self.server.register(bot, bot if is_heard else None)
+            bot.asked_at = bot.asked_at or self.server.now
+            if (claim := self.server.claim(bot, bot.asked_at)) != Claim.UNDECIDED:
+                bot.asked_at = None
+            if claim == Claim.GRANTED:
+                self.server.register(bot, bot if is_heard else None)
         elif not self.server.update(bot.next_update(), bot if is_heard else None):
             self.seen["expired session"] += 1
             bot.crash()
+        else:
+            for lease in self.core.fleet.bots[bot.id].leases.values():
+                is_held = lease.job.lease is lease and (lease.id in bot.processes or not bot.hardware.is_current)
+                is_overdue = is_held and self.rules.is_overdue(lease.job, bot, self.server.now)
+                assert not is_overdue, f"job {lease.job.id} outlives its timeout"
+
+    def hang(self):
+        """No command ends for a while, not even at its timeout."""
+        for _ in range(3):
+            self.server.pass_time(self.random.uniform(8, 14))
+            for bot in self.bots:
+                self.poll(bot)
+
+    def twin(self):
+        bot, asked_at = self.random.choice(self.bots), self.server.now
+        holder = self.core.fleet.bots.get(bot.id)
+        is_well = holder and bot.session and holder.session == bot.session and bot.stalled_until <= asked_at
+        if is_well and bot.hardware.is_current and not holder.is_leaving and bot.status == BotStatus.OK:
+            assert self.server.claim(bot, asked_at) == Claim.UNDECIDED
+            self.server.pass_time(self.random.uniform(0.1, ANSWER_SECONDS))
+            self.poll(bot)
+            if bot.session:
+                assert self.server.claim(bot, asked_at) == Claim.REFUSED
+                self.seen["twin"] += 1
 
     def answer(self):
         if waiting := list(self.server.woken or self.server.polls):
@@ -334,6 +372,13 @@ def run(seed):
     return farm, stored
 
 
+def ended_by_server(farm):
+    """The jobs whose timeout the server enforced, each with its bot."""
+    bots = {bot.id: bot for bot in farm.bots}
+    timed_out = [job for job in farm.rules.endings.values() if job.reason == Reason.Timeout]
+    return [(job, bots[job.attempts[-1].bot_id]) for job in timed_out if job.outcome.message != "mishap"]
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_farm_with_faults(seed):
     farm, stored = run(seed)
@@ -343,25 +388,31 @@ def test_a_farm_with_faults(seed):
     assert stored == {job.id: job.state for job in endings.values()}
     succeeded = {lease_id for bot in farm.bots for lease_id in bot.succeeded}
     assert all(job.attempts[-1].lease_id in succeeded for job in endings.values() if job.state == State.COMPLETED)
-    assert not (core.queue.users or core.jobs.batches)
+    for job, bot in ended_by_server(farm):
+        assert farm.rules.is_overdue(job, bot, job.ended_at), f"job {job.id} was ended before its time"
+    assert not (core.jobs.stopping or core.queue.users or core.jobs.batches)
     for bot in core.fleet.bots.values():
         assert not (bot.leases or bot.busy_devices or any(bot.used.values()) or bot.exclusive or bot.saving_for)
 
 
 def test_the_farms_meet_every_ending_and_mishap():
+    reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
+    mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}
+    mishaps |= {"twin", "our bot overran", "other bot overran"}
+    kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "reserved", "merged"}
     seen = Counter()
-    for seed in range(20):
+    for seed in range(100):
         farm, _ = run(seed)
         seen += farm.seen
+        seen.update(f"{'our' if bot.hardware.is_current else 'other'} bot overran" for _, bot in ended_by_server(farm))
         for job in farm.rules.endings.values():
             seen.update([job.reason.name, job.state.name])
             seen["pair"] += bool(job.follows and job.attempts)
             seen["dependent"] += bool(job.after and job.attempts)
             seen["reserved"] += bool(job.demand.reservation and job.attempts)
             seen["merged"] += len(job.callers) > 1
-    reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
-    mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}
-    kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "reserved", "merged"}
+        if set(+seen) == reasons | mishaps | kinds:
+            break
     assert set(+seen) == reasons | mishaps | kinds
 
 

@@ -113,6 +113,33 @@ def test_a_cancelled_lease_holds_its_slot_until_the_bot_confirms(wire):
     assert action_of(new) == following
 
 
+@pytest.mark.parametrize("state", [bots_pb2.CANCELLED, bots_pb2.COMPLETED], ids=["stopped", "finished meanwhile"])
+def test_a_cancelled_jobs_result_is_kept_but_never_cached(wire, state):
+    _stream, name = wire.start(action := wire.action())
+    bot = wire.bot()
+    report = completed(bot.take(), stdout_raw=b"so far")
+    report.state = state
+    wire.CancelOperation(name=name)
+    assert wire.job(name).stopping
+    bot.update([report])
+    job = wire.job(name)
+    assert (job.state, job.stopping, job.result.stdout_raw) == (jobs_pb2.CANCELLED, False, b"so far")
+    assert not job.HasField("exit_code")
+    refusal(Code.NOT_FOUND, wire.GetActionResult, action_digest=action)
+
+
+def test_a_late_result_is_taken_only_from_the_jobs_own_bot_and_only_whole(wire):
+    _stream, name = wire.start()
+    bot = wire.bot()
+    lease = bot.take()
+    wire.CancelOperation(name=name)
+    forged = completed(lease, stdout_raw=b"forged")
+    forged.requirements.CopyFrom(lease.requirements)
+    wire.bot().update([forged])
+    bot.update([completed(lease, stdout_digest=Digest.of(b"not uploaded").to_proto())])
+    assert not (wire.job(name).HasField("result") or wire.job(name).stopping)
+
+
 def test_registering_again_closes_the_old_session_and_requeues_its_job(wire):
     stream, name = wire.start()
     old = wire.bot()

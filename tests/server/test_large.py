@@ -21,7 +21,7 @@ def padded_action(wire, size):
 
 
 def test_no_journal_entry_grows_with_its_commit():
-    origin = records_pb2.JobOrigin(action=bytes(MIB))
+    origin = records_pb2.JobOrigin(action=re_pb.Action(salt=bytes(MIB)).SerializeToString())
     encoded = list(entries.encode(Effects({number: new_job(number, origin, Needs()) for number in range(1, 21)})))
     assert [row.id for entry in encoded for row in entry.jobs] == list(range(1, 21))
     assert max(entry.ByteSize() for entry in encoded) < 6 * MIB

@@ -179,15 +179,6 @@ def test_a_bot_that_was_given_up_for_dead_stops_its_work_and_returns(farm):
     yard.close()
 
 
-def test_a_bot_whose_id_is_taken_exits(yard, tmp_path):
-    first = yard.start_bot()
-    _, sleeper = sleeping_job(yard, max_attempts=1)
-    yard.start_bot("--id", first.id)
-    assert first.popen.wait(30) == 1
-    assert f"another bot has taken the id '{first.id}'" in first.log
-    assert is_gone(sleeper)
-
-
 def test_a_bot_waits_for_its_server_and_stops_with_stdin(tmp_path):
     arguments = ["bot", "--remote", f"127.0.0.1:{free_port()}", "--work-dir", tmp_path, "--dummy", "--exit-with-stdin"]
     with subprocess.Popen([*MATCHYARD, *arguments], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as bot:
