@@ -5,6 +5,7 @@ import os
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -294,6 +295,26 @@ def test_an_output_over_the_proxys_limit_fails_once_and_says_how_to_lift_it(farm
     assert "a proxy at" in failed.stderr and "client_max_body_size 0" in failed.stderr
     assert (farm.folder / "runs").read_text() == "run\n"
     assert bot.popen.poll() is None
+
+
+def test_results_that_together_are_over_the_proxys_limit_all_arrive(farm, nginx):
+    """Small outputs travel in the bot's updates, and pile up there during an outage."""
+    nginx.pass_to(farm.start_server(*PATIENT))
+    farm.start_bot("one", "--remote", nginx.address, "--slots", "20")
+    steps = Steps(farm.folder, "echo started", "head -c 60000 /dev/urandom > out; mktemp -p $ENDED", outputs=["out"])
+    (ended := farm.folder / "ended").mkdir()
+    with Client(farm.address) as direct:
+        ids = direct.jobs.submit_group([replace(steps.command, env={"ENDED": str(ended)})] * 20)
+        wait_until(lambda: all(direct.jobs.output(job)[0] for job in ids), "the jobs to start")
+        nginx.answer_with(502)
+        nginx.reload()
+        steps.take()
+        wait_until(lambda: len(list(ended.iterdir())) == 20, "the commands to end")
+        refused = nginx.answers(502, "UpdateBotSession")
+        wait_until(lambda: nginx.answers(502, "UpdateBotSession") > refused + 1, "the results to pile up")
+        nginx.answer_with(None)
+        jobs = direct.jobs.wait_many(ids, 60)
+    assert {(job.state, len(job.attempts)) for job in jobs} == {(JobState.COMPLETED, 1)}
 
 
 def test_an_input_over_the_proxys_limit_says_how_to_lift_it_and_small_ones_pass(farm, nginx, client, tmp_path):
