@@ -101,6 +101,17 @@ def test_a_jobs_own_grace_comes_before_the_bots(yard):
     assert done.returncode == 124
 
 
+@pytest.mark.parametrize("command", [["job", "submit"], ["fleet", "run", "--no-wait"]])
+def test_a_cancelled_job_uses_its_grace_on_a_bot_that_would_give_none(yard, tmp_path, command):
+    bot, seconds = yard.start_bot("--grace", "0s"), unique_sleep()
+    (script := tmp_path / "script").write_text(f"#!/bin/sh\n{LAST_WORDS.format(seconds)}")
+    script.chmod(0o755)
+    job = int(yard.farm.cli(*command, "--grace", "10m", "--bot", bot.id, script).stdout)
+    wait_until(lambda: sleepers(seconds), "the job to start")
+    yard.client.jobs.cancel(job)
+    assert yard.client.jobs.output(job)[0] == b"dump\n"
+
+
 def test_a_grace_is_a_need_only_when_it_is_given(yard):
     def digest(**options):
         return Upload(yard.client.connection).add(Command(["true"], **options))
