@@ -14,7 +14,7 @@ from matchyard.client import Client, Command, Remote
 from matchyard.client.command import Upload
 from matchyard.protos import dialect
 from matchyard.protos import remote_execution_pb2 as re_pb
-from tests.cli.rig import column, sh, started, submit, unique, until_printed, until_running
+from tests.cli.rig import Gate, column, sh, started, submit, unique, until_printed, until_running
 from tests.harness import MATCHYARD, wait_until
 
 pytestmark = pytest.mark.xdist_group(__name__)
@@ -160,10 +160,14 @@ def test_cancel_by_group_or_tag_takes_those_jobs_alone(lab, api, gate):
     assert [job.state for job in api.jobs.get_many([*chain, tagged, spared])] == ["CANCELLED"] * 4 + ["PENDING"]
 
 
-def test_prune_forgets_ended_jobs_and_their_live_logs_but_no_unfinished_job(lab, api, gate):
-    running, cancelled = api.jobs.submit(sh(gate)), api.jobs.submit(sh(f"echo hello; {gate}"))
-    until_printed(api, cancelled, b"hello")
-    api.jobs.cancel(cancelled)
+def test_prune_forgets_ended_jobs_and_their_live_logs_but_no_unfinished_job(lab, api, gate, tmp_path):
+    # A command that kills its supervisor leaves no result, and so only its live log.
+    crash = Gate(tmp_path / "crash")
+    running = api.jobs.submit(sh(gate))
+    crashed = api.jobs.submit(sh(f"echo hello; {crash}; kill -KILL $PPID"), max_attempts=1)
+    until_printed(api, crashed, b"hello")
+    crash.open()
+    api.jobs.wait(crashed)
     waiting = api.jobs.submit(sh("true"), after=running)
 
     def live_logs():
