@@ -26,7 +26,7 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
-from matchyard.scheduler.store.records import new_job
+from matchyard.scheduler.engine.state.encoding import new_job
 
 RATIO_MAX = 2.0
 BYTES_PER_JOB_MAX = 1500

@@ -17,13 +17,13 @@ from matchyard.common.limits import GIB, MIB
 from matchyard.common.needs.language import Needs
 from matchyard.protos import bytestream_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.content import open_content
 from matchyard.scheduler.core.effects import Effects
 from matchyard.scheduler.core.model import Attempt, Outcome, State
-from matchyard.scheduler.store import entries
-from matchyard.scheduler.store.opening import open_database
-from matchyard.scheduler.store.records import new_job
+from matchyard.scheduler.database import entries
+from matchyard.scheduler.database.opening import open_database
+from matchyard.scheduler.engine.state.encoding import new_job
 from matchyard.storage.digests import Digest
+from matchyard.storage.server import open_storage
 from tests.harness import MATCHYARD, wait_until
 
 STORED, STEP = 1_000_000, 5000
@@ -47,7 +47,7 @@ async def fill(data_dir):
     """Through the server's own store, with its network left out."""
     async with (
         open_database(data_dir) as database,
-        open_content(data_dir / "blobs", max_bytes=20 * GIB, fsync=False) as content,
+        open_storage(data_dir / "blobs", max_bytes=20 * GIB, fsync=False) as content,
     ):
         for start in range(1, STORED, STEP):
             ids, now = range(start, start + STEP), time.time()

@@ -20,10 +20,10 @@ from unittest.mock import patch
 
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
-from matchyard.scheduler.core.fleet import Fleet
+from matchyard.scheduler.core.matching.fleet import Fleet
 from matchyard.scheduler.core.model import Bot, Demand, Job, LeaseState, Outcome, Policy, Report
 from matchyard.scheduler.core.offers import parse_offer
-from matchyard.scheduler.core.placement import Placement
+from matchyard.scheduler.core.placement.placement import Placement
 from matchyard.scheduler.core.scheduler import Scheduler
 
 FETCH_SECONDS = 1.0

@@ -12,8 +12,8 @@ import click
 
 from ..common.errors import SetupError
 from ..common.paths import default_work_dir
-from ..scheduler.server import Running
-from ..scheduler.settings import Settings
+from ..scheduler.startup.server import Running
+from ..scheduler.startup.settings import Settings
 from ..worker.disk import is_in_use
 
 log = logging.getLogger(__name__)

@@ -94,8 +94,8 @@ _server_options = together(
 @_server_options
 def server(log_format: str, **given: Any) -> None:
     """Start a server. It runs until SIGTERM or Ctrl-C, and loses nothing if it is killed."""
-    from ..scheduler.process import serve
-    from ..scheduler.settings import Settings
+    from ..scheduler.startup.process import serve
+    from ..scheduler.startup.settings import Settings
 
     start_logging(log_format, service=True)
     serve(Settings(**given))
@@ -115,8 +115,8 @@ def server(log_format: str, **given: Any) -> None:
 )
 def up(log_format: str, slots: int | None, sandbox: str, **given: Any) -> None:
     """Start a server and one local bot: all that a build needs."""
-    from ..scheduler.process import serve
-    from ..scheduler.settings import Settings
+    from ..scheduler.startup.process import serve
+    from ..scheduler.startup.settings import Settings
     from .local_bot import LocalBot
 
     start_logging(log_format, service=True)

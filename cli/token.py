@@ -16,7 +16,7 @@ from .output import local_time, note, print_json, print_table, say
 from .server import data_dir_option, store_option
 
 if TYPE_CHECKING:
-    from ..scheduler.store.database import Database
+    from ..scheduler.database.connections import Database
 
 T = TypeVar("T")
 ROLES = ("viewer", "client", "cache-writer", "bot", "operator")
@@ -27,8 +27,8 @@ _store_options = together(data_dir_option, store_option)
 def _in_store(data_dir: Path, url: str, work: Callable[["Database"], Awaitable[T]], *, may_create: bool = False) -> T:
     import asyncio
 
-    from ..scheduler.store.opening import open_database
-    from ..scheduler.store.sqlite import FILE_NAME
+    from ..scheduler.database.opening import open_database
+    from ..scheduler.database.sqlite import FILE_NAME
 
     if not (url or (data_dir / FILE_NAME).exists()):
         if not may_create:
@@ -55,8 +55,8 @@ def token() -> None:
 @json_option
 def create(name: str, role: str, instances: tuple[str, ...], data_dir: Path, store: str, as_json: bool) -> None:
     """Print a new token for the user or bot NAME. It cannot be shown again."""
-    from ..scheduler.access.identity import Identity, Role
     from ..scheduler.access.tokens import create_token
+    from ..scheduler.identity import Identity, Role
 
     identity = Identity(name, Role(role), frozenset(map(checked_text, instances)) or None)
     secret = _in_store(data_dir, store, lambda database: create_token(database, identity), may_create=True)
@@ -71,7 +71,7 @@ def create(name: str, role: str, instances: tuple[str, ...], data_dir: Path, sto
 @json_option
 def list_tokens(data_dir: Path, store: str, as_json: bool) -> None:
     """Show each token's name and rights."""
-    from ..scheduler.store.tokens import read_all
+    from ..scheduler.database.tokens import read_all
 
     tokens = _in_store(data_dir, store, lambda database: database.read(read_all))
     rows = [
@@ -96,7 +96,7 @@ def list_tokens(data_dir: Path, store: str, as_json: bool) -> None:
 def revoke(name: str, data_dir: Path, store: str) -> None:
     """Revoke the token of NAME. Running servers refuse it within a second."""
     from ..scheduler.access.tokens import PREFIX
-    from ..scheduler.store.tokens import remove
+    from ..scheduler.database.tokens import remove
 
     if re.fullmatch(PREFIX + "[0-9a-f]{64}", checked_text(name)):
         raise SetupError("give the token's name, from `matchyard token list`, and not the token itself")

@@ -46,7 +46,7 @@ def test_imports_run_one_way(package):
 
 def test_the_core_imports_no_grpc_asyncio_clock_or_store():
     ours = ("matchyard.scheduler.core.", *(f"matchyard.{name[:-3].replace('/', '.')}." for name in PURE_MODULES))
-    paths = [*(ROOT / "scheduler/core").glob("*.py"), *(ROOT / name for name in PURE_MODULES)]
+    paths = [*(ROOT / "scheduler/core").rglob("*.py"), *(ROOT / name for name in PURE_MODULES)]
     names = {name for path in paths for name in imports(path)}
     assert "heapq" in names
     assert {

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from ...common.errors import BadRequest, Unauthenticated
 from ...common.limits import TOKEN_CHARS_MAX
 from ...common.text import clip
-from ..store.database import Database
-from .identity import Identity, check_identity
+from ..database.connections import Database
+from ..identity import Identity, check_identity
 from .jwts import JwtChecker
 from .tokens import PREFIX, KnownTokens, token_hash
 from .trust import Trust

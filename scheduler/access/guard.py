@@ -4,7 +4,7 @@ from functools import partial
 
 from ...common.errors import Unauthenticated
 from ...protos.methods import Method
-from ..services.rpc import Call
+from ..transport.call import Call
 from . import rules
 from .gate import Gate
 

@@ -10,8 +10,8 @@ import jwt
 
 from ...common.errors import BadRequest, Unauthenticated
 from ...common.text import clip
+from ..identity import Identity, Role, check_identity
 from .claims import ABSENT, check_demand, find, texts
-from .identity import Identity, Role, check_identity
 from .keys import Keys
 
 ROLE_CLAIM = "matchyard_role"

@@ -5,7 +5,7 @@ The services themselves keep a caller to its instances, and to its own jobs and 
 
 from ...common.errors import Denied
 from ...common.text import clip
-from .identity import Identity, Role
+from ..identity import Identity, Role
 
 HEALTH = "grpc.health.v1.Health"  # The one service that needs no identity.
 

@@ -9,9 +9,9 @@ import time
 
 from ...common.errors import MatchyardError, Unauthenticated, Unavailable
 from ...storage.resources import check_instance_name
-from ..store import tokens as stored
-from ..store.database import Database, Session
-from .identity import Identity, check_identity
+from ..database import tokens as stored
+from ..database.connections import Database, Session
+from ..identity import Identity, check_identity
 from .refresh import Refresh
 
 PREFIX = "myd_"  # Tells a token from a JWT, and lets secret scanners find one.

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 from ...common.errors import BadRequest
 from ...common.limits import MIB
-from ..toml_file import Node
+from ...common.toml_file import Node
+from ..identity import Identity, Role, check_identity
 from .claims import as_text
 from .exposure import warning_for
-from .identity import Identity, Role, check_identity
 from .jwts import ROLE_CLAIM, Issuer
 from .keys import FixedKeys, Keys, PublishedKeys, parse_jwks, parse_public_key, parse_secret
 

@@ -6,12 +6,12 @@ from enum import IntEnum
 from itertools import filterfalse, islice
 
 from ...common.text import clip, count
-from .fleet import Fleet
 from .hints import hints_for
-from .interpretation import interpret
-from .matching import Refusal, bot_refusals, class_refusal, service_refusal
+from .matching.fleet import Fleet
+from .matching.interpretation import interpret
+from .matching.refusals import Refusal, bot_refusals, class_refusal, service_refusal
 from .model import Bot, Demand, Job, Shape
-from .placement import Placement, try_start
+from .placement.placement import Placement, try_start
 
 ROWS_MAX = 12
 EXAMPLES_MAX = 5

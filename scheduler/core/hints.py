@@ -10,7 +10,7 @@ from ...common.needs.language import Needs
 from ...common.needs.masking import is_sensitive
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, POOL, RESOURCE_PREFIX, SECRET
 from ...common.text import clip
-from .fleet import Fleet
+from .matching.fleet import Fleet
 
 # These keep an explanation quick however large the fleet is.
 SPELLINGS_COMPARED_MAX = 2000

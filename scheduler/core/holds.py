@@ -7,7 +7,7 @@ from ...common.text import clip
 from ...common.units import format_duration
 from .effects import Agenda, BotEvent
 from .model import Availability, Hold, Holds, Reservation
-from .placement import Placement
+from .placement.placement import Placement
 
 _EVENTS = {Availability.DRAINING: "drained", Availability.QUARANTINED: "quarantined"}
 

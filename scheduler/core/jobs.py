@@ -8,11 +8,11 @@ from ...common.text import clip, count
 from ...common.units import format_duration
 from .effects import Agenda
 from .explain import Explanation, explain
-from .interpretation import interpret
-from .lines import Lines
-from .matching import has_working_devices
+from .matching.interpretation import interpret
+from .matching.refusals import has_working_devices
 from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
-from .placement import Placement
+from .placement.placement import Placement
+from .rollout_order import RolloutOrder
 
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
@@ -45,7 +45,7 @@ class Jobs:
         self._placement = placement
         self._mergeable: dict[str, Job] = {}
         self._dependents: dict[int, dict[int, Job]] = {}
-        self._lines = Lines()
+        self._lines = RolloutOrder()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
         self._watchers_changed: dict[int, None] = {}  # Until the next `settle`.

@@ -7,7 +7,7 @@ from .effects import Agenda, Effects
 from .holds import HoldBook
 from .jobs import Jobs
 from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
-from .placement import Placement
+from .placement.placement import Placement
 from .sessions import Sessions
 
 TIMERS_PER_TICK_MAX = 1000

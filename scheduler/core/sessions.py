@@ -10,7 +10,7 @@ from .holds import HoldBook
 from .jobs import Jobs
 from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
 from .offers import Offer
-from .placement import Placement
+from .placement.placement import Placement
 from .timeouts import overrun
 from .twins import Claim, judge_claim
 

@@ -15,18 +15,18 @@ from ...common.errors import BadRequest, MatchyardError, NotFound, Unavailable
 from ...common.needs.language import Needs, parse_needs
 from ...common.text import count
 from ...protos import remote_execution_pb2 as re_pb
-from ..content import OpenAction
-from ..core.interpretation import check_new
+from ...storage.server import OpenAction
+from ..core.matching.interpretation import check_new
 from ..core.model import Job, State
 from ..core.scheduler import Scheduler
-from ..store import entries, history
-from ..store.database import Database
-from ..store.journal import Journal
-from ..store.masking import is_masked
-from ..store.records import Work
-from .clock import Clock
-from .parts import Parts
-from .signals import Signals
+from ..database import entries, history
+from ..database.connections import Database
+from ..database.journal import Journal
+from .state.clock import Clock
+from .state.encoding import Work
+from .state.masking import is_masked
+from .state.resources import Resources
+from .state.signals import Signals
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def platform_of(opened: OpenAction) -> re_pb.Platform:
 
 
 class Engine:
-    def __init__(self, parts: Parts, database: Database) -> None:
+    def __init__(self, parts: Resources, database: Database) -> None:
         self.parts = parts
         self.database = database
         self.clock = Clock()
@@ -100,7 +100,7 @@ class Engine:
         for job in jobs:
             if is_masked(job.payload.read_origin().needs):
                 with contextlib.suppress(MatchyardError):
-                    needs = self._read_needs(platform_of(await self.parts.content.open_action(job.payload.digest)))
+                    needs = self._read_needs(platform_of(await self.parts.storage.open_action(job.payload.digest)))
                     job.demand = job.demand._replace(needs=needs._replace(identity=job.demand.needs.identity))
 
     async def run(self) -> None:
@@ -118,7 +118,7 @@ class Engine:
 
     def retire(self) -> None:
         """After `run`: the next term pins and evicts for itself."""
-        self.parts.content.stop_evicting()
+        self.parts.storage.stop_evicting()
         for job in self.core.jobs.live.values():
             self.release(job.payload)
 
@@ -158,7 +158,7 @@ class Engine:
         parts = self.parts
         if work.leases_counted < len(job.attempts) and not work.has_ended:
             work.leases_counted = len(job.attempts)
-            parts.tally.count_lease(job)
+            parts.counters.count_lease(job)
             if len(job.attempts) > 1:
                 log.info(
                     "job tried again: %s", job.attempts[-2].cause, extra={"job": job.id, "bot": job.attempts[-2].bot_id}
@@ -172,11 +172,11 @@ class Engine:
         if work.has_ended:
             return
         work.has_ended = True
-        parts.tally.ended[job.state, job.end_reason] += 1
+        parts.counters.ended[job.state, job.end_reason] += 1
         self.release(work)
         if job.outcome.result is not None:
             for attempt in job.attempts:
-                parts.spool.discard(attempt.lease_id)
+                parts.live_logs.discard(attempt.lease_id)
         if job.state != State.COMPLETED:
             cause = job.outcome.message or f"exit code {job.outcome.exit_code}"
             log.info("job %s: %s", job.state.name.lower(), cause, extra={"job": job.id})
@@ -185,7 +185,7 @@ class Engine:
 
     def release(self, work: Work) -> None:
         if work.pin is not None:
-            self.parts.content.release(work.pin)
+            self.parts.storage.release(work.pin)
             work.pin = None
 
     async def _keep_time(self) -> None:
@@ -208,7 +208,7 @@ class Engine:
 
     async def _pin_restored(self) -> None:
         """Eviction waits until the inputs of the restored jobs are safe from it."""
-        content = self.parts.content
+        content = self.parts.storage
         for job in list(self.core.jobs.live.values()):
             work: Work = job.payload
             while work.pin is None and not work.has_ended:

@@ -7,7 +7,7 @@ Every step here is one statement, so a replica that freezes holds no lock.
 from typing import NamedTuple
 
 from ..core.model import State
-from ..store.postgres import Postgres, writer_name
+from ..database.postgres import Postgres, writer_name
 
 
 class Card(NamedTuple):

@@ -14,8 +14,8 @@ from ...common.errors import Unavailable
 from ...protos import jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...protos.methods import Method, methods_of
-from ..services.rpc import Call
-from ..term import Term
+from ..transport.call import Call
+from .leadership import Term
 
 RETRY_SECONDS = 0.1
 _WAIT_EXECUTION = next(

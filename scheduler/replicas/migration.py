@@ -7,14 +7,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from ...common.data_dir import locked
 from ...common.errors import SetupError
 from ...common.text import clip
 from ...common.units import SIZE_MAX
-from ..content import Copied, copy_blobs, open_content
-from ..data_dir import locked
-from ..store import entries, sqlite, tokens
-from ..store.database import Database, Session, insert
-from ..store.opening import open_database
+from ...storage.server import Copied, copy_blobs, open_storage
+from ..database import entries, sqlite, tokens
+from ..database.connections import Database, Session, insert
+from ..database.opening import open_database
 
 ROWS_PER_STEP = 2000
 # These stand in place of a scheduler's address while the database is being filled, and once it has been.
@@ -85,7 +85,7 @@ async def _copy_table(table: str, source: Database, target: Database) -> int:
 
 
 async def _copy_blobs(data_dir: Path, store: str, blobs: str, say: Callable[[str], None]) -> Copied:
-    opening = partial(open_content, max_bytes=SIZE_MAX, fsync=False)
+    opening = partial(open_storage, max_bytes=SIZE_MAX, fsync=False)
     with TemporaryDirectory(prefix="matchyard-migrate-") as cache:
         async with opening(data_dir / "blobs") as local, opening(Path(cache), remote=blobs, ledger=store) as remote:
             return await copy_blobs(local, remote, lambda done, total: say(f"copying blobs: {done:,} of {total:,}"))

@@ -20,8 +20,8 @@ from ...common.errors import Code, Unauthenticated, Unavailable, error_for
 from ...common.limits import MESSAGE_BYTES_MAX, MIB
 from ...protos import dialect
 from ...protos.methods import Method
-from ..access.identity import Identity, Role
-from ..services.rpc import Call, Guard
+from ..identity import Identity, Role
+from ..transport.call import Call, Guard
 from .election import Card
 
 # An identity travels with all of its instances' names, in JSON.

@@ -10,17 +10,17 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from ...common.errors import Exhausted, SetupError, Unavailable
-from ..addresses import Address, parse_listen
-from ..engine.parts import Parts
-from ..listening import listen
-from ..services.rpc import add_service
-from ..settings import Settings
-from ..store.database import Database
-from ..store.journal import Deposed
-from ..store.postgres import Postgres
-from ..term import SERVICES, Term, open_term
+from ..database.connections import Database
+from ..database.journal import Deposed
+from ..database.postgres import Postgres
+from ..engine.state.resources import Resources
+from ..startup.settings import Settings
+from ..transport.addresses import Address, parse_listen
+from ..transport.grpc_server import add_service
+from ..transport.listening import listen
 from .election import Card, Election, Seat, own_host
 from .gateway import Gateway, Here, Target
+from .leadership import SERVICES, Term, open_term
 from .migration import MIGRATING
 from .peers import PEER_HEADER_BYTES_MAX, Peer, new_credentials, peer_guard
 
@@ -39,7 +39,7 @@ UNREACHED_SECONDS_MAX = LEASE_SECONDS + 2
 
 
 class Replica:
-    def __init__(self, parts: Parts, database: Postgres, election: Election) -> None:
+    def __init__(self, parts: Resources, database: Postgres, election: Election) -> None:
         self._parts, self._database, self._election = parts, database, election
         self._here: Here | None = None
         self._peer: Peer | None = None
@@ -192,7 +192,7 @@ async def _advertised(given: str, bound: Address, database: Postgres) -> Address
 
 @contextlib.asynccontextmanager
 async def open_replica(
-    settings: Settings, parts: Parts, database: Database, address: Address
+    settings: Settings, parts: Resources, database: Database, address: Address
 ) -> AsyncIterator[Replica]:
     assert isinstance(database, Postgres)
     default = Address("127.0.0.1" if address.port is None else address.host, 0, "--peer-listen")

@@ -8,8 +8,8 @@ from grpc_health.v1 import health_pb2
 
 from ...common.errors import NotFound
 from ...common.text import clip
-from .heartbeats import HEARTBEAT_SECONDS
-from .rpc import Call
+from ..transport.call import Call
+from ..transport.heartbeats import HEARTBEAT_SECONDS
 
 CHECK_EVERY_SECONDS = 0.5
 _Response = health_pb2.HealthCheckResponse

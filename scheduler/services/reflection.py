@@ -5,7 +5,7 @@ from typing import Any
 
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from .rpc import Call
+from ..transport.call import Call
 
 
 class ReflectionService:

@@ -83,7 +83,7 @@ def entries() -> list[Entry]:
 class App:
     def __init__(self, site: Site, samples: Samples) -> None:
         self._site, self._samples, self._guards = site, samples, Guards(site)
-        self._prefix = urlsplit(site.parts.web_url).path
+        self._prefix = urlsplit(site.resources.web_url).path
         routes = [Route(entry.path, partial(self._answer, entry), methods=[entry.method]) for entry in entries()]
         self._router = Router(routes, redirect_slashes=False)
 

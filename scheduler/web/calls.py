@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from ...common.errors import Unavailable
 from ...protos.methods import Method, methods_of
-from ..services.rpc import Call
+from ..transport.call import Call
 from .site import Site
 
 PATIENCE_SECONDS = 15.0

@@ -17,7 +17,7 @@ PREVIEW_BYTES = 256 * KIB
 
 
 async def browse(visit: Visit, side: str) -> Response:
-    job, path, content = await visit.job(), visit.query("path").strip("/"), visit.site.parts.content
+    job, path, content = await visit.job(), visit.query("path").strip("/"), visit.site.resources.storage
     walk, start = Walk(content, job), visit.number("from")
     shown: dict[str, object] = {"job": job, "side": side, "path": path}
     try:
@@ -40,7 +40,7 @@ async def browse(visit: Visit, side: str) -> Response:
 
 async def _preview(visit: Visit, digest: Digest) -> str | None:
     """None if the file is not text."""
-    data = b"".join([piece async for piece in visit.site.parts.content.stream(digest, 0, PREVIEW_BYTES)])
+    data = b"".join([piece async for piece in visit.site.resources.storage.stream(digest, 0, PREVIEW_BYTES)])
     try:
         return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data, len(data) == digest.size)
     except UnicodeDecodeError:

@@ -45,7 +45,7 @@ def _is_ip(name: str) -> bool:
 
 class Guards:
     def __init__(self, site: Site) -> None:
-        public, machine = urlsplit(site.parts.web_url), socket.gethostname()
+        public, machine = urlsplit(site.resources.web_url), socket.gethostname()
         names = ["localhost", machine, machine.partition(".")[0], site.http_host, public.hostname]
         self._names = {name.lower().removesuffix(".") for name in names if name}
         default_port = ":443" if public.scheme == "https" else ":80"

@@ -35,7 +35,7 @@ async def show_job(visit: Visit) -> Response:
     opened, tails, no_log = None, Tails(), ""
     if visit.may(READ_BLOBS):
         with contextlib.suppress(MissingBlobs, BadRequest):
-            opened = await visit.site.parts.content.open_action(action_digest(job))
+            opened = await visit.site.resources.storage.open_action(action_digest(job))
     if not visit.may("Jobs.ReadLog"):
         no_log = "your role may not read logs"
     else:

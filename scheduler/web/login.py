@@ -7,7 +7,7 @@ from starlette.responses import RedirectResponse, Response
 
 from ...common.errors import Unauthenticated
 from ...common.limits import TOKEN_CHARS_MAX
-from ..access.identity import Identity
+from ..identity import Identity
 from .visit import Visit
 
 # Browsers silently drop a cookie of over 4,096 bytes, so a longer token is spread over several.

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from ...common.errors import Denied, MatchyardError
 from ...common.text import clip
 from ...protos import fleet_pb2
-from ..engine.tally import WAIT_BOUNDS_SECONDS
+from ..engine.state.counters import WAIT_BOUNDS_SECONDS
 from . import calls
 from .site import Site
 from .timings import BOUNDS_SECONDS
@@ -129,7 +129,7 @@ class Metrics:
 
 
 def _of_jobs(site: Site) -> Iterator[Metric]:
-    tally = site.parts.tally
+    tally = site.resources.counters
     buckets = _buckets(WAIT_BOUNDS_SECONDS, tally.waits)
     yield HistogramMetricFamily(
         "matchyard_queue_wait_seconds", "From queueing to a lease.", buckets, tally.wait_seconds
@@ -141,12 +141,12 @@ def _of_jobs(site: Site) -> Iterator[Metric]:
         (state.name.lower(), reason.name if reason else ""): number for (state, reason), number in tally.ended.items()
     }
     yield _labelled(CounterMetricFamily, "jobs_ended", "Jobs that have ended.", ("state", "reason"), ended)
-    lookups: dict[Labels, float] = {("hit",): tally.cache_hits, ("miss",): tally.cache_misses}
+    lookups: dict[Labels, float] = {("hit",): site.resources.cache.hits, ("miss",): site.resources.cache.misses}
     yield _labelled(CounterMetricFamily, "cache_lookups", "Lookups in the action cache.", ("result",), lookups)
 
 
 def _of_storage(site: Site) -> Iterator[Metric]:
-    usage = site.parts.content.usage()
+    usage = site.resources.storage.usage()
     yield _gauge("storage_blobs", "Blobs in the store.", usage.blobs)
     yield _gauge("storage_bytes", "The size of the store.", usage.bytes)
     yield _gauge("storage_limit_bytes", "The store's limit, --max-storage.", usage.max_bytes)

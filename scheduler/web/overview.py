@@ -33,7 +33,7 @@ async def show(visit: Visit) -> Response:
         hit_rate=hit_rate(points),
         hits=sum(point.cache_hits for point in points),
         utilisation=utilisation(farm.running, farm.slots),
-        storage=visit.site.parts.content.usage() if visit.sees_all else None,
+        storage=visit.site.resources.storage.usage() if visit.sees_all else None,
         remote=_remote(visit),
     )
 

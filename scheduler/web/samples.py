@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...common.errors import MatchyardError
 from ...protos import fleet_pb2
-from ..services.rpc import Call
+from ..transport.call import Call
 from .calls import ask
 from .site import Site
 

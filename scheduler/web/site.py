@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..addresses import Address
-from ..engine.parts import Parts
+from ..engine.state.resources import Resources
+from ..transport.addresses import Address
 from .timings import RpcTimings
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Site:
-    parts: Parts
+    resources: Resources
     # The gRPC services by short name, such as "Jobs". Pages call them as a client would, so any replica can serve any.
     services: Mapping[str, Any]
     trouble: Callable[[], str]  # Why the server cannot serve just now, or nothing.

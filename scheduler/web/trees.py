@@ -11,8 +11,8 @@ from ...common.text import clip
 from ...protos import jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import Digest, MissingBlobs, digest_function
+from ...storage.server import Storage
 from ...storage.trees import parse_directory
-from ..content import Content
 from .rendering import off_loop
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def _parse_tree(digest: Digest, data: bytes) -> tuple[re_pb.Directory, dict[Dige
 class Walk:
     """One descent through a job's files."""
 
-    def __init__(self, content: Content, job: jobs_pb2.Job) -> None:
+    def __init__(self, content: Storage, job: jobs_pb2.Job) -> None:
         self._content, self._job, self._action = content, job, action_digest(job)
         self._in_tree: dict[Digest, re_pb.Directory] = {}
 

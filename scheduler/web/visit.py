@@ -14,8 +14,8 @@ from ...common.limits import KIB
 from ...common.text import clip
 from ...protos import jobs_pb2
 from ..access import rules
-from ..access.identity import Identity
-from ..services.rpc import Call
+from ..identity import Identity
+from ..transport.call import Call
 from . import calls
 from .rendering import render
 from .samples import Samples

@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from matchyard.scheduler.access.gate import Gate
-from matchyard.scheduler.access.identity import Identity, Role
-from matchyard.scheduler.config import read_config
+from matchyard.scheduler.identity import Identity, Role
+from matchyard.scheduler.startup.config import read_config
 
 ISSUER = "https://login.example.invalid"
 HEAD = f'[[jwt]]\nissuer = "{ISSUER}"\naudience = "yard"\n'

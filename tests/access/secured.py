@@ -2,9 +2,9 @@
 
 import asyncio
 
-from matchyard.scheduler.access.identity import Identity, Role
 from matchyard.scheduler.access.tokens import create_token
-from matchyard.scheduler.store.opening import open_database
+from matchyard.scheduler.database.opening import open_database
+from matchyard.scheduler.identity import Identity, Role
 from tests.harness import wait_until
 
 

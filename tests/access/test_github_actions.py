@@ -10,8 +10,8 @@ import pytest
 
 from matchyard.common.errors import Unauthenticated
 from matchyard.scheduler.access.gate import Gate
-from matchyard.scheduler.access.identity import Identity, Role
-from matchyard.scheduler.config import read_config
+from matchyard.scheduler.identity import Identity, Role
+from matchyard.scheduler.startup.config import read_config
 from tests.access.issuers import KEY, jwks, signed, write_config
 from tests.access.secured import new_token
 from tests.clients.bazel import Bazel

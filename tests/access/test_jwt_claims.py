@@ -12,8 +12,8 @@ from selenium.webdriver import Keys
 from matchyard.client import Client, Command, Remote
 from matchyard.common.errors import SetupError, Unauthenticated
 from matchyard.common.limits import TOKEN_CHARS_MAX
-from matchyard.scheduler.access.identity import Identity, Role
-from matchyard.scheduler.config import read_config
+from matchyard.scheduler.identity import Identity, Role
+from matchyard.scheduler.startup.config import read_config
 from tests.access.issuers import ANN, HEAD, ISSUER, gate_for, pem, signed, write_config
 from tests.access.secured import new_token
 from tests.web.browser import Browser

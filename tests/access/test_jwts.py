@@ -14,8 +14,8 @@ from matchyard.client import Client, Command
 from matchyard.client.connection import Remote
 from matchyard.common.errors import Denied, SetupError, Unauthenticated, Unavailable
 from matchyard.scheduler.access import jwts, keys
-from matchyard.scheduler.access.identity import Identity
-from matchyard.scheduler.config import read_config
+from matchyard.scheduler.identity import Identity
+from matchyard.scheduler.startup.config import read_config
 from tests.access.issuers import ANN, HEAD, ISSUER, KEY, OTHER_KEY, gate_for, jwks, pem, signed, write_config
 
 

@@ -5,13 +5,13 @@ import pytest
 from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-import matchyard.scheduler.server  # noqa: F401  (loads every service's descriptor)
+import matchyard.scheduler.startup.server  # noqa: F401  (loads every service's descriptor)
 from matchyard.common.errors import Denied
 from matchyard.protos import bytestream_pb2, jobs_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.protos.methods import methods_of
 from matchyard.scheduler.access import rules
-from matchyard.scheduler.access.identity import Identity, Role
+from matchyard.scheduler.identity import Identity, Role
 from matchyard.storage.digests import Digest
 from tests.access.secured import new_token
 

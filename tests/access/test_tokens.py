@@ -9,10 +9,10 @@ from matchyard.client import Client, Command
 from matchyard.client.connection import Remote
 from matchyard.common.errors import MatchyardError, Unauthenticated, Unavailable
 from matchyard.scheduler.access.gate import Gate
-from matchyard.scheduler.access.identity import Identity, Role
 from matchyard.scheduler.access.tokens import create_token, new_token
 from matchyard.scheduler.access.trust import Trust
-from matchyard.scheduler.store.opening import open_database
+from matchyard.scheduler.database.opening import open_database
+from matchyard.scheduler.identity import Identity, Role
 from tests.access import secured
 from tests.harness import free_port, wait_until
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from matchyard.protos import jobs_pb2
-from matchyard.scheduler.store import history, schema
-from matchyard.scheduler.store.labels import label
-from matchyard.scheduler.store.sqlite import _TYPES
+from matchyard.scheduler.database import history, schema
+from matchyard.scheduler.database.labels import label
+from matchyard.scheduler.database.sqlite import _TYPES
 
 pytestmark = pytest.mark.xdist_group(__name__)
 PAGE = 50

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matchyard.common.errors import Code
 from matchyard.protos import bots_pb2, dialect
 from matchyard.scheduler.core.model import BotStatus, LeaseState, Outcome, Report
-from matchyard.scheduler.store.records import read_offer
+from matchyard.scheduler.engine.state.encoding import read_offer
 from tests.core.rig import VOCABULARY, pairs
 
 

@@ -7,7 +7,8 @@ from matchyard.common.errors import Aborted, BadRequest
 from matchyard.common.needs.language import parse_needs
 from matchyard.scheduler.core.model import Bot
 from matchyard.scheduler.core.scheduler import Scheduler
-from matchyard.scheduler.store import entries, records, schema
+from matchyard.scheduler.database import entries, schema
+from matchyard.scheduler.engine.state import encoding as records
 from tests.core.rig import VOCABULARY
 from tests.core.simulated_bot import offer_of
 

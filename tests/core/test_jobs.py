@@ -3,8 +3,8 @@
 import pytest
 
 from matchyard.common.errors import Code, Exhausted
-from matchyard.scheduler.core import fleet
 from matchyard.scheduler.core.jobs import CALLERS_PER_JOB_MAX
+from matchyard.scheduler.core.matching import fleet
 from matchyard.scheduler.core.model import Availability, Caller, Hold, Outcome, Reason, State, UserLimits
 from tests.core.rig import Rig, offer, where
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from matchyard.scheduler.core.explain import Verdict, verdicts
-from matchyard.scheduler.core.matching import assign_devices
+from matchyard.scheduler.core.matching.refusals import assign_devices
 from matchyard.scheduler.core.model import Availability, Hold, Reason, Reservation
 from tests.core import naive
 from tests.core.rig import Rig, offer, where

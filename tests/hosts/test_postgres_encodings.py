@@ -6,10 +6,10 @@ import pytest
 
 from matchyard.client import Client, Command, Remote
 from matchyard.common.errors import BadRequest, SetupError
-from matchyard.scheduler.access.identity import Identity, Role
 from matchyard.scheduler.access.tokens import create_token
-from matchyard.scheduler.store import tokens
-from matchyard.scheduler.store.opening import open_database
+from matchyard.scheduler.database import tokens
+from matchyard.scheduler.database.opening import open_database
+from matchyard.scheduler.identity import Identity, Role
 from matchyard.storage.bucket import Bucket
 from matchyard.storage.ledger_postgres import PostgresLedger
 from tests.access.secured import new_token

@@ -9,9 +9,9 @@ import pytest
 
 from matchyard.client import Client, Command, Remote
 from matchyard.common.errors import SetupError
-from matchyard.scheduler.store import history
-from matchyard.scheduler.store.database import insert
-from matchyard.scheduler.store.opening import open_database
+from matchyard.scheduler.database import history
+from matchyard.scheduler.database.connections import insert
+from matchyard.scheduler.database.opening import open_database
 from matchyard.storage.digests import Digest
 from matchyard.storage.ledger import ROWS_MAX, Copy, SqliteLedger
 from matchyard.storage.local import open_local

@@ -6,8 +6,8 @@ import pytest
 
 from matchyard.common.errors import SetupError
 from matchyard.protos import jobs_pb2
-from matchyard.scheduler.config import read_config
 from matchyard.scheduler.core.model import UserLimits
+from matchyard.scheduler.startup.config import read_config
 from tests.harness import ROOT
 from tests.server.wire import Code, Wire, platform, refusal
 

@@ -6,8 +6,8 @@ from matchyard.common.needs.language import Needs
 from matchyard.protos import bots_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.effects import Effects
-from matchyard.scheduler.store import entries
-from matchyard.scheduler.store.records import new_job
+from matchyard.scheduler.database import entries
+from matchyard.scheduler.engine.state.encoding import new_job
 from tests.server.wire import Code, Wire, active, refusal
 
 MIB = 1 << 20

@@ -11,8 +11,8 @@ import psycopg
 import pytest
 
 from matchyard.protos import bots_pb2, jobs_pb2
-from matchyard.scheduler.store.journal import Deposed
-from matchyard.scheduler.store.postgres import Postgres
+from matchyard.scheduler.database.journal import Deposed
+from matchyard.scheduler.database.postgres import Postgres
 from tests.access.secured import new_token
 from tests.harness import MATCHYARD, free_port, wait_until
 from tests.server.wire import Code, Wire, active, completed, refusal, response

@@ -1,18 +1,24 @@
-"""The action cache's table, and the sieve in front of it."""
+"""The action cache's table, and the Bloom filter in front of it."""
 
-from matchyard.scheduler.store.entries import cache_key
-from matchyard.scheduler.store.opening import open_database
-from matchyard.scheduler.store.results import KEYS_SIFTED_PER_STEP, Results, store_results
+from hashlib import sha256
+
+from matchyard.scheduler.database.action_results import KEYS_PER_PAGE, ActionResults, store_results
+from matchyard.scheduler.database.opening import open_database
+from matchyard.storage.server import CachedResults
 
 
-async def test_the_sieve_answers_misses_alone_and_hides_no_hit(tmp_path):
-    stored = [cache_key(str(number)) for number in range(KEYS_SIFTED_PER_STEP + 10)]
+def cache_key(text):
+    return sha256(text.encode()).digest()
+
+
+async def test_the_filter_answers_misses_alone_and_hides_no_hit(tmp_path):
+    stored = [cache_key(str(number)) for number in range(KEYS_PER_PAGE + 10)]
     put, journalled, absent = map(cache_key, ("put", "journalled", "absent"))
     async with open_database(tmp_path) as database:
         await database.write(lambda session: store_results(session, [(key, 4e9, key) for key in stored]))
-        results = Results(database)
+        results = CachedResults(ActionResults(database))
         assert await results.get(stored[0]) == stored[0]
-        await results.sift()
+        await results.load_keys()
         await results.put(put, put)
         results.note_journalled({journalled: journalled})
         for key in (*stored, put, journalled):

@@ -9,9 +9,9 @@ import grpc
 from matchyard.cli.server import server as server_command
 from matchyard.common.errors import Unavailable
 from matchyard.protos import dialect, jobs_pb2
-from matchyard.scheduler.content import Content
-from matchyard.scheduler.server import open_server
-from matchyard.scheduler.settings import Settings
+from matchyard.scheduler.startup.server import open_server
+from matchyard.scheduler.startup.settings import Settings
+from matchyard.storage.server import Storage
 from tests.harness import wait_until
 from tests.server.wire import Code, Wire, completed, refusal, response
 
@@ -63,7 +63,7 @@ async def test_a_bot_whose_result_cannot_be_checked_is_not_taken_for_dead(tmp_pa
             bot = wire.bot()
             report = completed(bot.take(), exit_code=3)
             with monkeypatch.context() as patch:
-                patch.setattr(Content, "missing_outputs", away)
+                patch.setattr(Storage, "missing_outputs", away)
                 until = time.monotonic() + 2.5
                 while time.monotonic() < until:
                     refusal(Code.UNAVAILABLE, bot.update, [report])

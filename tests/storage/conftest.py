@@ -18,7 +18,7 @@ def aws(s3, monkeypatch):
 
 @pytest.fixture(params=["embedded", "s3-sqlite", "s3-postgres"])
 def where(request):
-    """Arguments of `open_content` for each back end."""
+    """Arguments of `open_storage` for each back end."""
     if request.param == "embedded":
         return {}
     ledger = request.getfixturevalue("postgres").new_database() if request.param == "s3-postgres" else None

@@ -8,8 +8,8 @@ import pytest
 from matchyard.common.errors import BadRequest
 from matchyard.common.limits import TREE_DEPTH_MAX
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.content import open_content
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest, MissingBlobs
+from matchyard.storage.server import open_storage
 from tests.storage.wiring import MIB, action_on, directory, noise
 
 NOTHING = EMPTY[SHA256]
@@ -119,7 +119,7 @@ async def test_80000_inputs(embedded):
 
 @pytest.mark.parametrize("comer", ["upload", "pin"])
 async def test_a_lingering_tree_gives_way_to_whatever_needs_its_room(tmp_path, comer):
-    async with open_content(tmp_path, max_bytes=10 * MIB, fsync=False) as content:
+    async with open_storage(tmp_path, max_bytes=10 * MIB, fsync=False) as content:
         files = [await content.write(noise(size), SHA256) for size in (5 * MIB, 4 * MIB + MIB // 2)]
         roots = [await content.write(directory([(str(n), f) for n in range(1000)]), SHA256) for f in files]
         content.start_evicting()

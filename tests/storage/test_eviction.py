@@ -7,8 +7,8 @@ import pytest
 
 from matchyard.common.errors import Exhausted
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.content import content as content_module
 from matchyard.storage.digests import SHA256, Digest, MissingBlobs
+from matchyard.storage.server import storage as content_module
 from tests.storage.wiring import KIB, MIB, action_on, churn, directory, eventually, noise, refused, serve
 
 STORE = 4 * MIB

@@ -10,9 +10,9 @@ from obstore.store import S3Store
 
 from matchyard.common.errors import SetupError, Unavailable
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.content import Copied, copy_blobs
 from matchyard.storage import bucket, ledger_postgres
 from matchyard.storage.digests import BLAKE3, SHA256, Digest, MissingBlobs
+from matchyard.storage.server import Copied, copy_blobs
 from tests.harness import free_port
 from tests.storage.wiring import KIB, MIB, action_on, churn, directory, eventually, noise, refused, serve, spoil
 

@@ -13,14 +13,14 @@ import pytest
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.protos.methods import methods_of
-from matchyard.scheduler.content import open_content
-from matchyard.scheduler.services.blobs import BlobsService
-from matchyard.scheduler.services.bytestream import ByteStreamService
-from matchyard.scheduler.services.capabilities import CapabilitiesService
-from matchyard.scheduler.services.cas import CasService
-from matchyard.scheduler.services.rpc import add_service
+from matchyard.scheduler.services.matchyard.blobs import BlobsService
+from matchyard.scheduler.services.reapi.bytestream import ByteStreamService
+from matchyard.scheduler.services.reapi.capabilities import CapabilitiesService
+from matchyard.scheduler.services.reapi.cas import CasService
+from matchyard.scheduler.transport.grpc_server import add_service
 from matchyard.storage.digests import SHA256, Digest
 from matchyard.storage.resources import read_name, write_name
+from matchyard.storage.server import open_storage
 
 KIB, MIB = 1 << 10, 1 << 20
 SERVICES = (CasService, ByteStreamService, BlobsService, CapabilitiesService)
@@ -124,7 +124,7 @@ def connect(address):
 
 @contextlib.asynccontextmanager
 async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **where):
-    async with open_content(folder, max_bytes=max_bytes, fsync=fsync, **where) as content:
+    async with open_storage(folder, max_bytes=max_bytes, fsync=fsync, **where) as content:
         if evicting:
             content.start_evicting()
         server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 * MIB)])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from matchyard.client import Client, Command
 from matchyard.protos import fleet_pb2
-from matchyard.scheduler.services.overview import BOTS_LOOKED_AT_MAX
+from matchyard.scheduler.engine.fleet.overview import BOTS_LOOKED_AT_MAX
 from matchyard.scheduler.web.metrics import DEMAND_KEPT_SECONDS, DEMANDS_MAX, OTHER, Demand
 from matchyard.scheduler.web.overview import SHAPES_SHOWN
 from tests.harness import ROOT, wait_until

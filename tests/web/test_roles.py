@@ -6,7 +6,7 @@ import pytest
 from selenium.webdriver import Keys
 
 from matchyard.client import Client, Command, Remote
-from matchyard.scheduler.access.identity import Role
+from matchyard.scheduler.identity import Role
 from matchyard.scheduler.web.app import entries
 from tests.access.certificates import Authority
 from tests.access.secured import new_token, start_tls_server

@@ -1,0 +1,1 @@
+"""Which bots could run which jobs, and why the others could not."""

@@ -1,0 +1,247 @@
+"""Whether a bot can take a job. Every "no" is a `Refusal` that says why, for placement and users alike."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ....common.needs.clauses import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, first_unmet
+from ....common.needs.comparisons import format_amount
+from ....common.needs.language import Needs, Setting
+from ....common.needs.masking import is_sensitive
+from ....common.needs.run_settings import with_likely_unit
+from ....common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, MEMORY, SECRET
+from ....common.text import clip
+from ....common.text import count as counted
+from ..model import Bot, BotClass, BotStatus, Demand, Shape
+from ..offers import Device, Runtime
+
+
+class Refusal(NamedTuple):
+    text: str  # Completes "3 bots …".
+    key: str = ""
+    lasting: bool = False  # Waiting will not help.
+    instead: frozenset[str] = NO_VALUES  # What the bot has under that key.
+    for_room: bool = False  # It would fit once running jobs end.
+
+
+BUSY = Refusal("fit and are busy", for_room=True)
+NOT_IDLE = Refusal("fit and are busy, and the job needs a whole bot", for_room=True)
+NO_FREE_DEVICE = Refusal("fit and are busy: the devices are in use", for_room=True)
+SAVED = Refusal("fit but are being kept for a larger job")
+AVOIDED = Refusal("fit but have already failed to launch it")
+_NO_DEVICES: Mapping[str, str] = {}
+
+
+def class_refusal(demand: Demand, bot_class: BotClass) -> Refusal | None:
+    """What can be decided once for all the bots of a class."""
+    if bot_class.instance and bot_class.instance != demand.instance:
+        return Refusal(f"serve only the instance '{clip(bot_class.instance)}'", lasting=True)
+    if clause := first_unmet(demand.needs.host, bot_class.properties):
+        return _unmet(clause, bot_class.properties.get(clause.key, NO_VALUES))
+    if demand.needs.network and bot_class.forbids_network:
+        return Refusal("forbid the network", "network", lasting=True)
+    if demand.function not in bot_class.functions:
+        return Refusal(f"lack support for {demand.function.upper()} digests", lasting=True)
+    return _runtime_refusal(demand.needs, bot_class.runtime) if demand.needs.settings else None
+
+
+def _runtime_refusal(needs: Needs, runtime: Runtime) -> Refusal | None:
+    if needs.bare_memory and runtime.counts_memory_in_bytes:
+        text = f"have their {MEMORY} in bytes, need {with_likely_unit(needs.bare_memory)} and not {needs.bare_memory}"
+        return Refusal(text, MEMORY, lasting=True)
+    # Which sandbox an image runs in is the bot's own business, so it refuses what that cannot honour.
+    names_an_image = any(setting.key == IMAGE for setting in needs.settings)
+    for setting in needs.settings:
+        key = setting.spelled_key
+        if not runtime.is_current and _would_misread(runtime, setting):
+            text = f"would misread {clip(key)}={clip(setting.spelled_value)} (only a current Matchyard bot reads it)"
+            return Refusal(text, key, lasting=True)
+        if setting.needs_sandbox and not (runtime.has_sandbox or names_an_image):
+            return Refusal(f"lack the sandbox that {clip(key)} needs", key, lasting=True)
+    return None
+
+
+def _would_misread(runtime: Runtime, setting: Setting) -> bool:
+    """For a bot that takes the action's platform as it is spelled."""
+    if setting.key not in (IMAGE, SECRET):
+        return setting.is_new or not setting.value or setting.value != setting.spelled_value
+    known_as = runtime.spelling(setting.key, setting.value)
+    # Under an alias of the key, a bot only claims to have the thing, and does nothing about it.
+    return known_as[0] == setting.key and known_as != (setting.spelled_key, setting.spelled_value)
+
+
+def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
+    """Why this bot of a fitting class could not run the job even if it were idle."""
+    needs, offer = demand.needs, bot.offer
+    if refusal := _identity_refusal(needs, bot):
+        return refusal
+    for key, wanted in needs.resources:
+        if key not in offer.resources:
+            if key not in needs.estimated:
+                return Refusal(f"lack {clip(key)}", key, lasting=True)
+        elif offer.resources[key] < wanted:
+            text = f"have {clip(key)}={format_amount(offer.resources[key])}, need {format_amount(wanted)}"
+            return Refusal(text, key, lasting=True)
+    if needs.devices and assign_devices(needs, offer.devices.values()) is None:
+        return _device_refusal(needs, list(offer.devices.values()))
+    return None
+
+
+def bot_refusals(shape: Shape) -> Callable[[Bot], Refusal | None]:
+    """`bot_refusal` for a walk over many bots: decided once for all that the shape cannot tell apart."""
+    demand = shape.demand
+    if shape.by_identity or not (demand.needs.resources or demand.needs.devices):
+        return partial(bot_refusal, demand)
+    decided: dict[tuple[object, ...], Refusal | None] = {}
+
+    def refusal(bot: Bot) -> Refusal | None:
+        if (equipment := bot.offer.equipment) not in decided:
+            decided[equipment] = bot_refusal(demand, bot)
+        return decided[equipment]
+
+    return refusal
+
+
+def service_refusal(bot: Bot) -> Refusal | None:
+    """Why the bot takes no jobs at all just now."""
+    if bot.in_service:
+        return None
+    if bot.on_demand:
+        return Refusal("fit and are started on demand")
+    if bot.session and bot.status == BotStatus.INITIALIZING and not bot.holds.bot:
+        return Refusal("fit but are still starting")
+    state, reason = bot.availability
+    return Refusal(f"fit but are {state.name.lower()}" + (f" ({clip(reason)})" if reason else ""))
+
+
+def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
+    """Whether a bot in service, of a fitting class, can start the job now; if so, with which devices."""
+    needs = demand.needs
+    if needs.identity and (refusal := _identity_refusal(needs, bot)):
+        return refusal
+    reservation = bot.holds.reservation
+    if demand.reservation != (reservation.name if reservation else ""):
+        if reservation:
+            return Refusal(f"fit but are reserved for '{clip(reservation.name)}'")
+        return Refusal(f"fit but are not in the reservation '{clip(demand.reservation)}'")
+    if bot.id in demand.avoid:
+        return AVOIDED
+    devices = _NO_DEVICES
+    if needs.devices:
+        found = assign_devices(needs, free_devices(bot))
+        if found is None:
+            if not has_working_devices(needs, bot):
+                return Refusal("fit but the devices are drained, quarantined or out of service")
+            return NO_FREE_DEVICE
+        devices = found
+    if not bot.has_slot:
+        return BUSY
+    if demand.exclusive and bot.leases:
+        return NOT_IDLE
+    if needs.resources and (key := scarce_resource(needs, bot)):
+        return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
+    return devices
+
+
+def scarce_resource(needs: Needs, bot: Bot) -> str:
+    """The first resource of which too little is free. An estimate asks nothing of a bot that does not count it."""
+    totals = bot.offer.resources
+    for key, wanted in needs.resources:
+        if bot.used.get(key, 0) + wanted > totals.get(key, 0) and (key in totals or key not in needs.estimated):
+            return key
+    return ""
+
+
+def is_saved_from(demand: Demand, priority: int, bot: Bot) -> bool:
+    """Whether starting this job would delay the larger one that the bot is draining for."""
+    if bot.saving_for is None or priority < bot.saving_priority or demand == bot.saving_for.demand:
+        return False
+    saved = bot.saving_for.demand
+    if saved.exclusive or demand.exclusive:
+        return True
+    if not dict(saved.needs.resources).keys().isdisjoint(key for key, _ in demand.needs.resources):
+        return True
+    return bool(demand.needs.devices) and any(
+        _suits(saved.needs, device) and _suits(demand.needs, device) for device in free_devices(bot)
+    )
+
+
+def usable_devices(bot: Bot) -> list[Device]:
+    return [
+        device for device in bot.offer.devices.values() if not device.fault and device.handle not in bot.holds.devices
+    ]
+
+
+def has_working_devices(needs: Needs, bot: Bot) -> bool:
+    return not needs.devices or assign_devices(needs, usable_devices(bot)) is not None
+
+
+def free_devices(bot: Bot) -> list[Device]:
+    return [device for device in usable_devices(bot) if device.handle not in bot.busy_devices]
+
+
+def assign_devices(needs: Needs, devices: Iterable[Device]) -> dict[str, str] | None:
+    """A handle for each label, all different, or None if there is no such assignment.
+
+    Bipartite matching by augmenting paths: a label may push an earlier one to its next choice.
+    """
+    devices = list(devices)
+    if len(devices) < len(needs.devices):
+        return None
+    choices = {
+        label: [device.handle for device in devices if not first_unmet(clauses, device.properties)]
+        for label, clauses in needs.devices
+    }
+    if not all(choices.values()):
+        return None
+    holders: dict[str, str] = {}
+
+    def seat(label: str, tried: set[str]) -> bool:
+        for handle in sorted(choices[label], key=holders.__contains__):
+            if handle not in tried:
+                tried.add(handle)
+                if handle not in holders or seat(holders[handle], tried):
+                    holders[handle] = label
+                    return True
+        return False
+
+    if not all(seat(label, set()) for label in choices):
+        return None
+    return dict(sorted((label, handle) for handle, label in holders.items()))
+
+
+def _suits(needs: Needs, device: Device) -> bool:
+    return any(not first_unmet(clauses, device.properties) for _, clauses in needs.devices)
+
+
+def _identity_refusal(needs: Needs, bot: Bot) -> Refusal | None:
+    if clause := first_unmet(needs.identity, {ID: frozenset({bot.id})}):
+        return Refusal(f"are excluded by {clause}" if clause.sign == NOT else f"lack {clause}", ID, lasting=True)
+    return None
+
+
+def _unmet(clause: Clause, values: frozenset[str]) -> Refusal:
+    key = clause.spelled_key
+    if is_sensitive(key):
+        return Refusal(f"lack {clause}", key, lasting=True)
+    if clause.sign == NOT:
+        text = f"have {clip(key)}={clip(clause.operands[0])}, need {clip(clause.spelled_value)}"
+        return Refusal(text, key, lasting=True)
+    if clause.sign in (ANY_OF, PRESENT) or not values:
+        return Refusal(f"lack {clause}", key, lasting=True, instead=values)
+    text = f"have {clip(key)}={clip(','.join(sorted(values)))}, need {clip(clause.spelled_value)}"
+    return Refusal(text, key, lasting=True)
+
+
+def _device_refusal(needs: Needs, devices: Sequence[Device]) -> Refusal:
+    for _, clauses in needs.devices:
+        # Narrowing clause by clause blames the need that the closest devices fail.
+        closest = devices
+        for clause in clauses:
+            values = [device.properties.get(clause.key, NO_VALUES) for device in closest]
+            closest = [device for device, has in zip(closest, values, strict=True) if clause.accepts(has)]
+            if not closest:
+                return _unmet(clause, NO_VALUES.union(*values))
+    labels = ", ".join(DEVICE_PREFIX + label for label, _ in needs.devices)
+    text = f"lack {counted(len(needs.devices), 'separate device')} for {clip(labels, 160)}"
+    return Refusal(text, DEVICE_PREFIX + needs.devices[0][0], lasting=True)

@@ -1,0 +1,1 @@
+"""Which waiting job goes first, and which free bot gets it."""

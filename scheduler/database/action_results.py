@@ -1,0 +1,45 @@
+"""The table that holds the action cache."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from .connections import Database, Session, insert
+
+KEYS_PER_PAGE = 2000
+# How stale an entry's time of last use may be. Sparing these writes is what keeps hits cheap.
+USE_NOTED_EVERY_SECONDS = 3600.0
+
+
+def store_results(session: Session, rows: Sequence[tuple[bytes, float, Any]]) -> None:
+    newer = "ON CONFLICT (key) DO UPDATE SET used_at = excluded.used_at, result = excluded.result"
+    insert(session, "action_cache", rows, newer)
+
+
+def _among(keys: Sequence[bytes]) -> str:
+    return f"key IN ({','.join('?' * len(keys))})"
+
+
+class ActionResults:
+    """Implements the storage's `ResultTable`."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def look_up(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        select = f"SELECT * FROM action_cache WHERE {_among(keys)}"
+        rows = await self._database.read(lambda session: session.execute(select, keys))
+        now = time.time()
+        if stale := [key for key, used_at, _ in rows if used_at < now - USE_NOTED_EVERY_SECONDS]:
+            update = f"UPDATE action_cache SET used_at = ? WHERE {_among(stale)}"
+            # A hit neither waits for this write nor fails with it.
+            noted = self._database.write(lambda session: session.execute(update, [now, *stale]))
+            noted.add_done_callback(lambda done: done.exception())
+        return {key: result for key, _, result in rows}
+
+    async def store(self, key: bytes, result: bytes) -> None:
+        await self._database.write(lambda session: store_results(session, [(key, time.time(), result)]))
+
+    async def keys_after(self, last: bytes) -> list[bytes]:
+        select = f"SELECT key FROM action_cache WHERE key > ? ORDER BY key LIMIT {KEYS_PER_PAGE}"
+        return [key for (key,) in await self._database.read(lambda session: session.execute(select, [last]))]

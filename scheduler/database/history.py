@@ -1,0 +1,142 @@
+"""Queries over stored jobs and bots' events. Each runs in a database thread, on folded tables."""
+
+from collections.abc import Collection, Sequence
+
+from ...protos import jobs_pb2, records_pb2
+from ..core.model import Job, State
+from ..engine.state.encoding import decode_job
+from .connections import Session, listed
+from .labels import label, origin_labels, progress_labels
+
+# Enough to tell a rare label from a common one.
+COUNTED_MAX = 5000
+ID_MAX = 2**63 - 1
+
+BotEvent = records_pb2.JournalEntry.BotEvent
+
+
+def get_jobs(session: Session, ids: Collection[int], *, with_results: bool = True) -> dict[int, Job]:
+    result = "result" if with_results else "NULL"
+    rows = session.execute(f"SELECT id, origin, progress, {result} FROM jobs WHERE id IN {listed(ids)}")
+    return {row[0]: decode_job(*row) for row in rows}
+
+
+def get_states(session: Session, ids: Collection[int]) -> dict[int, State]:
+    return {row[0]: State(row[1]) for row in session.execute(f"SELECT id, state FROM jobs WHERE id IN {listed(ids)}")}
+
+
+def labelled(session: Session, wanted: int) -> list[int]:
+    return [job for (job,) in session.execute("SELECT job FROM job_labels WHERE label = ? ORDER BY job", [wanted])]
+
+
+def _label_sets(chosen: jobs_pb2.JobFilter) -> list[set[int]]:
+    """A job has to have one label of each set."""
+    by_kind = {
+        "name": chosen.names,
+        "user": chosen.users,
+        "account": chosen.accounts,
+        "group": chosen.groups,
+        "pool": chosen.pools,
+        "reservation": chosen.reservations,
+        "instance": chosen.instance_names,
+    }
+    sets = [{label(kind, value) for value in values} for kind, values in by_kind.items()]
+    sets.append({label(kind, bot) for bot in chosen.bots for kind in ("bot", "pinned")})
+    return [labels for labels in sets if labels] + [{label("tag", tag)} for tag in set(chosen.tags)]
+
+
+def _count(session: Session, table_and_column: tuple[str, str], values: Collection[int]) -> int:
+    table, column = table_and_column
+    matching = f"SELECT 1 FROM {table} WHERE {column} IN {listed(values)} LIMIT {COUNTED_MAX}"
+    return int(session.execute(f"SELECT count(*) FROM ({matching}) AS some_rows")[0][0])
+
+
+def find_ids(session: Session, chosen: jobs_pb2.JobFilter, before: int, limit: int) -> list[int]:
+    """Newest first. Walks the index of the filter that fewest jobs pass, and tests the others on each."""
+    sets, states = _label_sets(chosen), set[int](chosen.states)
+    low, high, since, until = 0, before - 1, chosen.since, chosen.until or float("inf")
+    if chosen.since or chosen.until:
+        bounds = "SELECT min(id + 0), max(id + 0) FROM jobs WHERE submitted_at BETWEEN ? AND ?"
+        [(low, last)] = session.execute(bounds, [since, until])
+        if low is None:
+            return []
+        high = min(high, last)
+
+    # `+ 0` keeps the planner from choosing another index than ours.
+    walks, order = ["jobs WHERE TRUE"], "id"
+    if chosen.ids:
+        walks = [f"jobs WHERE id IN {listed(chosen.ids)}"]
+    elif sets or states:
+        counts = [_count(session, ("job_labels", "label"), labels) for labels in sets]
+        if states and _count(session, ("jobs", "state"), states) < min(counts, default=ID_MAX):
+            walks = [f"jobs WHERE state = {state:d}" for state in states]
+        else:
+            labels = sets.pop(counts.index(min(counts)))
+            walks = [
+                f"job_labels AS walked CROSS JOIN jobs WHERE walked.label = {one:d} AND id = job" for one in labels
+            ]
+            order = "job"
+    tests = [f"{order} BETWEEN {low:d} AND {high:d}", "submitted_at + 0 BETWEEN ? AND ?"]
+    tests += [f"state + 0 IN {listed(states)}"] if states else []
+    tests += [f"EXISTS (SELECT 1 FROM job_labels AS l WHERE l.label IN {listed(s)} AND l.job = jobs.id)" for s in sets]
+    rest = f"AND {' AND '.join(tests)} ORDER BY {order} DESC LIMIT {limit:d}"
+    found = {job for walk in walks for (job,) in session.execute(f"SELECT id FROM {walk} {rest}", [since, until])}
+    return sorted(found, reverse=True)[:limit]
+
+
+def ran_on(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[Job]:
+    """The newest jobs that started an attempt on the bot within those times, oldest first."""
+    ids = session.execute(
+        "SELECT id FROM job_labels CROSS JOIN jobs WHERE label = ? AND id = job "
+        "AND submitted_at + 0 <= ? AND (ended_at = 0 OR ended_at >= ?) ORDER BY job DESC LIMIT ?",
+        [label("bot", bot_id), until, since, 2 * limit],
+    )
+    starts = [
+        (max(times), job.id, job)
+        for job in get_jobs(session, [job_id for (job_id,) in ids], with_results=False).values()
+        if (times := [a.started_at for a in job.attempts if a.bot_id == bot_id and since <= a.started_at <= until])
+    ]
+    return [job for _, _, job in sorted(starts)[-limit:]]
+
+
+def bot_events(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[BotEvent]:
+    rows = session.execute(
+        "SELECT event FROM bot_events WHERE bot = ? AND at BETWEEN ? AND ? ORDER BY at DESC, id DESC LIMIT ?",
+        [label("bot", bot_id), since, until, limit],
+    )
+    return [BotEvent.FromString(event) for (event,) in reversed(rows)]
+
+
+def prune_jobs(session: Session, ended_before: float, limit: int) -> list[records_pb2.JobProgress]:
+    rows: Sequence[tuple[int, bytes, bytes]] = session.execute(
+        "SELECT id, origin, progress FROM jobs WHERE submitted_at <= ? AND ended_at > 0 AND ended_at <= ? "
+        "ORDER BY submitted_at LIMIT ?",
+        [ended_before, ended_before, limit],
+    )
+    jobs_by_label: dict[int, list[int]] = {}
+    for job_id, origin, progress in rows:
+        labels = {
+            *origin_labels(records_pb2.JobOrigin.FromString(origin)),
+            *progress_labels(records_pb2.JobProgress.FromString(progress)),
+        }
+        for one in labels:
+            jobs_by_label.setdefault(one, []).append(job_id)
+    for one, ids in jobs_by_label.items():
+        session.execute(f"DELETE FROM job_labels WHERE label = ? AND job IN {listed(ids)}", [one])
+    session.execute(f"DELETE FROM jobs WHERE id IN {listed(row[0] for row in rows)}")
+    return [records_pb2.JobProgress.FromString(progress) for _, _, progress in rows]
+
+
+def _prune(session: Session, table: str, key: str, time: str, before: float, limit: int) -> int:
+    old = f"SELECT {key} FROM {table} WHERE {time} < ? LIMIT ?"
+    [(count,)] = session.execute(f"SELECT count(*) FROM ({old}) AS old_rows", [before, limit])
+    session.execute(f"DELETE FROM {table} WHERE {key} IN ({old})", [before, limit])
+    return int(count)
+
+
+def prune_events(session: Session, before: float, limit: int) -> int:
+    return _prune(session, "bot_events", "id", "at", before, limit)
+
+
+def prune_results(session: Session, unused_since: float, limit: int) -> int:
+    return _prune(session, "action_cache", "key", "used_at", unused_since, limit)

@@ -1,0 +1,180 @@
+"""Group commits. Whatever changed while the last commit was under way goes into the next, as one appended row.
+
+Indexing is the costly part of a write, so it waits: entries are folded into the tables once a second,
+or when a query needs them. A short job is thus indexed once, not once for each change.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from ...common.errors import Exhausted, MatchyardError, Unavailable
+from ...storage.server.cached_results import CachedResults
+from ..core.effects import Effects
+from . import entries
+from .connections import Database
+
+log = logging.getLogger(__name__)
+
+FOLD_AFTER_SECONDS = 1.0
+RETRY_AFTER_SECONDS = 0.5
+# Waking the writer costs more than the write. So while commits have company, each waits this long for more.
+GATHER_SECONDS = 0.006
+
+
+class Deposed(Unavailable):
+    """This process no longer has the right to schedule. Unlike other outages, waiting does not bring it back."""
+
+
+class _Waiters(list["asyncio.Future[None]"]):
+    """A future each, so that one caller's leaving disturbs no other."""
+
+    def add(self) -> "asyncio.Future[None]":
+        self.append(future := asyncio.get_running_loop().create_future())
+        return future
+
+    def wake(self, error: MatchyardError | None = None) -> None:
+        for future in self:
+            if future.done():
+                continue
+            if error:
+                future.set_exception(type(error)(str(error)))
+            else:
+                future.set_result(None)
+        self.clear()
+
+
+class Journal:
+    def __init__(self, database: Database, results: CachedResults) -> None:
+        # By `time.monotonic`. After it another replica may be scheduling, so even what is stored may be stale.
+        self.trusted_until = math.inf
+        self._failure: MatchyardError | None = None
+        self._results = results
+        self._database = database
+        self._changes: Effects | None = None
+        self._has_work = asyncio.Event()
+        self._number = 0
+        self._unfolded: list[bytes] = []
+        self._is_fold_due = self._is_committing = False
+        self._for_next, self._for_current, self._for_fold = _Waiters(), _Waiters(), _Waiters()
+
+    def record(self, effects: Effects) -> None:
+        if not (effects.jobs or effects.bots or effects.holds or effects.batches or effects.events):
+            return
+        if (changes := self._changes) is None:
+            self._changes = Effects(dict(effects.jobs), effects.bots, effects.holds, effects.batches, effects.events)
+            self._has_work.set()
+            return
+        changes.jobs |= effects.jobs
+        changes.bots |= effects.bots
+        changes.holds |= effects.holds
+        changes.batches |= effects.batches
+        changes.events += effects.events
+
+    @property
+    def failure(self) -> MatchyardError | None:
+        """Why nothing can be promised just now. A commit that fails is tried again until it works."""
+        if not self._failure and time.monotonic() > self.trusted_until:
+            return Unavailable("this replica cannot confirm that it still schedules: try again")
+        return self._failure
+
+    def check(self) -> None:
+        """Before a change: refuses it while it could not be stored."""
+        if failure := self.failure:
+            raise type(failure)(str(failure))
+
+    async def committed(self) -> None:
+        """Returns once all that has been recorded would survive a kill."""
+        self.check()
+        if self._changes:
+            await self._for_next.add()
+        elif self._is_committing:
+            await self._for_current.add()
+
+    async def folded(self) -> None:
+        """Returns once the tables show all that has been recorded."""
+        await self.committed()
+        if self._unfolded:
+            self._call_for_fold()
+            await self._for_fold.add()
+
+    async def run(self) -> None:
+        """Until cancelled, or `Deposed`."""
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            if changes := self._changes:
+                await self._commit(changes)
+            if self._is_fold_due:
+                await self._fold()
+            elif changes and len(changes.jobs) > 1:
+                await asyncio.sleep(GATHER_SECONDS)
+
+    def close(self) -> None:
+        self._results.note_folded()
+        self._fail(Deposed("this server has stopped scheduling: try again"))
+
+    async def _commit(self, changes: Effects) -> None:
+        encoded: list[bytes] = []
+        cached: dict[bytes, bytes] = {}
+        for entry in entries.encode(changes):
+            encoded.append(entry.SerializeToString())
+            cached |= {row.cache_key: row.result for row in entry.jobs if row.cache_key}
+        self._changes, self._is_committing = None, True
+        self._for_current, self._for_next = self._for_next, self._for_current
+        first = self._number + 1
+        self._number += len(encoded)
+        if len(encoded) == 1:
+            await self._insist(lambda: self._database.append(first, encoded[0]))
+        else:
+            await self._insist(lambda: self._database.write(partial(entries.append_all, first, encoded)))
+        self._is_committing = False
+        self._results.note_journalled(cached)
+        if not self._unfolded:
+            asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
+        self._unfolded += encoded
+        self._for_current.wake()
+
+    def _call_for_fold(self) -> None:
+        self._is_fold_due = True
+        self._has_work.set()
+
+    async def _fold(self) -> None:
+        if unfolded := self._unfolded:
+            number = self._number
+            await self._insist(lambda: self._database.write(lambda session: entries.fold(session, unfolded, number)))
+        self._unfolded, self._is_fold_due = [], False
+        self._results.note_folded()
+        self._for_fold.wake()
+
+    async def _insist(self, write: Callable[[], Awaitable[Any]]) -> None:
+        """Memory is ahead of the database, so a write that fails cannot be given up."""
+        while True:
+            try:
+                await write()
+                break
+            except Deposed:
+                raise
+            except (Exhausted, Unavailable) as error:
+                if not self._failure:
+                    log.error("cannot store changes: %s", error)
+                self._fail(error)
+                await asyncio.sleep(RETRY_AFTER_SECONDS)
+        if self._failure and not isinstance(self._failure, Deposed):
+            log.warning("changes are being stored again")
+            self._failure = None
+
+    def _fail(self, error: MatchyardError) -> None:
+        self._failure = error
+        for waiters in (self._for_next, self._for_current, self._for_fold):
+            waiters.wake(error)
+
+    async def drain(self) -> None:
+        """Before a clean stop."""
+        with contextlib.suppress(MatchyardError):
+            await self.folded()

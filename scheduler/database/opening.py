@@ -1,0 +1,33 @@
+"""Choosing between the embedded database and PostgreSQL."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from ...common.errors import SetupError
+from .connections import Database
+from .sqlite import Sqlite
+
+
+@asynccontextmanager
+async def open_database(data_dir: Path, url: str = "", *, fsync: bool = False) -> AsyncIterator[Database]:
+    """The one at `url`, or else the one in `data_dir`. Either is created or upgraded as needed."""
+    database: Database
+    if not url:
+        database = await Sqlite.open(data_dir, fsync=fsync)
+    elif not url.startswith(("postgresql://", "postgres://")):
+        raise SetupError("--store takes a URL such as postgresql://USER@HOST/DATABASE")
+    elif "@" in re.sub(r"^[^@/]*@", "", url.partition("://")[2]):
+        # Part of the password would be taken for a host or a port, and be quoted in errors.
+        raise SetupError("in --store, write a password's / as %2F, and every @ but the one before the host as %40")
+    else:
+        try:
+            from .postgres import Postgres
+        except ImportError:
+            raise SetupError("--store needs the `postgres` extra: install Matchyard with [postgres]") from None
+        database = await Postgres.open(url)
+    try:
+        yield database
+    finally:
+        await database.close()

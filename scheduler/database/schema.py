@@ -1,0 +1,46 @@
+"""The tables, in SQL that SQLite and PostgreSQL both read, and their version."""
+
+from ...common.errors import SetupError
+from .connections import Session
+
+# Step N brings version N - 1 to version N. A released step is never edited: add one.
+_STEPS = [
+    [
+        # Each change is appended here, then folded into the tables below.
+        "CREATE TABLE journal (number {key}, entry {bytes} NOT NULL)",
+        """CREATE TABLE jobs (
+            id {key}, state INTEGER NOT NULL, submitted_at {time},
+            ended_at {time}, origin {bytes} NOT NULL, progress {bytes} NOT NULL, result {bytes}
+        )""",
+        "CREATE INDEX jobs_by_state ON jobs (state, id)",
+        "CREATE INDEX jobs_by_time ON jobs (submitted_at, id)",
+        "CREATE TABLE job_labels (label BIGINT, job BIGINT, PRIMARY KEY (label, job)) {clustered}",
+        "CREATE TABLE facts (kind INTEGER, key {bytes}, value {bytes} NOT NULL, PRIMARY KEY (kind, key))",
+        "CREATE TABLE bot_events (id {serial}, bot BIGINT NOT NULL, at {time}, event {bytes} NOT NULL)",
+        "CREATE INDEX bot_events_by_bot ON bot_events (bot, at)",
+        "CREATE INDEX bot_events_by_time ON bot_events (at)",
+        "CREATE TABLE action_cache (key {bytes} PRIMARY KEY, used_at {time}, result {bytes} NOT NULL)",
+        "CREATE INDEX action_cache_by_use ON action_cache (used_at)",
+        # `grant_json` holds the role and instances; only a token's hash is kept.
+        """CREATE TABLE tokens (
+            name TEXT PRIMARY KEY, hash {bytes} NOT NULL UNIQUE, grant_json TEXT NOT NULL,
+            created_at {time}
+        )""",
+    ],
+]
+VERSION = len(_STEPS)
+
+
+def check_version(found: int, place: str) -> None:
+    if found > VERSION:
+        raise SetupError(
+            f"{place} has format {found}, and this Matchyard reads up to {VERSION}: "
+            "upgrade Matchyard. Nothing was changed"
+        )
+
+
+def upgrade(session: Session, found: int, types: dict[str, str]) -> None:
+    """Within one transaction, which also records the new version."""
+    for step in _STEPS[found:]:
+        for statement in step:
+            session.execute(statement.format(time="DOUBLE PRECISION NOT NULL", **types))

@@ -1,0 +1,102 @@
+"""The embedded database: one SQLite file in WAL mode."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...common.errors import Exhausted, MatchyardError, SetupError, Unavailable
+from ...storage.sqlite_support import check_sqlite
+from . import schema
+from .connections import Session, Threads
+
+T = TypeVar("T")
+FILE_NAME = "matchyard.sqlite"
+READERS = 3
+
+_TYPES = {"key": "INTEGER PRIMARY KEY", "serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
+
+
+class _Connection:
+    def __init__(self, path: Path, *, fsync: bool) -> None:
+        self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+        self.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+        # Commits wait while the log is copied into the database, so that is done less often than by default.
+        self.execute("PRAGMA wal_autocheckpoint = 4000")
+        self.execute("PRAGMA journal_size_limit = 67108864")
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return self._db.execute(sql, parameters).fetchall()
+
+    def run(self, work: Callable[[Session], T]) -> T:
+        try:
+            return work(self)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_ERROR:
+                raise
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise Exhausted("the server's disk is full: free some room, and it will carry on") from None
+            raise Unavailable(f"the server cannot use its database: {error}") from None
+        finally:
+            if self._db.in_transaction:
+                self._db.rollback()
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _in_transaction(session: Session, work: Callable[[Session], T]) -> T:
+    session.execute("BEGIN IMMEDIATE")
+    result = work(session)
+    session.execute("COMMIT")
+    return result
+
+
+def _prepare(session: Session, place: str) -> None:
+    def upgrade(session: Session) -> None:
+        [(found,)] = session.execute("PRAGMA user_version")
+        schema.upgrade(session, found, _TYPES)
+        session.execute(f"PRAGMA user_version = {schema.VERSION}")
+
+    [(found,)] = session.execute("PRAGMA user_version")
+    schema.check_version(found, place)
+    session.execute("PRAGMA journal_mode = WAL")
+    if found < schema.VERSION:
+        _in_transaction(session, upgrade)
+
+
+def _connect(path: Path, fsync: bool) -> list[_Connection]:
+    check_sqlite()
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        writer = _Connection(path, fsync=fsync)
+        writer.run(lambda session: _prepare(session, str(path)))
+        return [writer, *(_Connection(path, fsync=fsync) for _ in range(READERS))]
+    except SetupError:
+        raise
+    except (sqlite3.DatabaseError, MatchyardError) as error:
+        raise SetupError(f"cannot open {path}: {error}") from None
+
+
+class Sqlite:
+    def __init__(self, connections: Sequence[_Connection]) -> None:
+        self._writer = Threads("store-writer", connections[:1])
+        self._readers = Threads("store-reader", connections[1:])
+
+    @classmethod
+    async def open(cls, folder: Path, *, fsync: bool = False) -> "Sqlite":
+        return cls(await asyncio.to_thread(_connect, folder / FILE_NAME, fsync))
+
+    def read(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
+        return self._readers.run(work)
+
+    def write(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
+        return self._writer.run(lambda session: _in_transaction(session, work))
+
+    def append(self, number: int, entry: bytes) -> "asyncio.Future[Any]":
+        return self._writer.run(lambda session: session.execute("REPLACE INTO journal VALUES (?, ?)", (number, entry)))
+
+    async def close(self) -> None:
+        await self._readers.close()
+        await self._writer.close()

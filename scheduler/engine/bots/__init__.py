@@ -1,0 +1,1 @@
+"""Bots' sessions, the leases that they are given, and the results that they report."""

@@ -1,0 +1,31 @@
+"""The parts of a lease that tell a bot what to run, and how."""
+
+from ....common.needs.vocabulary import IMAGE
+from ....protos import bots_pb2, dialect, records_pb2
+from ....protos import remote_execution_pb2 as re_pb
+from ...core.model import Lease
+from ..state.masking import is_masked
+
+_ACTION_URL = f"type.googleapis.com/{re_pb.Action.DESCRIPTOR.full_name}"
+
+
+def set_payload(message: bots_pb2.Lease, origin: records_pb2.JobOrigin) -> None:
+    """The Action, or its digest if the job's own copy has had a password masked."""
+    if is_masked(origin.needs):
+        message.payload.Pack(origin.spec.action_digest)
+    else:
+        message.payload.type_url, message.payload.value = _ACTION_URL, origin.action
+
+
+def add_needs(message: bots_pb2.Lease, lease: Lease) -> None:
+    """The server's reading of the platform, with images and secrets under the names that this bot gave them."""
+    runtime, requirements = lease.bot.offer.runtime, message.requirements
+    if not runtime.is_current:
+        return
+    requirements.configs.add(key=dialect.NEEDS_RESOLVED, value="true")
+    for setting in lease.job.demand.needs.settings:
+        key, value = runtime.spelling(setting.key, setting.value)
+        if value:
+            requirements.properties.add(key=setting.key, value=value)
+        if setting.key == IMAGE != key:
+            requirements.configs.add(key=dialect.IMAGE_KEY, value=key)

@@ -1,0 +1,73 @@
+"""The whole farm at one moment, for the dashboard and the metrics."""
+
+import heapq
+from collections import Counter
+
+from ....protos import fleet_pb2
+from ...core.model import Availability, Job, Shape
+from ...transport.call import Call
+from ..engine import Engine
+from ..jobs.views import explain_job
+from ..state.masking import mask
+from .pacing import in_turns, pause_if_large
+from .views import is_visible
+
+SHAPES_SHOWN_MAX = 100
+# Each explanation looks at every bot, so a large fleet gets fewer of them.
+BOTS_LOOKED_AT_MAX = 50_000
+EXPLANATIONS_MIN = 3
+
+
+async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: Call) -> fleet_pb2.Overview:
+    states, slots = await _count_bots(engine, call)
+    shapes = [shape for shape in engine.core.fleet.shapes.values() if shape.jobs and call.sees(shape.demand.instance)]
+    view = _count_jobs(engine, shapes, call)
+    view.slots = slots
+    view.bots.update({state.name: number for state, number in states.items()})
+    longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))
+    for shape in longest:
+        front = _front(shape)
+        view.shapes.add(
+            instance_name=shape.demand.instance,
+            needs=front.payload.read_origin().needs,
+            queued=len(shape.jobs),
+            waiting_since=front.submitted_at,
+            example_job_id=front.id,
+            unmatched=not shape.witness,
+        )
+        mask(view.shapes[-1].needs)
+    if not request.without_explanations:
+        bots = len(engine.core.fleet.bots)
+        explained = longest[: max(BOTS_LOOKED_AT_MAX // (bots + 1), EXPLANATIONS_MIN)]
+        for index, shape in enumerate(explained):
+            await pause_if_large(bots)
+            if shape.jobs:  # It may have emptied during a pause.
+                view.shapes[index].explanation.CopyFrom(explain_job(engine, _front(shape)))
+    return view
+
+
+def _front(shape: Shape) -> Job:
+    return next(iter(shape.jobs.values()))
+
+
+async def _count_bots(engine: Engine, call: Call) -> tuple[Counter[Availability], int]:
+    """By state, and the slots of those that live."""
+    states, slots = Counter[Availability](), 0
+    async for bots in in_turns(engine.core.fleet.bots.values()):
+        seen = [(bot.availability[0], bot.offer.slots) for bot in bots if is_visible(bot, call)]
+        states.update(state for state, _ in seen)
+        slots += sum(number for state, number in seen if state != Availability.DEAD)
+    return states, slots
+
+
+def _count_jobs(engine: Engine, shapes: list[Shape], call: Call) -> fleet_pb2.Overview:
+    view = fleet_pb2.Overview(
+        queued=sum(len(shape.jobs) for shape in shapes),
+        unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
+        running=sum(number for instance, number in engine.core.placement.running.items() if call.sees(instance)),
+        shapes_total=len(shapes),
+    )
+    if call.instances is None:
+        view.blocked = len(engine.core.jobs.live) - view.queued - view.running
+        view.cache_hits, view.leases = engine.parts.cache.hits, engine.parts.counters.leases
+    return view

@@ -1,0 +1,1 @@
+"""Starting, following, finding and ending jobs."""

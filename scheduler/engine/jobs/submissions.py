@@ -1,0 +1,195 @@
+"""Batch jobs' way in: a request is checked, and then accepted whole or not at all."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+
+from ....common.errors import BadRequest, NotFound
+from ....common.limits import JOBS_PER_REQUEST_MAX, MIB, NAME_CHARS_MAX
+from ....common.text import clip
+from ....common.units import DURATION_MAX_SECONDS, format_size
+from ....protos import jobs_pb2, records_pb2
+from ....storage.digests import Digest, digest_function
+from ....storage.resources import check_instance_name
+from ....storage.server import OpenAction
+from ...core.model import State
+from ...database import history
+from ...database.labels import request_label
+from ..engine import Engine
+from .intake import Arrival, cached, describe_action
+
+LABEL_CHARS_MAX = 1024  # A job's name, or one tag.
+TAGS_MAX = 64
+BOTS_PER_JOB_MAX = 10_000
+ATTEMPTS_MAX = 100
+DEPENDENCIES_PER_REQUEST_MAX = 1_000_000
+ARGUMENT_CHARS_LISTED = 2000
+# Each job has its own copy of its Action, and of a cached result, so a small request can stand for far more.
+STORED_BYTES_PER_REQUEST_MAX = 256 * MIB
+
+
+class Submissions:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._under_way: dict[int, asyncio.Event] = {}
+
+    async def submit(self, specs: Sequence[tuple[str, jobs_pb2.JobSpec]], user: str, request_id: str) -> list[int]:
+        """`specs` pairs each job with its instance. A repeated `request_id` gets the same ids again."""
+        _check_request(specs, request_id)
+        if not request_id:
+            return await self._accept(specs, user, "")
+        key = request_label(user, request_id)
+        while key in self._under_way:
+            await self._under_way[key].wait()
+        self._under_way[key] = asyncio.Event()
+        try:
+            await self._engine.journal.folded()
+            earlier = await self._engine.database.read(lambda session: history.labelled(session, key))
+            return earlier or await self._accept(specs, user, request_id)
+        finally:
+            self._under_way.pop(key).set()
+
+    async def _accept(self, specs: Sequence[tuple[str, jobs_pb2.JobSpec]], user: str, request_id: str) -> list[int]:
+        engine = self._engine
+        arrivals: list[Arrival] = []
+        opened: dict[Digest, OpenAction] = {}
+        paired = {index for index, (_, spec) in enumerate(specs) if spec.follows}
+        paired |= {-specs[index][1].follows - 1 for index in paired}
+        room = STORED_BYTES_PER_REQUEST_MAX
+        try:
+            for index, (instance, spec) in enumerate(specs):
+                origin = records_pb2.JobOrigin(instance_name=instance, spec=spec, user=user, request_id=request_id)
+                arrivals.append(await self._prepare(origin, opened, is_paired=index in paired))
+                room -= origin.ByteSize() + (hit.result.ByteSize() if (hit := arrivals[-1].outcome) else 0)
+                if room < 0:
+                    raise BadRequest(
+                        f"the actions and cached results of these jobs are over the limit of "
+                        f"{format_size(STORED_BYTES_PER_REQUEST_MAX)} for one request: submit at most {index:,} at once"
+                    )
+                if spec.follows:
+                    _check_pair(arrivals[-spec.follows - 1], arrivals[-1])
+                if index % 100 == 99:
+                    await asyncio.sleep(0)
+            ended = await self._ended_dependencies(specs)
+            now, first_id = engine.begin(), engine.last_job_id + 1
+            for arrival in arrivals:
+                _make_ids_absolute(arrival.origin, first_id)
+            jobs = [arrival.to_job(first_id + index, now) for index, arrival in enumerate(arrivals)]
+            engine.core.jobs.submit(jobs, now, ended)
+        except BaseException:
+            for arrival in arrivals:
+                if arrival.pin is not None:
+                    engine.parts.storage.release(arrival.pin)
+            raise
+        engine.last_job_id += len(jobs)
+        engine.settle(now)
+        await engine.journal.committed()
+        return [job.id for job in jobs]
+
+    async def _prepare(
+        self, origin: records_pb2.JobOrigin, opened: dict[Digest, OpenAction], *, is_paired: bool
+    ) -> Arrival:
+        spec, parts = origin.spec, self._engine.parts
+        digest = Digest.from_proto(spec.action_digest, digest_function(spec.digest_function))
+        if digest not in opened:
+            opened[digest] = await parts.storage.open_action(digest)
+        needs = describe_action(self._engine, opened[digest], origin)
+        origin.submitted, origin.target = True, spec.name
+        origin.arguments.extend(_abridged(opened[digest].command.arguments))
+        # With no device to hold, only having the whole bot keeps other work from running beside a pair.
+        spec.exclusive = spec.exclusive or (is_paired and not needs.devices)
+        may_look_up = origin.cacheable and not (is_paired or spec.after or spec.after_any)
+        if may_look_up and (result := await parts.cache.get(origin.instance_name, digest)) is not None:
+            return Arrival(origin, needs, outcome=cached(result))
+        return Arrival(origin, needs, await parts.storage.pin_inputs(opened[digest]))
+
+    async def _ended_dependencies(self, specs: Sequence[tuple[str, jobs_pb2.JobSpec]]) -> dict[int, State]:
+        """Returns without yielding once it has them all, since more may end while it waits."""
+        engine = self._engine
+        named = {other for _, spec in specs for other in (*spec.after, *spec.after_any) if other > 0}
+        ended: dict[int, State] = {}
+        while unknown := sorted(other for other in named if other not in ended and other not in engine.core.jobs.live):
+            ended |= await self._stored_states(unknown)
+        return ended
+
+    async def _stored_states(self, ids: Sequence[int]) -> dict[int, State]:
+        engine = self._engine
+        issued = [job_id for job_id in ids if job_id <= engine.last_job_id]
+        await engine.journal.folded()
+        states = await engine.database.read(lambda session: history.get_states(session, issued))
+        if absent := [job_id for job_id in ids if job_id not in states]:
+            raise NotFound(f"there is no job {absent[0]} to wait for: see `matchyard job list`")
+        return states
+
+
+def _abridged(arguments: Sequence[str]) -> list[str]:
+    kept, room = list[str](), ARGUMENT_CHARS_LISTED
+    for argument in arguments:
+        if len(argument) >= room:
+            return [*kept, argument[:room] + "…"]
+        kept.append(argument)
+        room -= len(argument) + 1
+    return kept
+
+
+def _make_ids_absolute(origin: records_pb2.JobOrigin, first_id: int) -> None:
+    spec, origin.batch_id = origin.spec, first_id
+    for others in (spec.after, spec.after_any):
+        others[:] = dict.fromkeys(other if other > 0 else first_id - other - 1 for other in others)
+    if spec.follows:
+        spec.follows = first_id - spec.follows - 1
+
+
+def _check_length(text: str, what: str, chars_max: int = NAME_CHARS_MAX) -> None:
+    if len(text) > chars_max:
+        raise BadRequest(f"{what} '{clip(text, 40)}' has {len(text):,} characters; the limit is {chars_max:,}")
+
+
+def _check_count(number: int, what: str, limit: int) -> None:
+    if number > limit:
+        raise BadRequest(f"{number:,} {what} are too many; the limit is {limit:,}")
+
+
+def _check_request(specs: Sequence[tuple[str, jobs_pb2.JobSpec]], request_id: str) -> None:
+    _check_length(request_id, "the request id")
+    _check_count(len(specs), "jobs in one request", JOBS_PER_REQUEST_MAX)
+    dependencies = sum(len(spec.after) + len(spec.after_any) for _, spec in specs)
+    _check_count(dependencies, "dependencies in one request", DEPENDENCIES_PER_REQUEST_MAX)
+    followed = set()
+    for index, (instance, spec) in enumerate(specs):
+        check_instance_name(instance)
+        _check_spec(spec)
+        for other in (*spec.after, *spec.after_any):
+            if other == 0 or other < -index:
+                raise BadRequest(f"job {index + 1} of the request waits for {other}, which is no job before it")
+        if spec.follows:
+            if not -index <= spec.follows < 0 or spec.follows in followed:
+                raise BadRequest("a job can follow only an earlier job of its request, which no other job follows")
+            followed.add(spec.follows)
+
+
+def _check_spec(spec: jobs_pb2.JobSpec) -> None:
+    _check_length(spec.name, "the name", LABEL_CHARS_MAX)
+    for what in ("group", "account", "reservation"):
+        _check_length(getattr(spec, what), f"the {what}")
+    _check_count(len(spec.tags), "tags on one job", TAGS_MAX)
+    for tag in spec.tags:
+        _check_length(tag, "the tag", LABEL_CHARS_MAX)
+    _check_count(len(spec.bots), "bots named by one job", BOTS_PER_JOB_MAX)
+    for bot in spec.bots:
+        _check_length(bot, "the bot id")
+    _check_count(spec.max_attempts, "attempts", ATTEMPTS_MAX)
+    if math.isnan(spec.start_within_seconds) or not 0 <= spec.start_within_seconds <= DURATION_MAX_SECONDS:
+        raise BadRequest(f"a deadline is from 0 seconds to 100 years away, not {spec.start_within_seconds:g} seconds")
+
+
+def _check_pair(first: Arrival, second: Arrival) -> None:
+    """The second takes over the first's place on its bot, so it has to ask for just the same."""
+    one, other = first.origin.spec, second.origin.spec
+    if other.after or other.after_any:
+        raise BadRequest("a job that follows another cannot wait for more: give the dependencies to the first")
+    options = attrgetter("bots", "reservation", "exclusive", "digest_function")
+    needs = attrgetter("host", "identity", "resources", "devices", "network")
+    if needs(first.needs) != needs(second.needs) or options(one) != options(other):
+        raise BadRequest("jobs that run back to back have to have the same needs, bots and reservation")

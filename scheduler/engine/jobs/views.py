@@ -1,0 +1,77 @@
+"""Jobs and explanations as the Jobs and Fleet services show them."""
+
+from ....common.text import natural_key
+from ....common.units import format_duration
+from ....protos import jobs_pb2
+from ...core.explain import Explanation
+from ...core.model import Job, State
+from ..engine import Engine
+from ..state.encoding import progress_of
+from ..state.masking import mask
+
+
+def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False) -> jobs_pb2.Job:
+    origin, progress = job.payload.read_origin(), progress_of(job)
+    view = jobs_pb2.Job(
+        id=job.id,
+        instance_name=origin.instance_name,
+        spec=origin.spec,
+        user=origin.user,
+        submitted=origin.submitted,
+        needs=origin.needs,
+        arguments=origin.arguments,
+        submitted_at=origin.submitted_at,
+        deadline_at=job.start_by,
+        state=job.state,  # type: ignore[arg-type]
+        reason=job.reason,  # type: ignore[arg-type]
+        started_at=job.attempts[-1].started_at if job.attempts and job.state != State.PENDING else 0,
+        ended_at=job.ended_at,
+        attempts=progress.attempts,
+        notes=progress.notes,
+        stopping=job.is_stopping,
+    )
+    mask(view.needs)  # An earlier release stored them in full.
+    view.spec.priority = job.priority
+    if outcome := job.outcome:
+        view.cached = outcome.cached
+        if outcome.code:
+            view.status.code, view.status.message = outcome.code, outcome.message
+        if outcome.exit_code is not None:
+            view.exit_code = outcome.exit_code
+        if outcome.result is not None and with_result:
+            view.result.CopyFrom(outcome.result)
+        elif outcome.result is not None and with_timings:
+            view.result.execution_metadata.CopyFrom(outcome.result.execution_metadata)
+    return view
+
+
+def explanation_view(explanation: Explanation) -> jobs_pb2.Explanation:
+    view = jobs_pb2.Explanation(summary=explanation.summary, hints=explanation.hints, jobs_ahead=explanation.jobs_ahead)
+    view.notes.extend(explanation.notes)
+    for row in explanation.rows:
+        examples = sorted(row.examples, key=natural_key)
+        view.rows.add(verdict=row.verdict, count=row.count, text=row.text, key=row.key, example_bots=examples)
+    return view
+
+
+def explain_job(engine: Engine, job: Job) -> jobs_pb2.Explanation:
+    now = engine.clock()
+    if job.state == State.PENDING:
+        view = explanation_view(engine.core.jobs.explain(job, now))
+    else:
+        view = jobs_pb2.Explanation(summary=_standing(job, now))
+    view.notes[:] = job.demand.needs.notes
+    view.job_id, view.state, view.reason = job.id, job.state, job.reason  # type: ignore[assignment]
+    return view
+
+
+def _standing(job: Job, now: float) -> str:
+    outcome = job.outcome
+    if outcome is None:
+        attempt = job.attempts[-1]
+        return f"it has been running on {attempt.bot_id} for {format_duration(now - attempt.started_at)}"
+    if outcome.code:
+        return outcome.message
+    if outcome.cached:
+        return "it was answered from the cache"
+    return f"it ran on {job.attempts[-1].bot_id} and exited with code {outcome.exit_code}"

@@ -1,0 +1,65 @@
+"""Waking the streams that follow jobs."""
+
+import asyncio
+from collections.abc import Hashable, Iterable
+from typing import Self
+
+from ...core.model import Job
+
+
+class Signal:
+    """One stream's subscription. Changes that come while it is busy pile up as one, so it never slows their source."""
+
+    __slots__ = ("_changed", "_future", "_keys", "_signals")
+
+    def __init__(self, signals: dict[Hashable, list["Signal"]], keys: Iterable[Hashable]) -> None:
+        self._signals, self._keys = signals, tuple(keys)
+        self._changed: dict[int, Job] = {}
+        self._future: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        for key in self._keys:
+            self._signals.setdefault(key, []).append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for key in self._keys:
+            self._signals[key].remove(self)
+            if not self._signals[key]:
+                del self._signals[key]
+
+    def notify(self, job: Job | None = None) -> None:
+        if job:
+            self._changed[job.id] = job
+        if self._future and not self._future.done():
+            self._future.set_result(None)
+
+    async def wait(self, seconds_max: float) -> list[Job]:
+        """The jobs that have changed since the last call: none if the time ran out."""
+        if not self._changed:
+            loop = asyncio.get_running_loop()
+            self._future, timer = loop.create_future(), loop.call_later(seconds_max, self.notify)
+            try:
+                await self._future
+            finally:
+                timer.cancel()
+        changed, self._changed = self._changed, {}
+        return list(changed.values())
+
+
+class Signals:
+    """By job id, or by any other key."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, list[Signal]] = {}
+
+    def on(self, keys: Iterable[Hashable]) -> Signal:
+        return Signal(self._by_key, keys)
+
+    def notify(self, key: Hashable, job: Job | None = None) -> None:
+        for signal in self._by_key.get(key, ()):
+            signal.notify(job)
+
+    def notify_all(self) -> None:
+        for key in self._by_key:
+            self.notify(key)

@@ -1,0 +1,1 @@
+"""The standard protocols: the Remote Execution API, ByteStream, Operations and the Bots API."""

@@ -1,0 +1,222 @@
+"""ContentAddressableStorage. All instances share one store."""
+
+import asyncio
+import functools
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
+
+from ....common.errors import BadRequest, Exhausted, MatchyardError, NotFound
+from ....common.limits import BATCH_BYTES_MAX, KIB, MIB, TREE_ENTRIES_MAX
+from ....common.text import clip
+from ....protos import remote_execution_pb2 as re_pb
+from ....storage import compression
+from ....storage.digests import EMPTY, Digest, Function, digest_function, digests_from_protos, new_hasher
+from ....storage.resources import check_instance_name
+from ....storage.server import Storage
+from ....storage.server.listings import too_large
+from ....storage.spool import mismatch
+from ....storage.store import batches
+from ...transport.call import Call
+from ..wire import field, field_start
+
+BATCH_BLOBS_MAX = 100_000
+# How many entries are handled before other calls get a turn.
+_TURN = 2000
+_PAGE_BYTES = 2 * MIB
+_ZSTD = re_pb.Compressor.ZSTD
+_IS_ZSTD = re_pb.BatchReadBlobsResponse.Response(compressor=_ZSTD).SerializeToString()
+_READ_OK = field(3, b"")
+_Item = re_pb.BatchUpdateBlobsRequest.Request
+
+
+def _status(error: MatchyardError) -> bytes:
+    return status_pb2.Status(code=error.code, message=str(error)).SerializeToString()
+
+
+@functools.lru_cache(maxsize=8192)
+def _read_frame(size: int) -> tuple[bytes, bytes]:
+    """In a batch read's reply, what comes before a plain blob's hash, and from there to its data."""
+    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
+    to_hash = field_start(1, 66 + len(size_field)) + field_start(1, 64)
+    to_data = size_field + _READ_OK + field_start(2, size)
+    return field_start(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
+
+
+def _check_batch(sizes: list[int]) -> None:
+    if len(sizes) > BATCH_BLOBS_MAX:
+        raise BadRequest(f"the batch has {len(sizes):,} blobs; the limit is {BATCH_BLOBS_MAX:,}")
+    if (total := sum([size for size in sizes if size > 0])) > BATCH_BYTES_MAX:
+        raise BadRequest(
+            f"the batch has {total:,} bytes of blobs; the limit is {BATCH_BYTES_MAX:,}: split it, or use ByteStream"
+        )
+
+
+def _verify(items: Sequence[_Item], function: Function) -> list[tuple[Digest, bytes] | BadRequest]:
+    outcomes: list[tuple[Digest, bytes] | BadRequest] = []
+    for item in items:
+        claimed, data = item.digest, item.data
+        try:
+            if item.compressor == _ZSTD:
+                data = compression.decompress(data, Digest.from_proto(claimed, function).size)
+            elif item.compressor:
+                raise BadRequest("the compressor is not supported: use zstd, or send the blob plain")
+            digest = Digest(new_hasher(function, data).hexdigest(), len(data), function)
+            if digest.hash != claimed.hash or digest.size != claimed.size_bytes:
+                raise mismatch(Digest.from_proto(claimed, function), digest)
+            outcomes.append((digest, data))
+        except BadRequest as error:
+            outcomes.append(error)
+    return outcomes
+
+
+def _compress(blobs: dict[Digest, bytes]) -> dict[Digest, bytes]:
+    """Those that get smaller."""
+    compress = compression.compressor().compress
+    return {d: packed for d, data in blobs.items() if d.size > 256 and len(packed := compress(data)) < d.size}
+
+
+def _children(digest: Digest, data: bytes) -> tuple[bytes, list[Digest]]:
+    try:
+        nodes = re_pb.Directory.FromString(data).directories
+    except DecodeError:
+        raise BadRequest(f"blob {digest} is not a Directory message") from None
+    return data, digests_from_protos([node.digest for node in nodes], digest.function)
+
+
+class CasService:
+    DESCRIPTOR = re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"]
+
+    def __init__(self, content: Storage) -> None:
+        self._content = content
+
+    async def FindMissingBlobs(self, request: re_pb.FindMissingBlobsRequest, call: Call) -> bytes:
+        check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
+        function, reply = digest_function(request.digest_function), []
+        for start in range(0, len(request.blob_digests), 5 * _TURN):
+            if start:
+                await asyncio.sleep(0)
+            messages = request.blob_digests[start : start + 5 * _TURN]
+            try:
+                digests = digests_from_protos(messages, function)
+            except BadRequest:
+                digests = [_asked_digest(message, function) for message in messages]
+            if missing := await self._content.missing(digests):
+                absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
+                reply.append(re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString())
+        return b"".join(reply)
+
+    async def BatchUpdateBlobs(self, request: re_pb.BatchUpdateBlobsRequest, call: Call) -> bytes:
+        check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
+        function, items = digest_function(request.digest_function), request.requests[: BATCH_BLOBS_MAX + 1]
+        # A plain item counts as what was sent, so that a wrong size is that item's error alone.
+        _check_batch([item.digest.size_bytes if item.compressor else len(item.data) for item in items])
+        outcomes = []
+        for start in range(0, len(items), _TURN):
+            some = items[start : start + _TURN]
+            # Hashing takes the interpreter lock back after each blob, so a thread pays only for large ones.
+            if some[0].digest.size_bytes > 64 * KIB:
+                outcomes += await asyncio.to_thread(_verify, some, function)
+            else:
+                outcomes += _verify(some, function)
+                await asyncio.sleep(0)
+        stored = b""
+        try:
+            await self._content.write_verified(dict(outcome for outcome in outcomes if isinstance(outcome, tuple)))
+        except Exhausted as error:
+            stored = _status(error)
+        stored = field(2, stored)
+        return b"".join(
+            field(
+                1,
+                field(1, item.digest.SerializeToString())
+                + (stored if isinstance(outcome, tuple) else field(2, _status(outcome))),
+            )
+            for item, outcome in zip(items, outcomes, strict=True)
+        )
+
+    async def BatchReadBlobs(self, request: re_pb.BatchReadBlobsRequest, call: Call) -> bytes:
+        check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
+        function, messages = digest_function(request.digest_function), request.digests[: BATCH_BLOBS_MAX + 1]
+        _check_batch([message.size_bytes for message in messages])
+        digests: Sequence[Digest | BadRequest]
+        try:
+            digests = valid = digests_from_protos(messages, function)
+        except BadRequest:
+            digests = [_digest_or_error(message, function) for message in messages]
+            valid = [digest for digest in digests if isinstance(digest, Digest)]
+        found = await self._content.read_many(valid)
+        packed = await asyncio.to_thread(_compress, found) if _ZSTD in request.acceptable_compressors else {}
+        reply: list[bytes] = []
+        for message, digest in zip(messages, digests, strict=True):
+            if isinstance(digest, BadRequest):
+                rest = field(3, _status(digest))
+            elif (data := found.get(digest)) is None:
+                rest = field(3, _status(NotFound("not in the store")))
+            elif packed and digest in packed:
+                rest = field(2, packed[digest]) + _READ_OK + _IS_ZSTD
+            elif not data:
+                rest = _READ_OK
+            else:
+                to_hash, to_data = _read_frame(digest.size)
+                reply += to_hash, digest.hash.encode(), to_data, data
+                continue
+            reply.append(field(1, field(1, message.SerializeToString()) + rest))
+        return b"".join(reply)
+
+    async def GetTree(self, request: re_pb.GetTreeRequest, call: Call) -> AsyncIterator[bytes]:
+        """A page token is the number of directories already sent."""
+        check_instance_name(request.instance_name)
+        call.check_instance(request.instance_name)
+        root = Digest.from_proto(request.root_digest, digest_function(request.digest_function))
+        token = request.page_token or "0"
+        if not (token.isascii() and token.isdigit() and len(token) < 10):
+            raise BadRequest(f"'{clip(token)}' is not a page token from this server")
+        if request.page_size < 0:
+            raise BadRequest(f"the page size is {request.page_size}; it is 0 for the default, or more")
+        page: list[bytes] = []
+        position, size, skipped = 0, 0, int(token)
+        async for data in self._directories(root):
+            if page and (len(page) == request.page_size or size + len(data) > _PAGE_BYTES):
+                yield b"".join(page) + field(2, b"%d" % position)
+                page, size = [], 0
+            position += 1
+            if position > skipped:
+                page.append(field(1, data))
+                size += len(page[-1])
+        if not position:
+            raise NotFound(f"directory {root} is not in the store")
+        yield b"".join(page)
+
+    async def _directories(self, root: Digest) -> AsyncIterator[bytes]:
+        """Each distinct one that is present, breadth first."""
+        seen, queue = {root}, deque([[root]])
+        while queue:
+            batch, below = queue.popleft(), []
+            found = await self._content.messages.parse(batch, _children, "Directory")
+            for data, children in filter(None, map(found.get, batch)):
+                yield data
+                for child in children:
+                    if child not in seen:
+                        seen.add(child)
+                        below.append(child)
+            if len(seen) > TREE_ENTRIES_MAX:
+                raise too_large()
+            queue += batches(below, _PAGE_BYTES)
+
+
+def _asked_digest(message: re_pb.Digest, function: Function) -> Digest:
+    """A digest with nothing set stands for the empty blob. Please asks for one for each symlink in an output folder."""
+    return Digest.from_proto(message, function) if message.hash or message.size_bytes else EMPTY[function]
+
+
+def _digest_or_error(message: re_pb.Digest, function: Function) -> Digest | BadRequest:
+    try:
+        return _asked_digest(message, function)
+    except BadRequest as error:
+        return error

@@ -1,0 +1,169 @@
+"""The optional configuration file. `docs/configuration.md` describes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...common.errors import BadRequest
+from ...common.limits import NAME_CHARS_MAX, SLOTS_MAX
+from ...common.needs.clauses import check_property
+from ...common.needs.language import parse_needs
+from ...common.needs.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RESOURCE_PREFIX, Vocabulary
+from ...common.toml_file import Node, read_toml
+from ...protos import dialect
+from ...storage.digests import FUNCTION_NAMES
+from ...storage.resources import check_instance_name
+from ..core.model import Bot, Policy, UserLimits
+from ..core.offers import Offer, parse_offer
+
+if TYPE_CHECKING:
+    from ..access.trust import Trust
+
+Pairs = list[tuple[str, str]]
+COUNT_MAX = 100_000_000
+
+_SECTIONS = (
+    "pass-through",
+    "foreign-keys",
+    "aliases",
+    "presets",
+    "on-demand",
+    "scheduling",
+    "users",
+    "jwt",
+    "certificates",
+)
+# Key in [scheduling]: the policy's field, and its range.
+_SCHEDULING = {
+    "attempts": ("attempts", 1, 100),
+    "quarantine-after": ("quarantine_strikes", 0, 1000),
+    "queue-length": ("jobs_max", 1, COUNT_MAX),
+}
+_EVERY_USER = "*"
+
+
+@dataclass(frozen=True)
+class Config:
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    presets: Mapping[str, Pairs] = field(default_factory=dict)
+    on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
+    policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
+    trust: "Trust | None" = None
+
+    def on_demand_bots(self) -> list[Bot]:
+        return [Bot(name, instance, offer, on_demand=True) for name, (instance, offer) in self.on_demand.items()]
+
+
+def read_config(path: Path) -> Config:
+    sections = read_toml(path).table(_SECTIONS)
+
+    def table(name: str) -> dict[str, Node]:
+        return sections[name].table() if name in sections else {}
+
+    vocabulary = _vocabulary(sections)
+    return Config(
+        vocabulary=vocabulary,
+        presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
+        on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
+        policy=_policy(sections.get("scheduling"), table("users")),
+        trust=_trust(sections.get("jwt"), sections.get("certificates")),
+    )
+
+
+def _trust(jwt: Node | None, certificates: Node | None) -> "Trust | None":
+    if not (jwt or certificates):
+        return None
+    from ..access.trust import read_trust
+
+    return read_trust(jwt, certificates)
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise node.error(str(error)) from None
+
+
+def _name(name: str, node: Node) -> str:
+    if not 0 < len(name) <= NAME_CHARS_MAX:
+        raise node.error(f"a name has 1 to {NAME_CHARS_MAX} characters")
+    return name
+
+
+def _ordinary_key(key: str, node: Node) -> str:
+    if not key:
+        raise node.error("a key cannot be empty")
+    with _blaming(node):
+        check_property(key, "")
+    if key == ID or key.startswith((RESOURCE_PREFIX, DEVICE_PREFIX)):
+        raise node.error(f"'{key}' has a meaning of its own, which cannot be changed")
+    return key
+
+
+def _vocabulary(sections: Mapping[str, Node]) -> Vocabulary:
+    listed = sections["pass-through"].items() if "pass-through" in sections else []
+    aliases = sections["aliases"].table(("keys", "values")) if "aliases" in sections else {}
+    by_alias = aliases["keys"].table() if "keys" in aliases else {}
+    keys = {_ordinary_key(alias, node): _ordinary_key(node.text(), node) for alias, node in by_alias.items()}
+    for alias, key in keys.items():
+        if key in keys:
+            raise by_alias[alias].error(f"'{key}' is itself an alias: name the key that it stands for")
+        if alias in (POOL, "os", "isa", *LITERAL_KEYS):
+            raise by_alias[alias].error(f"'{alias}' is built in: write the new spelling on the left")
+    values = {
+        _ordinary_key(key, table): {alias: node.text() for alias, node in table.table().items()}
+        for key, table in (aliases["values"].table() if "values" in aliases else {}).items()
+    }
+    reads_foreign_keys = sections["foreign-keys"].flag() if "foreign-keys" in sections else True
+    passed = [_ordinary_key(node.text(), node) for node in listed]
+    return Vocabulary(passed, keys, values, reads_foreign_keys=reads_foreign_keys)
+
+
+def _pairs(table: Node) -> Iterator[tuple[str, str, Node]]:
+    """A list repeats its key. A fraction has to be quoted, or version 15.10 would turn into 15.1."""
+    for key, value in table.table().items():
+        for node in value.items() if isinstance(value.value, list) else [value]:
+            yield key, str(node.value).lower() if isinstance(node.value, int) else node.text(), node
+
+
+def _preset(table: Node, vocabulary: Vocabulary) -> Pairs:
+    needs = []
+    for key, value, node in _pairs(table):
+        needs.append((key, value))
+        with _blaming(node):
+            parse_needs(needs[-1:], vocabulary)
+    with _blaming(table):
+        parse_needs(needs, vocabulary)
+    return needs
+
+
+def _on_demand(table: Node, vocabulary: Vocabulary) -> tuple[str, Offer]:
+    def pairs(node: Node) -> Pairs:
+        return [(key, value) for key, value, _ in _pairs(node)]
+
+    given = table.table(("properties", "devices", "instance", "slots"))
+    instance = given["instance"].text() if "instance" in given else ""
+    host = pairs(given["properties"]) if "properties" in given else []
+    devices = [(handle, pairs(node)) for handle, node in given["devices"].table().items()] if "devices" in given else []
+    configs = [(dialect.CAPACITY, str(given["slots"].number(1, SLOTS_MAX) if "slots" in given else 1))]
+    configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTION_NAMES.values()]
+    with _blaming(table):
+        check_instance_name(instance)
+        return instance, parse_offer(host, vocabulary, devices, configs)
+
+
+def _user_limits(table: Node, default: UserLimits) -> UserLimits:
+    given = {key: node.number(1, COUNT_MAX) for key, node in table.table(("running", "queued")).items()}
+    return UserLimits(given.get("running", default.running), given.get("queued", default.queued))
+
+
+def _policy(scheduling: Node | None, users: Mapping[str, Node]) -> Policy:
+    given = scheduling.table(_SCHEDULING) if scheduling else {}
+    numbers = {_SCHEDULING[key][0]: node.number(*_SCHEDULING[key][1:]) for key, node in given.items()}
+    default = _user_limits(users[_EVERY_USER], UserLimits()) if _EVERY_USER in users else UserLimits()
+    named = {name: _user_limits(node, default) for name, node in users.items() if name != _EVERY_USER}
+    return Policy(default_user=default, users=named, **numbers)

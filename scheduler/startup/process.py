@@ -1,0 +1,56 @@
+"""A server as a process: its event loop, its signals and, for `matchyard up`, its one bot."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import platform
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+from ...common.limits import MIB
+from .server import Running, open_server
+from .settings import Settings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# Runs beside a server until it is cancelled. The server stops if it ends first.
+Companion = Callable[[Running], Awaitable[None]]
+
+
+def serve(settings: Settings, companion: Companion | None = None) -> None:
+    """Until SIGTERM or SIGINT."""
+    # Each bot and client is a descriptor, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
+    # Python's default would walk the whole queue several times while it grows.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    _keep_freed_buffers()
+    uvloop.run(_serve(settings, companion))
+
+
+def _keep_freed_buffers() -> None:
+    """glibc would give each 1 MiB piece of a stream back to the kernel, and fault the next one in afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+
+
+async def _serve(settings: Settings, companion: Companion | None) -> None:
+    stop = asyncio.Event()
+    async with open_server(settings, with_local_bot=companion is not None) as running:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        ours = [asyncio.ensure_future(work) for work in [stop.wait(), *([companion(running)] if companion else [])]]
+        done, _ = await asyncio.wait([running.task, *ours], return_when=asyncio.FIRST_COMPLETED)
+        for task in ours:
+            task.cancel()
+        await asyncio.wait(ours)
+        for ended in done:
+            ended.result()

@@ -1,0 +1,180 @@
+"""Puts a server together from its settings."""
+
+import asyncio
+import logging
+import socket
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import grpc
+
+from ...common.data_dir import locked
+from ...common.errors import SetupError
+from ...storage.server import open_storage
+from ...storage.server.action_cache import ActionCache
+from ..database.action_results import ActionResults
+from ..database.connections import Database
+from ..database.opening import open_database
+from ..engine.state.counters import Counters
+from ..engine.state.live_logs import LiveLogs
+from ..engine.state.resources import Resources
+from ..identity import Identity, Role
+from ..replicas.leadership import Scheduling, open_term
+from ..services.health import HealthService
+from ..services.matchyard.blobs import BlobsService
+from ..services.reapi.action_cache import ActionCacheService
+from ..services.reapi.bytestream import ByteStreamService
+from ..services.reapi.capabilities import CapabilitiesService
+from ..services.reapi.cas import CasService
+from ..services.reflection import ReflectionService
+from ..transport.addresses import Address, parse_listen
+from ..transport.call import Service
+from ..transport.grpc_server import add_service
+from ..transport.listening import listen, listen_also
+from ..web.serving import open_web
+from ..web.site import Site
+from ..web.timings import RpcTimings
+from .config import Config, read_config
+from .settings import Settings
+
+log = logging.getLogger(__name__)
+
+STOP_GRACE_SECONDS = 1.0
+LOCAL_BOT = Identity("matchyard up", Role.BOT)
+
+
+@dataclass(frozen=True)
+class Running:
+    address: Address
+    web_url: str
+    task: "asyncio.Future[Any]"  # Ends only if the server cannot go on.
+    # For the bot of `matchyard up`: an address without TLS, and a token if it needs one.
+    bot_address: Address
+    bot_token: str
+
+
+@asynccontextmanager
+async def open_server(settings: Settings, *, with_local_bot: bool = False) -> AsyncIterator[Running]:
+    config = read_config(settings.config) if settings.config else Config()
+    address = parse_listen(settings.listen, "--listen")
+    http = None if settings.http == "off" else parse_listen(settings.http, "--http")
+    credentials = _credentials(settings)
+    tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
+    _check_exposure(settings, [address, *filter(None, [http])])
+    if config.trust and not settings.auth:
+        raise SetupError(f"{settings.config} says whom to let in, but everyone would be: pass --auth")
+    async with AsyncExitStack() as stack:
+        stack.enter_context(locked(settings.data_dir))
+        # Bound first, so that callers wait for a server that is starting, and are not refused.
+        server, address = listen(address, credentials)
+        stack.push_async_callback(server.stop, 0)
+        bot_address = address._replace(host="localhost") if address.is_wildcard else address
+        if with_local_bot and tls:
+            # The bot has no certificate, and ours need not name this host. Only our user can enter the folder.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="matchyard-"))
+            bot_address = listen_also(server, Address(f"{folder}/bot", None, "TMPDIR"), None)
+        listener, web_url = None, settings.public_url.rstrip("/")
+        if http:
+            listener = stack.enter_context(http.bind())
+            web_url = web_url or _web_url("https" if tls else "http", http._replace(port=listener.getsockname()[1]))
+        database = await stack.enter_async_context(
+            open_database(settings.data_dir, settings.store, fsync=settings.fsync)
+        )
+        gate, guard = None, None
+        if settings.auth:
+            from ..access.gate import open_gate
+            from ..access.guard import check_caller
+
+            gate = await stack.enter_async_context(open_gate(database, config.trust))
+            guard = partial(check_caller, gate)
+        parts = await stack.enter_async_context(_open_parts(settings, config, database, web_url))
+        # After scheduling has ended, which sends its callers away with an error that they retry.
+        stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
+        scheduling = await stack.enter_async_context(_open_scheduling(settings, parts, database, address))
+        services, timings = _services(parts, scheduling), RpcTimings()
+        for service in services:
+            add_service(server, service, timings.observe, guard)
+        if http and listener:
+            by_name = {service.DESCRIPTOR.name: service for service in services}
+            site = Site(parts, by_name, scheduling.trouble, timings, address, gate=gate, tls=tls, http_host=http.host)
+            await stack.enter_async_context(open_web(listener, site))
+        await server.start()
+        log.info("serving on %s, with data in %s", address, settings.data_dir)
+        bot_token = gate.tokens.lend(LOCAL_BOT) if gate and with_local_bot else ""
+        yield Running(address, web_url, scheduling.task, bot_address, bot_token)
+        log.info("stopping")
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
+        return None
+    # Like the gate, this loads cryptography, which a server that needs none would start slower for.
+    from ..access.tls import server_credentials
+
+    return server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+
+
+def _web_url(scheme: str, http: Address) -> str:
+    return f"{scheme}://{http._replace(host=socket.gethostname()) if http.is_wildcard else http}"
+
+
+def _check_exposure(settings: Settings, addresses: list[Address]) -> None:
+    if settings.insecure or (settings.auth and settings.tls_cert):
+        return
+    for address in addresses:
+        if address.is_local:
+            continue
+        if settings.auth:
+            risk, cure = f"tokens sent to {address} could be read on the way", "--tls-cert and --tls-key"
+        else:
+            risk = f"anyone who can reach {address} could run commands on your bots"
+            cure = "--auth" if settings.tls_cert else "--auth, --tls-cert and --tls-key"
+        raise SetupError(f"{risk}: listen on 127.0.0.1, or add {cure}, or pass --insecure if you trust the network")
+
+
+@asynccontextmanager
+async def _open_parts(settings: Settings, config: Config, database: Database, web_url: str) -> AsyncIterator[Resources]:
+    policy = replace(
+        config.policy,
+        unmatched_timeout=settings.unmatched_timeout,
+        unwatched_timeout=settings.unwatched_timeout,
+        bot_timeout=settings.bot_timeout,
+    )
+    async with open_storage(
+        settings.data_dir / "blobs",
+        max_bytes=settings.max_storage,
+        fsync=settings.fsync,
+        remote=settings.blobs or None,
+        ledger=settings.store or None,
+    ) as content:
+        tally, spool = Counters(), await LiveLogs.open(settings.data_dir / "logs")
+        cache = ActionCache(ActionResults(database), content)
+        yield Resources(config, policy, settings.job_retention, content, cache, spool, tally, web_url)
+
+
+def _open_scheduling(
+    settings: Settings, parts: Resources, database: Database, address: Address
+) -> AbstractAsyncContextManager[Scheduling]:
+    if not settings.store:
+        return open_term(parts, database, is_alone=True)
+    from ..replicas.replica import open_replica
+
+    return open_replica(settings, parts, database, address)
+
+
+def _services(parts: Resources, scheduling: Scheduling) -> list[Service]:
+    content = parts.storage
+    services: list[Service] = [
+        *scheduling.services.values(),
+        ByteStreamService(content),
+        CasService(content),
+        ActionCacheService(parts.cache, content),
+        BlobsService(content),
+        CapabilitiesService(),
+    ]
+    services.append(HealthService([service.DESCRIPTOR.full_name for service in services], scheduling.trouble))
+    return [*services, ReflectionService(service.DESCRIPTOR.full_name for service in services)]

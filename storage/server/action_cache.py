@@ -1,0 +1,35 @@
+"""The action cache. A cached result counts only while all of its blobs are in the store."""
+
+from hashlib import sha256
+
+from ...protos import remote_execution_pb2 as re_pb
+from ..digests import Digest, MissingBlobs
+from .cached_results import CachedResults, ResultTable
+from .storage import Storage
+
+
+def cache_key(instance: str, action: Digest) -> bytes:
+    """This is part of the stored format."""
+    return sha256(f"{action} {instance}".encode()).digest()
+
+
+class ActionCache:
+    def __init__(self, table: ResultTable, storage: Storage) -> None:
+        self.results = CachedResults(table)
+        self.hits = self.misses = 0
+        self._storage = storage
+
+    async def get(self, instance: str, action: Digest) -> re_pb.ActionResult | None:
+        stored = await self.results.get(cache_key(instance, action))
+        if stored is not None:
+            result = re_pb.ActionResult.FromString(stored)
+            if not await self._storage.missing_outputs(result, action.function):
+                self.hits += 1
+                return result
+        self.misses += 1
+        return None
+
+    async def put(self, instance: str, action: Digest, result: re_pb.ActionResult) -> None:
+        if missing := await self._storage.missing_outputs(result, action.function):
+            raise MissingBlobs(missing)
+        await self.results.put(cache_key(instance, action), result.SerializeToString())
