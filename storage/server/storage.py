@@ -153,6 +153,10 @@ class Storage:
         """Hashes the stored copies and drops the damaged. Returns those that are now absent."""
         return await self.store.check(_stored(dict.fromkeys(digests)))
 
+    def at_hand(self, digest: Digest) -> bytes | None:
+        """Returns the bytes of a small Command or Directory if they are in memory. It never waits."""
+        return self.messages.at_hand(digest)
+
     async def open_action(self, digest: Digest) -> OpenAction:
         if not (read := await self.messages.parse([digest], _action, "Action")):
             raise MissingBlobs([digest])
