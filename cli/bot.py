@@ -189,7 +189,7 @@ def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given:
     from ..client.connection import Remote
     from ..protos import dialect
     from ..worker.bot import Bot
-    from ..worker.host import cores
+    from ..worker.session.host_properties import cores
     from ..worker.settings import Settings
 
     start_logging(log_format, service=True)

@@ -14,7 +14,7 @@ from ..common.errors import SetupError
 from ..common.paths import default_work_dir
 from ..scheduler.startup.server import Running
 from ..scheduler.startup.settings import Settings
-from ..worker.disk import is_in_use
+from ..worker.system.work_folder import is_in_use
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """What a bot tells the server about how it runs commands, so that it is given only actions that it can honour."""
 
 from ..protos import dialect
-from .images import Sandboxes
+from .execution.images import Sandboxes
 
 
 def ability_configs(sandboxes: Sandboxes) -> list[tuple[str, str]]:

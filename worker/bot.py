@@ -14,18 +14,18 @@ from ..common.text import count
 from ..protos import bots_pb2, dialect
 from ..storage.digests import FUNCTIONS_BY_NAME
 from .abilities import ability_configs
-from .devices import Devices
-from .disk import WorkDir
-from .host import host_properties
-from .identity import identity_configs, with_standard_keys
-from .live_logs import LiveLogs
-from .plan import read_secret
-from .probes import check_pairs
-from .processes import HookFailed, kill_hooks, run_hook
+from .checked_action import read_secret
+from .devices.attached import Devices
+from .devices.probes import check_pairs
+from .outputs.live_logs import LiveLogs
 from .runner import Runner
-from .session import Description, Session
+from .session.conversation import Description, Session
+from .session.description import identity_configs, with_standard_keys
+from .session.held_lease import Task
+from .session.host_properties import host_properties
 from .settings import Pairs, Settings
-from .task import Task
+from .system.processes import HookFailed, kill_hooks, run_hook
+from .system.work_folder import WorkDir
 
 log = logging.getLogger(__name__)
 

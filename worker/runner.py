@@ -23,21 +23,22 @@ from ..common.text import clip
 from ..common.units import format_duration, format_size
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import FUNCTIONS_BY_NAME, Digest, MissingBlobs
-from . import disk, launcher
-from .cache import Cache
-from .devices import Devices, Loan
-from .images import Sandboxes
-from .listings import Listings
-from .live_logs import LiveLogs
-from .outputs import Collector, declared_outputs, make_folder, make_parents
-from .paths import shown
-from .plan import Plan, read_plan, secret_variables
-from .processes import Launcher, LauncherLost, kill_strays
-from .sandbox import Launch, Sandbox
+from .checked_action import Plan, read_plan, secret_variables
+from .devices.attached import Devices, Loan
+from .execution import launcher
+from .execution.executor import Launch, Sandbox
+from .execution.images import Sandboxes
+from .execution.xcode import Xcodes
+from .inputs.blob_cache import Cache
+from .inputs.directories import Listings
+from .inputs.kept_trees import Trees
+from .outputs.collector import Collector, declared_outputs, make_folder, make_parents
+from .outputs.live_logs import LiveLogs
+from .session.held_lease import Stopped, Task, not_run, status
 from .settings import Settings
-from .task import Stopped, Task, not_run, status
-from .trees import Trees
-from .xcode import Xcodes
+from .system import work_folder as disk
+from .system.processes import Launcher, LauncherLost, kill_strays
+from .system.tree_paths import shown
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

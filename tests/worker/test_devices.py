@@ -9,7 +9,7 @@ import pytest
 
 from matchyard.client import Command
 from matchyard.common.errors import BadRequest
-from matchyard.worker.probes import parse_devices, probe_for
+from matchyard.worker.devices.probes import parse_devices, probe_for
 from tests.harness import lacking, wait_until
 from tests.worker.rig import need_bwrap, sleepers, unique_sleep
 

@@ -13,8 +13,8 @@ import pytest
 
 from matchyard.common.errors import Code, NotReady, SetupError
 from matchyard.common.needs.run_settings import read_run_settings
-from matchyard.worker import bubblewrap
-from matchyard.worker.sandbox import Sandbox
+from matchyard.worker.execution import bubblewrap
+from matchyard.worker.execution.executor import Sandbox
 from tests.harness import program
 from tests.worker.rig import Yard, busybox_image, busybox_root, need_bwrap
 

@@ -8,8 +8,9 @@ import pytest
 
 from matchyard.common.errors import NotReady
 from matchyard.common.paths import default_work_dir, user_data_dir
-from matchyard.worker import cgroups, host
-from matchyard.worker.xcode import Xcodes
+from matchyard.worker.execution.xcode import Xcodes
+from matchyard.worker.session import host_properties as host
+from matchyard.worker.system import cgroups
 
 GIB = 2**30
 V2 = "30 23 0:26 {top} {folder} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"

@@ -3,8 +3,8 @@
 from matchyard.common.errors import Code, ProxyTooLarge
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.worker.leases import Leases
-from matchyard.worker.task import hand_back, status
+from matchyard.worker.session.held_lease import hand_back, status
+from matchyard.worker.session.lease_table import Leases
 
 
 def reply(ids, **fields):

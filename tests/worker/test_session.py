@@ -14,7 +14,7 @@ from matchyard.common.errors import BadRequest, Code
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
-from matchyard.worker.task import Task
+from matchyard.worker.session.held_lease import Task
 from tests.harness import MATCHYARD, free_port, wait_until
 from tests.worker.rig import Yard, sleepers, unique_sleep
 

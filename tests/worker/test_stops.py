@@ -14,12 +14,12 @@ from matchyard.common.errors import BadRequest, Code
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
-from matchyard.worker.devices import Devices
-from matchyard.worker.disk import WorkDir
-from matchyard.worker.live_logs import LiveLogs
+from matchyard.worker.devices.attached import Devices
+from matchyard.worker.outputs.live_logs import LiveLogs
 from matchyard.worker.runner import Runner
+from matchyard.worker.session.held_lease import Task
 from matchyard.worker.settings import Settings
-from matchyard.worker.task import Task
+from matchyard.worker.system.work_folder import WorkDir
 from tests.harness import wait_until
 from tests.worker.rig import busybox_image, busybox_root, need_bwrap, sleepers, unique_sleep
 

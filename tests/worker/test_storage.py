@@ -14,10 +14,10 @@ from matchyard.common.errors import BadRequest, Code, SetupError
 from matchyard.common.limits import MIB, TREE_DEPTH_MAX
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import EMPTY, SHA256, Digest, MissingBlobs
-from matchyard.worker.cache import Cache
-from matchyard.worker.disk import WorkDir
-from matchyard.worker.listings import Listings
-from matchyard.worker.staging import WATCHED_ENTRIES_MIN
+from matchyard.worker.inputs.blob_cache import Cache
+from matchyard.worker.inputs.directories import Listings
+from matchyard.worker.inputs.staged_tree import WATCHED_ENTRIES_MIN
+from matchyard.worker.system.work_folder import WorkDir
 from tests.harness import lacking, wait_until
 from tests.worker.rig import Link, Program, sleepers, unique_sleep
 

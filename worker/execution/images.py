@@ -2,15 +2,15 @@
 
 import logging
 
-from ..client.blobs import local_errors
-from ..common.errors import NotReady, SetupError
-from ..common.needs.vocabulary import IMAGE
-from ..common.text import clip
-from . import disk
-from .adb import AdbRelay
+from ...client.blobs import local_errors
+from ...common.errors import NotReady, SetupError
+from ...common.needs.vocabulary import IMAGE
+from ...common.text import clip
+from ..settings import Settings
+from ..system import work_folder as disk
+from .adb_relay import AdbRelay
 from .bubblewrap import Hosted, Rootfs, Tool
-from .sandbox import Sandbox
-from .settings import Settings
+from .executor import Sandbox
 from .wrapper import Wrapper
 
 log = logging.getLogger(__name__)

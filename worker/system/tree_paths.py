@@ -4,8 +4,8 @@ import os
 import stat
 from typing import NamedTuple
 
-from ..common.errors import BadRequest
-from ..common.text import clip
+from ...common.errors import BadRequest
+from ...common.text import clip
 
 LINKS_FOLLOWED_MAX = 40
 

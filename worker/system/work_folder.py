@@ -15,9 +15,9 @@ from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 
-from ..client.blobs import local_errors
-from ..common.errors import SetupError
-from ..common.limits import GIB, MIB
+from ...client.blobs import local_errors
+from ...common.errors import SetupError
+from ...common.limits import GIB, MIB
 from .processes import kill_strays
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..client.connection import Connection
-from ..common.errors import MatchyardError, NotFound, ProxyTooLarge, Unimplemented
-from ..common.limits import KIB, LOG_CHUNK_BYTES_MAX
-from ..protos import jobs_pb2, reports_pb2
-from .task import Task
+from ...client.connection import Connection
+from ...common.errors import MatchyardError, NotFound, ProxyTooLarge, Unimplemented
+from ...common.limits import KIB, LOG_CHUNK_BYTES_MAX
+from ...protos import jobs_pb2, reports_pb2
+from ..session.held_lease import Task
 
 # Most actions end sooner, and cost no call at all.
 QUIET_SECONDS = 0.3

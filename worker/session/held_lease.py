@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
-from ..client.blobs import Blobs, Source
-from ..common.errors import BadRequest, Code
-from ..common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX, MESSAGE_BYTES_MAX
-from ..common.needs.vocabulary import IMAGE
-from ..common.text import clip
-from ..protos import bots_pb2, dialect, reports_pb2
-from ..protos import remote_execution_pb2 as re_pb
-from ..storage.digests import Digest, Function
+from ...client.blobs import Blobs, Source
+from ...common.errors import BadRequest, Code
+from ...common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX, MESSAGE_BYTES_MAX
+from ...common.needs.vocabulary import IMAGE
+from ...common.text import clip
+from ...protos import bots_pb2, dialect, reports_pb2
+from ...protos import remote_execution_pb2 as re_pb
+from ...storage.digests import Digest, Function
 
 
 class Stopped(Exception):

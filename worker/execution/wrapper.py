@@ -5,14 +5,14 @@ import re
 import shlex
 import shutil
 
-from ..common.errors import BadRequest, MatchyardError, SetupError
-from ..common.limits import KIB
-from ..common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
-from ..common.text import clip
-from . import disk
+from ...common.errors import BadRequest, MatchyardError, SetupError
+from ...common.limits import KIB
+from ...common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
+from ...common.text import clip
+from ..system import work_folder as disk
+from ..system.tree_paths import shown
+from .executor import Launch, Sandbox, Spawn, refusal
 from .launcher import EXITED, UNSTARTED, Ending
-from .paths import shown
-from .sandbox import Launch, Sandbox, Spawn, refusal
 
 # How podman and docker say that they, not the command, failed.
 WRAPPER_FAILED = 125

@@ -4,10 +4,10 @@ import os
 import threading
 from collections import OrderedDict
 
-from ..common.limits import KIB
-from . import disk
-from .cache import Cache
-from .listings import File
+from ...common.limits import KIB
+from ..system import work_folder as disk
+from .blob_cache import Cache
+from .directories import File
 
 # Copying anything smaller costs about as much as moving it twice.
 SPARE_BYTES_MIN = 128 * KIB

@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..common.limits import MIB
-from ..storage.digests import FUNCTION_NAMES, FUNCTIONS_BY_NAME, Digest, new_hasher
-from . import disk
+from ...common.limits import MIB
+from ...storage.digests import FUNCTION_NAMES, FUNCTIONS_BY_NAME, Digest, new_hasher
+from ..system import work_folder as disk
 
 # Bounds the index's memory, at about 350 bytes each.
 BLOBS_MAX = 500_000

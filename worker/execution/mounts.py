@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 
-from .paths import LINKS_FOLLOWED_MAX, shown
+from ..system.tree_paths import LINKS_FOLLOWED_MAX, shown
 
 # Each costs a mount, and three of bubblewrap's arguments.
 SPLIT_ENTRIES_MAX = 1000

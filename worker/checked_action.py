@@ -11,9 +11,9 @@ from ..common.limits import ACTION_TIMEOUT_DEFAULT_SECONDS, KIB
 from ..common.needs.run_settings import RunSettings, read_run_settings, untranslated
 from ..common.text import clip
 from ..protos import remote_execution_pb2 as re_pb
-from .devices import variable_name
-from .outputs import Output, declared_outputs
-from .paths import Parts, normalize
+from .devices.attached import variable_name
+from .outputs.collector import Output, declared_outputs
+from .system.tree_paths import Parts, normalize
 
 SECRET_BYTES_MAX = 64 * KIB
 

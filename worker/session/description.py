@@ -4,8 +4,8 @@ import hashlib
 import importlib.metadata
 from pathlib import Path
 
-from ..protos import dialect
-from .settings import Pairs, Settings
+from ...protos import dialect
+from ..settings import Pairs, Settings
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _STANDARD_KEYS = {"os": "OSFamily", "isa": "ISA", "Arch": "ISA"}

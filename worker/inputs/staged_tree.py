@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..client.blobs import CHUNK_BYTES, Blobs
-from ..common.limits import MIB
-from ..storage.digests import Digest, MissingBlobs
-from . import disk
-from .cache import Cache
-from .disk import Stamp, stamp_of
-from .listings import File, Inputs, Listing
-from .processes import wait_for_spawns
-from .spares import Spares
-from .watches import Watches
+from ...client.blobs import CHUNK_BYTES, Blobs
+from ...common.limits import MIB
+from ...storage.digests import Digest, MissingBlobs
+from ..system import work_folder as disk
+from ..system.processes import wait_for_spawns
+from ..system.work_folder import Stamp, stamp_of
+from .blob_cache import Cache
+from .directories import File, Inputs, Listing
+from .file_watcher import Watches
+from .spare_files import Spares
 
 DOWNLOAD_BYTES_MAX = 8 * MIB
 _CLOCK_WAIT_SECONDS_MAX = 0.02

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..client.connection import Connection
-from ..client.threads import Wakeup
-from ..common.errors import Code, Exhausted, MatchyardError, ProxyError, ProxyTooLarge, SetupError
-from ..common.text import clip, count
-from ..protos import bots_pb2
-from .leases import Leases
-from .settings import Settings
-from .task import Task
+from ...client.connection import Connection
+from ...client.threads import Wakeup
+from ...common.errors import Code, Exhausted, MatchyardError, ProxyError, ProxyTooLarge, SetupError
+from ...common.text import clip, count
+from ...protos import bots_pb2
+from ..settings import Settings
+from .held_lease import Task
+from .lease_table import Leases
 
 log = logging.getLogger(__name__)
 

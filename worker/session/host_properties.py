@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from ..common.needs.vocabulary import CPU, IMAGE, MEMORY, SECRET, Vocabulary
-from ..protos import dialect
-from . import cgroups
-from .settings import Pairs, Settings
+from ...common.needs.vocabulary import CPU, IMAGE, MEMORY, SECRET, Vocabulary
+from ...protos import dialect
+from ..settings import Pairs, Settings
+from ..system import cgroups
 
 _SYSTEMS = {"darwin": "macos"}
 _MACHINES = {

@@ -3,10 +3,10 @@
 import logging
 import time
 
-from ..common.errors import Code, MatchyardError
-from ..common.limits import MESSAGE_BYTES_MAX
-from ..protos import bots_pb2, dialect, reports_pb2
-from .task import Task, status
+from ...common.errors import Code, MatchyardError
+from ...common.limits import MESSAGE_BYTES_MAX
+from ...protos import bots_pb2, dialect, reports_pb2
+from .held_lease import Task, status
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..common.errors import BadRequest, MatchyardError, SetupError
-from ..common.needs.run_settings import ROOT_PATH, RunSettings
-from . import disk
+from ...common.errors import BadRequest, MatchyardError, SetupError
+from ...common.needs.run_settings import ROOT_PATH, RunSettings
+from ..system import work_folder as disk
+from ..system.processes import HookFailed, last_line, run_hook
+from ..system.tree_paths import Escape, View
 from .accounts import Account, Accounts
-from .adb import AdbRelay
+from .adb_relay import AdbRelay
+from .executor import Launch, Sandbox, Spawn, candidates, cannot_start, environment, is_program, refusal
 from .launcher import EXITED, UNSTARTED, Ending
 from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
-from .paths import Escape, View
-from .processes import HookFailed, last_line, run_hook
-from .sandbox import Launch, Sandbox, Spawn, candidates, cannot_start, environment, is_program, refusal
 
 # One path for every action on every bot, so that paths in outputs are reproducible.
 MOUNT_POINT = b"/matchyard"

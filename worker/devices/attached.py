@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..common.errors import BadRequest, SetupError
-from ..common.limits import DEVICES_PER_BOT_MAX, PROPERTIES_PER_BOT_MAX
-from ..common.paths import user_data_dir
-from ..common.text import clip
-from ..protos import dialect
+from ...common.errors import BadRequest, SetupError
+from ...common.limits import DEVICES_PER_BOT_MAX, PROPERTIES_PER_BOT_MAX
+from ...common.paths import user_data_dir
+from ...common.text import clip
+from ...protos import dialect
+from ..session.held_lease import Task
+from ..settings import Settings
+from ..system.processes import HookFailed, run_hook
 from .probes import ANDROID, KIND, NODE, NVIDIA, Found, add_device, probe_for
-from .processes import HookFailed, run_hook
-from .settings import Settings
-from .task import Task
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..client.blobs import Blobs
-from ..common.errors import BadRequest
-from ..common.limits import BLOB_BYTES_MAX, GIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
-from ..common.text import clip
-from ..protos import remote_execution_pb2 as re_pb
-from ..storage.digests import Digest, Function
-from ..storage.trees import parse_directory
-from .disk import footprint
+from ...client.blobs import Blobs
+from ...common.errors import BadRequest
+from ...common.limits import BLOB_BYTES_MAX, GIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ...common.text import clip
+from ...protos import remote_execution_pb2 as re_pb
+from ...storage.digests import Digest, Function
+from ...storage.trees import parse_directory
+from ..system.work_folder import footprint
 
 ENTRIES_REMEMBERED_MAX = 200_000
 # The Directory messages of one level are in memory together.

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 
-from .disk import WorkDir
+from ..system.work_folder import WorkDir
 
 _DEFAULT_PORT = "5037"
 

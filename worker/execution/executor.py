@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..common.errors import BadRequest, MatchyardError, NotReady
-from ..common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
-from ..common.text import clip
+from ...common.errors import BadRequest, MatchyardError, NotReady
+from ...common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
+from ...common.text import clip
+from ..system.tree_paths import View, shown
 from .accounts import Accounts
 from .launcher import UNSTARTED, Ending
-from .paths import View, shown
 
 DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NO_SANDBOX = "this bot has no sandbox: start it with --sandbox bwrap, or remove the property"

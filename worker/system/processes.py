@@ -15,12 +15,12 @@ from typing import IO, Any
 
 import psutil
 
-from ..common.errors import MatchyardError
-from ..common.limits import MIB
-from ..common.text import clip
-from ..common.units import format_duration
-from . import launcher
-from .launcher import Ending, Request
+from ...common.errors import MatchyardError
+from ...common.limits import MIB
+from ...common.text import clip
+from ...common.units import format_duration
+from ..execution import launcher
+from ..execution.launcher import Ending, Request
 
 HOOK_OUTPUT_BYTES_MAX = 4 * MIB
 

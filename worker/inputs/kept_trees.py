@@ -4,12 +4,12 @@ import logging
 import threading
 from collections.abc import Callable
 
-from ..client.blobs import Blobs
-from .cache import Cache
-from .disk import WorkDir, remove, stamps_show_every_write
-from .listings import Inputs
-from .spares import Spares
-from .staging import Tree
+from ...client.blobs import Blobs
+from ..system.work_folder import WorkDir, remove, stamps_show_every_write
+from .blob_cache import Cache
+from .directories import Inputs
+from .spare_files import Spares
+from .staged_tree import Tree
 
 log = logging.getLogger(__name__)
 

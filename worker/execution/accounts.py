@@ -4,10 +4,10 @@ import contextlib
 import os
 from dataclasses import dataclass
 
-from ..common.errors import NotReady
-from ..common.limits import MIB
-from ..common.text import clip
-from .paths import Escape, View
+from ...common.errors import NotReady
+from ...common.limits import MIB
+from ...common.text import clip
+from ..system.tree_paths import Escape, View
 
 # The same on every bot, so that an owner's name in an output does not depend on where it was made.
 DEFAULT_ID, DEFAULT_NAME = 1000, b"matchyard"

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from ..common.errors import BadRequest
-from ..common.limits import KEY_CHARS_MAX, NAME_CHARS_MAX, VALUE_CHARS_MAX
-from ..common.text import checked_text, clip
-from ..protos import dialect
-from .processes import HookFailed, run_hook
-from .settings import Pairs
+from ...common.errors import BadRequest
+from ...common.limits import KEY_CHARS_MAX, NAME_CHARS_MAX, VALUE_CHARS_MAX
+from ...common.text import checked_text, clip
+from ...protos import dialect
+from ..settings import Pairs
+from ..system.processes import HookFailed, run_hook
 
 Found = dict[str, Pairs]
 

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..client.blobs import CHUNK_BYTES, Source
-from ..common.errors import BadRequest, NotReady
-from ..common.limits import BLOB_BYTES_MAX, KIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
-from ..common.text import clip
-from ..common.units import format_size
-from ..protos import remote_execution_pb2 as re_pb
-from ..storage.digests import EMPTY, Digest, Function, new_hasher
-from .cache import Cache
-from .disk import Stamp, stamp_of
-from .listings import MTIMES_NS
-from .paths import Escape, Parts, View, normalize, shown
+from ...client.blobs import CHUNK_BYTES, Source
+from ...common.errors import BadRequest, NotReady
+from ...common.limits import BLOB_BYTES_MAX, KIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ...common.text import clip
+from ...common.units import format_size
+from ...protos import remote_execution_pb2 as re_pb
+from ...storage.digests import EMPTY, Digest, Function, new_hasher
+from ..inputs.blob_cache import Cache
+from ..inputs.directories import MTIMES_NS
+from ..system.tree_paths import Escape, Parts, View, normalize, shown
+from ..system.work_folder import Stamp, stamp_of
 
 NODE_PROPERTIES = ("mtime", "unix_mode")
 # Small files are read once, and held until they are uploaded.

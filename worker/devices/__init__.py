@@ -1,0 +1,1 @@
+"""Finds the devices that are attached to the bot, and lends them to leases."""
