@@ -158,7 +158,8 @@ class Engine:
         parts = self.parts
         if work.leases_counted < len(job.attempts) and not work.has_ended:
             work.leases_counted = len(job.attempts)
-            parts.counters.count_lease(job)
+            waited_seconds = job.attempts[-1].started_at - job.queued_at if job.queued_at else 0.0
+            parts.counters.count_lease(waited_seconds, is_retry=len(job.attempts) > 1)
             if len(job.attempts) > 1:
                 log.info(
                     "job tried again: %s", job.attempts[-2].cause, extra={"job": job.id, "bot": job.attempts[-2].bot_id}
@@ -172,7 +173,7 @@ class Engine:
         if work.has_ended:
             return
         work.has_ended = True
-        parts.counters.ended[job.state, job.end_reason] += 1
+        parts.counters.ended[job.state.name.lower(), job.end_reason.name if job.end_reason else ""] += 1
         self.release(work)
         if job.outcome.result is not None:
             for attempt in job.attempts:

@@ -3,8 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -13,10 +12,8 @@ from starlette.responses import Response
 from ...common.errors import Denied, MatchyardError
 from ...common.text import clip
 from ...protos import fleet_pb2
-from ..engine.state.counters import WAIT_BOUNDS_SECONDS
 from . import calls
 from .site import Site
-from .timings import BOUNDS_SECONDS
 from .visit import Visit
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -49,10 +46,6 @@ def _labelled(
     for key, value in values.items():
         family.add_metric(key, value)
     return family
-
-
-def _buckets(bounds: Sequence[float], counts: Iterable[int]) -> list[tuple[str, float]]:
-    return list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))
 
 
 class Demand:
@@ -129,17 +122,13 @@ class Metrics:
 
 
 def _of_jobs(site: Site) -> Iterator[Metric]:
-    tally = site.resources.counters
-    buckets = _buckets(WAIT_BOUNDS_SECONDS, tally.waits)
-    yield HistogramMetricFamily(
-        "matchyard_queue_wait_seconds", "From queueing to a lease.", buckets, tally.wait_seconds
-    )
-    yield _counter("leases", "Attempts handed to bots.", tally.leases)
-    yield _counter("retries", "Attempts after a job's first.", tally.retries)
-    yield _counter("merged_executions", "Executions that joined an identical one under way.", tally.merged)
-    ended: dict[Labels, float] = {
-        (state.name.lower(), reason.name if reason else ""): number for (state, reason), number in tally.ended.items()
-    }
+    counters = site.resources.counters
+    waits = counters.queue_wait_seconds
+    yield HistogramMetricFamily("matchyard_queue_wait_seconds", "From queueing to a lease.", waits.buckets(), waits.sum)
+    yield _counter("leases", "Attempts handed to bots.", counters.leases)
+    yield _counter("retries", "Attempts after a job's first.", counters.retries)
+    yield _counter("merged_executions", "Executions that joined an identical one under way.", counters.merged)
+    ended: dict[Labels, float] = {(state, reason): number for (state, reason), number in counters.ended.items()}
     yield _labelled(CounterMetricFamily, "jobs_ended", "Jobs that have ended.", ("state", "reason"), ended)
     lookups: dict[Labels, float] = {("hit",): site.resources.cache.hits, ("miss",): site.resources.cache.misses}
     yield _labelled(CounterMetricFamily, "cache_lookups", "Lookups in the action cache.", ("result",), lookups)
@@ -159,6 +148,6 @@ def _of_calls(site: Site) -> Iterator[Metric]:
     ended: dict[Labels, float] = {(method, code.name): number for (method, code), number in timings.calls.items()}
     yield _labelled(CounterMetricFamily, "rpcs", "RPCs that have ended.", ("method", "code"), ended)
     latency = HistogramMetricFamily("matchyard_rpc_seconds", "From an RPC's start to its end.", labels=["method"])
-    for method, counts in timings.buckets.items():
-        latency.add_metric([method], _buckets(BOUNDS_SECONDS, counts), timings.seconds[method])
+    for method, seconds in timings.seconds_by_method.items():
+        latency.add_metric([method], seconds.buckets(), seconds.sum)
     yield latency

@@ -1,10 +1,9 @@
-"""Running totals, for metrics and the dashboard. They start from nothing with each process."""
+"""The running totals that the metrics and the dashboard show. Each process starts them from zero."""
 
-from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ...core.model import Job, Reason, State
+from ....common.histogram import Histogram
 
 WAIT_BOUNDS_SECONDS = (0.001, 0.01, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0, 1800.0, 7200.0)
 
@@ -14,14 +13,11 @@ class Counters:
     merged: int = 0
     leases: int = 0
     retries: int = 0
-    ended: Counter[tuple[State, Reason]] = field(default_factory=Counter)
-    # Time in the queue: how many waits were within each bound and not the one before, then how many were longer.
-    waits: list[int] = field(default_factory=lambda: [0] * (len(WAIT_BOUNDS_SECONDS) + 1))
-    wait_seconds: float = 0.0
+    # The jobs that have ended, by their state in lower case and their reason, which may be "".
+    ended: Counter[tuple[str, str]] = field(default_factory=Counter)
+    queue_wait_seconds: Histogram = field(default_factory=lambda: Histogram(WAIT_BOUNDS_SECONDS))
 
-    def count_lease(self, job: Job) -> None:
+    def count_lease(self, waited_seconds: float, is_retry: bool) -> None:
         self.leases += 1
-        self.retries += len(job.attempts) > 1
-        waited = job.attempts[-1].started_at - job.queued_at if job.queued_at else 0.0
-        self.waits[bisect_left(WAIT_BOUNDS_SECONDS, waited)] += 1
-        self.wait_seconds += waited
+        self.retries += is_retry
+        self.queue_wait_seconds.observe(waited_seconds)
