@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from google.longrunning import operations_proto_pb2 as operations_pb
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import status_pb2
 
 from ..common.errors import Code, MatchyardError, NotFound, NotReady, Unavailable, error_for
 from ..common.text import clip
-from ..protos import dialect
+from ..protos import dialect, error_details_pb2
+from ..protos import operations_pb2 as operations_pb
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import SHA256, Digest
 from .command import Upload

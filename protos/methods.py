@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
+
+from .loading import message_class
 
 
 class Method(NamedTuple):
@@ -30,8 +31,8 @@ def methods_of(service: ServiceDescriptor) -> list[Method]:
         Method(
             service.full_name,
             method.name,
-            GetMessageClass(method.input_type),
-            GetMessageClass(method.output_type),
+            message_class(method.input_type),
+            message_class(method.output_type),
             method.client_streaming,
             method.server_streaming,
         )

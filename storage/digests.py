@@ -7,10 +7,11 @@ from itertools import repeat
 from typing import NamedTuple, Protocol, TypeAlias
 
 import blake3
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import status_pb2
 
 from ..common.errors import BadRequest, NotReady
 from ..common.text import clip
+from ..protos import error_details_pb2
 from ..protos import remote_execution_pb2 as re_pb
 
 Function: TypeAlias = re_pb.DigestFunction.Value.ValueType

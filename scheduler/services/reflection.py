@@ -1,18 +1,33 @@
-"""gRPC's reflection service, passed through the same guards as the others."""
+"""Serves gRPC reflection, behind the same access checks as the other services."""
 
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
+from google.longrunning import operations_proto_pb2
+from google.protobuf import descriptor_pool
+from google.rpc import error_details_pb2
+from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from ...protos import bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2
+from ...protos.loading import copy_file
 from ..transport.call import Call
+
+# Reflection describes these files and all that they import. Google's come first, so that our stand-ins are not served.
+_STUBS = (
+    *(operations_proto_pb2, error_details_pb2, health_pb2, reflection_pb2),
+    *(bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2),
+)
 
 
 class ReflectionService:
     DESCRIPTOR = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._servicer: Any = reflection.aio.ReflectionServicer([*names, self.DESCRIPTOR.full_name])  # type: ignore[attr-defined,unused-ignore]
+        pool = descriptor_pool.DescriptorPool()
+        for stub in _STUBS:
+            copy_file(stub.DESCRIPTOR, pool)
+        self._servicer: Any = reflection.aio.ReflectionServicer([*names, self.DESCRIPTOR.full_name], pool)  # type: ignore[attr-defined,unused-ignore]
 
     async def ServerReflectionInfo(self, requests: AsyncIterator[Any], call: Call) -> AsyncIterator[Any]:
         async for response in self._servicer.ServerReflectionInfo(requests, call.context):
