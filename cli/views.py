@@ -205,5 +205,6 @@ def print_history(bot_id: str, history: "History") -> None:
 def tally(jobs: Sequence["Job"]) -> str:
     """'5 jobs: 3 completed, 2 failed'."""
     states = [job.state.lower() for job in jobs]
-    parts = [f"{states.count(state):,} {state}" for state in ("completed", "failed", "cancelled") if state in states]
+    order = dict.fromkeys(["completed", "failed", "cancelled", *states])  # A newer server may have other states.
+    parts = [f"{states.count(state):,} {state}" for state in order if state in states]
     return f"{count(len(jobs), 'job')}: {', '.join(parts)}"

@@ -1,8 +1,8 @@
 """Turns the server's messages into the API's values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, TypeVar
 
 from ..protos import fleet_pb2, jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
@@ -24,10 +24,22 @@ from .values import (
     Verdict,
 )
 
-_STATES = {jobs_pb2.JobState.Value(state.value): state for state in JobState}
-_REASONS = {jobs_pb2.JobReason.Value(reason.value): reason for reason in Reason}
-_AVAILABILITIES = {fleet_pb2.Availability.Value(state.name): state for state in Availability}
-_VERDICTS: tuple[Literal["fits", "busy", "unfit"], ...] = ("fits", "busy", "unfit")
+_Value = TypeVar("_Value", JobState, Reason, Availability)
+
+_STATES: Mapping[int, JobState] = {jobs_pb2.JobState.Value(state.value): state for state in JobState}
+_REASONS: Mapping[int, Reason] = {jobs_pb2.JobReason.Value(reason.value): reason for reason in Reason}
+_AVAILABILITIES: Mapping[int, Availability] = {
+    fleet_pb2.Availability.Value(state.name): state for state in Availability
+}
+_VERDICTS: Mapping[int, Literal["fits", "busy", "unfit"]] = {0: "fits", 1: "busy", 2: "unfit"}
+
+
+def _named(number: int, known: Mapping[int, _Value], kind: type[_Value]) -> _Value:
+    return known.get(number) or kind(f"UNKNOWN_{number}")
+
+
+def _reason(number: int) -> Reason | None:
+    return _named(number, _REASONS, Reason) if number else None
 
 
 def _time(seconds: float) -> datetime | None:
@@ -73,8 +85,8 @@ def job(message: jobs_pb2.Job) -> Job:
     return Job(
         id=message.id,
         name=spec.name,
-        state=_STATES[message.state],
-        reason=_REASONS.get(message.reason),
+        state=_named(message.state, _STATES, JobState),
+        reason=_reason(message.reason),
         message=message.status.message,
         exit_code=message.exit_code if message.HasField("exit_code") else None,
         command=tuple(message.arguments),
@@ -111,14 +123,14 @@ def explanation(message: jobs_pb2.Explanation) -> Explanation:
     return Explanation(
         summary=message.summary,
         rows=tuple(
-            Verdict(_VERDICTS[row.verdict], row.count, row.text, row.key, tuple(row.example_bots))
+            Verdict(_VERDICTS.get(row.verdict, "unknown"), row.count, row.text, row.key, tuple(row.example_bots))
             for row in message.rows
         ),
         hints=tuple(message.hints),
         jobs_ahead=message.jobs_ahead,
         job_id=message.job_id or None,
-        state=_STATES.get(message.state),
-        reason=_REASONS.get(message.reason),
+        state=_named(message.state, _STATES, JobState) if message.state else None,
+        reason=_reason(message.reason),
         notes=tuple(message.notes),
     )
 
@@ -131,7 +143,7 @@ def _device(message: fleet_pb2.AttachedDevice, bot_id: str) -> Device:
     return Device(
         handle=message.handle,
         bot=bot_id,
-        state=_AVAILABILITIES[message.state],
+        state=_named(message.state, _AVAILABILITIES, Availability),
         reason=message.reason,
         job_id=message.job_id or None,
         properties=_properties(message.properties),
@@ -141,7 +153,7 @@ def _device(message: fleet_pb2.AttachedDevice, bot_id: str) -> Device:
 def bot(message: fleet_pb2.Bot) -> Bot:
     return Bot(
         id=message.id,
-        state=_AVAILABILITIES[message.state],
+        state=_named(message.state, _AVAILABILITIES, Availability),
         reason=message.reason,
         slots=message.slots,
         job_ids=tuple(message.job_ids),

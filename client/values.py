@@ -3,12 +3,13 @@
 A time is an aware `datetime`, or None if it has not come yet. Text that is not set is empty.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from ..storage.digests import Digest
 
@@ -20,7 +21,29 @@ Stream: TypeAlias = Literal["stdout", "stderr"]
 EXIT_TIMED_OUT = 124
 
 
-class JobState(StrEnum):
+class _OpenEnum(StrEnum):
+    """A newer server may send a value that this client does not know. It becomes `UNKNOWN_7`, after its number.
+
+    Such a value is an instance of the enum like any other, but iterating over the enum does not list it.
+    """
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        if not (isinstance(value, str) and re.fullmatch(r"UNKNOWN_-?[0-9]+", value)):
+            return None
+        unknown = str.__new__(cls, value)
+        unknown._name_ = unknown._value_ = value
+        return unknown
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self), (self.value,)  # Early releases of Python 3.11 would look it up by name.
+
+    @property
+    def is_known(self) -> bool:
+        return self.name in type(self).__members__
+
+
+class JobState(_OpenEnum):
     PENDING = "PENDING"
     RUNNING = "RUNNING"
     COMPLETED = "COMPLETED"
@@ -28,7 +51,7 @@ class JobState(StrEnum):
     CANCELLED = "CANCELLED"
 
 
-class Reason(StrEnum):
+class Reason(_OpenEnum):
     """Why a job is PENDING or FAILED."""
 
     WAITING_FOR_SCHEDULING = "WaitingForScheduling"
@@ -42,7 +65,7 @@ class Reason(StrEnum):
     BOT_LOST = "BotLost"
 
 
-class Availability(StrEnum):
+class Availability(_OpenEnum):
     """The state of a bot or of a device."""
 
     IDLE = "idle"
@@ -132,7 +155,10 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
-        return self.state not in (JobState.PENDING, JobState.RUNNING)
+        """In a state that this client does not know, a job has ended if it has a time of ending."""
+        if self.state in (JobState.COMPLETED, JobState.FAILED, JobState.CANCELLED):
+            return True
+        return self.state not in (JobState.PENDING, JobState.RUNNING) and self.ended_at is not None
 
     @property
     def exit_status(self) -> int:
@@ -165,7 +191,8 @@ class LogChunk:
 class Verdict:
     """Bots that could start a job now, could later, or never could, for one reason."""
 
-    verdict: Literal["fits", "busy", "unfit"]
+    # "unknown" stands for any verdict that a newer server has added.
+    verdict: Literal["fits", "busy", "unfit", "unknown"]
     count: int
     # Completes "3 …", as in "have xcode=15.0, need >=15.2".
     text: str
