@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..common.errors import MatchyardError
-    from ..storage.digests import Digest
+    from ..storage.digests import Digest, Function
     from .client import Client
     from .command import Command
     from .connection import Remote
+    from .execute import OnOutput, OnProgress
+    from .fleet import Fleet
+    from .jobs import JobFilter, Jobs
+    from .needs import Needs, Pairs
+    from .submission import JobOptions
     from .values import (
         Attempt,
         Availability,
@@ -26,12 +31,16 @@ if TYPE_CHECKING:
         LogChunk,
         Operation,
         Output,
+        Properties,
         Reason,
         Resource,
         Result,
         Rollout,
+        Stream,
         Verdict,
     )
+
+    __version__: str
 
 __all__ = [
     "Attempt",
@@ -43,19 +52,30 @@ __all__ = [
     "Device",
     "Digest",
     "Explanation",
+    "Fleet",
+    "Function",
     "History",
     "Job",
+    "JobFilter",
+    "JobOptions",
     "JobPage",
     "JobState",
+    "Jobs",
     "LogChunk",
     "MatchyardError",
+    "Needs",
+    "OnOutput",
+    "OnProgress",
     "Operation",
     "Output",
+    "Pairs",
+    "Properties",
     "Reason",
     "Remote",
     "Resource",
     "Result",
     "Rollout",
+    "Stream",
     "Verdict",
 ]
 
@@ -63,13 +83,24 @@ _MODULES = {
     "Client": ".client",
     "Command": ".command",
     "Digest": "..storage.digests",
+    "Fleet": ".fleet",
+    "Function": "..storage.digests",
+    "JobFilter": ".jobs",
+    "JobOptions": ".submission",
+    "Jobs": ".jobs",
     "MatchyardError": "..common.errors",
+    "Needs": ".needs",
+    "OnOutput": ".execute",
+    "OnProgress": ".execute",
+    "Pairs": ".needs",
     "Remote": ".connection",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("matchyard")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_MODULES.get(name, ".values"), __name__), name)

@@ -65,6 +65,8 @@ def test_an_installation_runs_a_command_and_serves_the_dashboard(source, reposit
     matchyard = venv / "bin/matchyard"
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert version in run(matchyard, "--version", cwd=tmp_path)
+    script = "import matchyard.client; print(matchyard.client.__version__)"
+    assert run(venv / "bin/python", "-c", script, cwd=tmp_path) == f"{version}\n"
 
     (work / "in").mkdir(parents=True)
     (work / "in" / "words").write_text("pear\napple\n")
