@@ -1,0 +1,109 @@
+"""The released CLI and bot with today's server, and today's CLI and bot with the released server."""
+
+import json
+import os
+
+import pytest
+
+from tests.cli.rig import PRESETS, Gate
+from tests.harness import Farm, wait_until
+
+pytestmark = pytest.mark.xdist_group(__name__)
+
+
+class Mixed:
+    """A farm whose CLI and bots are of one version, and whose server is of the other."""
+
+    def __init__(self, farm, env):
+        self.farm, self.env, self.folder = farm, env, farm.folder
+
+    def cli(self, line, *more, **options):
+        return self.farm.cli(*line.split(), *more, env=self.env, **options)
+
+    def json(self, line):
+        return json.loads(self.cli(line, "--json").stdout)
+
+    def submit(self, flags, script):
+        return int(self.cli(f"job submit {flags} -- sh -c", script).stdout)
+
+    def job(self, job_id):
+        return self.json(f"job show {job_id}")[0]
+
+
+@pytest.fixture(scope="module", params=["released CLI and bot", "released server"])
+def mixed(request, released, tmp_path_factory):
+    server_env, other_env = (released, {}) if request.param == "released server" else ({}, released)
+    with Farm(tmp_path_factory.mktemp("mixed")) as farm:
+        (config := farm.folder / "farm.toml").write_text(PRESETS)
+        farm.start_server("--config", config, env=server_env)
+        farm.start_bot("lab", "-w", "pool", "lab", "--device", "P8", "model=pixel-8,api=34", env=other_env)
+        yield Mixed(farm, other_env)
+
+
+def test_a_command_runs_with_inputs_and_outputs_and_is_cached(mixed):
+    (inputs := mixed.folder / "in").mkdir()
+    (inputs / "words").write_text("pear\napple\n")
+    (inputs / "large").write_bytes(large := os.urandom(5 << 20))
+    line = "execute command --cache --json --output made --output-directory out in -- sh -c"
+    script = "mkdir made; sort words > made/sorted; cat large large > made/large; echo done"
+    first, second = (json.loads(mixed.cli(line, script).stdout) for _ in range(2))
+    assert (first["stdout"], first["bot"], first["cached"], second["cached"]) == ("done\n", "lab", False, True)
+    assert (mixed.folder / "out/made/sorted").read_text() == "apple\npear\n"
+    assert (mixed.folder / "out/made/large").read_bytes() == large * 2
+
+
+def test_a_jobs_outputs_can_be_listed_and_downloaded(mixed):
+    job_id = mixed.submit("--wait --output report", "echo passed > report")
+    assert [output["path"] for output in mixed.json(f"job outputs --list {job_id}")] == ["report"]
+    mixed.cli(f"job outputs {job_id} reports")
+    assert (mixed.folder / "reports/report").read_text() == "passed\n"
+
+
+def test_each_way_of_ending_keeps_its_reason_and_exit_code(mixed):
+    failed = mixed.submit("--group endings", "echo oops >&2; exit 3")
+    mixed.submit(f"--group endings --after {failed}", "true")
+    mixed.submit("--group endings --timeout 200ms", "exec sleep 60")
+    mixed.submit("--group endings --deadline 200ms -p pool nowhere", "true")
+    mixed.cli("job submit --group endings -- ./no-such-program")
+    waited = mixed.cli("job wait --group endings --json", check=False)
+    reasons = {job["reason"] for job in json.loads(waited.stdout)}
+    assert reasons == {"NonZeroExitCode", "DependencyNeverSatisfied", "Timeout", "Deadline", "JobLaunchFailure"}
+    assert waited.returncode == 124
+    assert mixed.cli(f"job logs {failed}").stderr == "oops\n"
+    assert mixed.cli(f"job retry --wait {failed}", check=False).returncode == 3
+    assert len(mixed.json("job list --group endings --state FAILED")) == 6
+
+
+def test_a_running_job_shows_its_output_holds_its_device_and_can_be_cancelled(mixed):
+    running = mixed.submit("--preset android-lab", "echo started; exec sleep 600")
+    wait_until(lambda: mixed.cli(f"job logs {running}").stdout == "started\n", "live output")
+    assert [device["job_id"] for device in mixed.json("fleet devices")] == [running]
+    queued = mixed.submit("--preset android-lab", "true")
+    assert [row["verdict"] for row in mixed.json(f"job why {queued}")["rows"]] == ["busy"]
+    assert mixed.json(f"job cancel {running}") == [running]
+    assert mixed.json(f"job wait {queued}")[0]["attempts"][0]["devices"] == {"phone": "P8"}
+    assert mixed.job(running)["state"] == "CANCELLED"
+
+
+def test_the_fleet_can_be_steered(mixed):
+    assert mixed.json("fleet drain lab")[0]["state"] == "draining"
+    held = mixed.submit("", "true")
+    assert mixed.job(held)["state"] == "PENDING"
+    mixed.cli("fleet resume lab")
+    mixed.cli(f"job wait {held}")
+    assert mixed.json("fleet reserve nightly lab --until 1h")[0]["reservation"] == "nightly"
+    assert mixed.json("fleet reserve nightly --release") == []
+    (mixed.folder / "check.sh").write_text("echo checked")
+    assert [job["bot"] for job in mixed.json("fleet run --pool lab check.sh")] == ["lab"]
+    assert {"drained", "resumed"} <= {event["kind"] for event in mixed.json("fleet history lab")["events"]}
+    assert [row["verdict"] for row in mixed.json("explain -p pool other")["rows"]] == ["unfit"]
+
+
+def test_a_job_outlives_a_restart_of_the_server(mixed):
+    gate = Gate(mixed.folder / "gate")
+    job_id = mixed.submit("", f"echo started; {gate}; echo ended")
+    wait_until(lambda: mixed.cli(f"job logs {job_id}").stdout, "the job to start")
+    mixed.farm.server.restart()
+    gate.open()
+    assert len(mixed.json(f"job wait {job_id}")[0]["attempts"]) == 1
+    assert mixed.cli(f"job logs {job_id}").stdout == "started\nended\n"
