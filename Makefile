@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client common protos scheduler storage worker
 
-.PHONY: install demo test test-lowest lint typecheck protos reference simulate bench bench-core
+.PHONY: install demo test test-lowest lint typecheck protos reference public simulate bench bench-core
 
 install: $(VENV)/.installed
 
@@ -37,6 +37,10 @@ protos: install
 
 reference: install
 	$(BIN)/python -m tests.reference
+
+# Rewrites tests/compatibility/public.txt, the record of all that docs/compatibility.md calls public.
+public: install
+	$(BIN)/python -m tests.compatibility.snapshot
 
 SEEDS ?= 5000
 simulate: install
