@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
@@ -20,6 +21,8 @@ from ..store import SMALL_BYTES_MAX, Store
 from .listings import Messages
 from .pins import Pin, Pins
 from .uploads import Uploads
+
+T = TypeVar("T")
 
 OUTPUTS_KEPT_SECONDS = 15 * 60
 # The rest is for outputs and for uploads.
@@ -156,6 +159,12 @@ class Storage:
     def at_hand(self, digest: Digest) -> bytes | None:
         """Returns the bytes of a small Command or Directory if they are in memory. It never waits."""
         return self.messages.at_hand(digest)
+
+    async def parse_messages(
+        self, digests: Collection[Digest], parse: Callable[[Digest, bytes], T], kind: str
+    ) -> dict[Digest, T]:
+        """Reads and hashes blobs that hold messages of type `kind`, and leaves out the missing and the damaged."""
+        return await self.messages.parse(digests, parse, kind)
 
     async def open_action(self, digest: Digest) -> OpenAction:
         if not (read := await self.messages.parse([digest], _action, "Action")):

@@ -10,6 +10,7 @@ from ....common.errors import BadRequest, MatchyardError, NotFound
 from ....protos import bytestream_pb2 as bs_pb
 from ....protos import dialect
 from ....protos import remote_execution_pb2 as re_pb
+from ....protos.field_encoding import encode_field
 from ....storage import compression
 from ....storage.batching import detach
 from ....storage.digests import Digest, MissingBlobs
@@ -18,7 +19,6 @@ from ....storage.server import Storage
 from ....storage.spool import mismatch
 from ....storage.store import SMALL_BYTES_MAX
 from ...transport.call import Call
-from ..wire import field
 
 _DATA = bs_pb.ReadResponse.DATA_FIELD_NUMBER
 # The tool names of programs built on the Go SDK (remote-apis-sdks): its default, Reclient, Please, and LUCI's two.
@@ -63,16 +63,16 @@ class ByteStreamService:
                     frame = encoder.compressobj(resource.digest.size - request.read_offset)
                     async for chunk in chunks:
                         if data := await asyncio.to_thread(frame.compress, chunk):
-                            yield field(_DATA, data)
-                    yield field(_DATA, frame.flush())
+                            yield encode_field(_DATA, data)
+                    yield encode_field(_DATA, frame.flush())
                     return
                 async for chunk in chunks:
                     sent = True
-                    yield field(_DATA, encoder.compress(chunk) if encoder else chunk)
+                    yield encode_field(_DATA, encoder.compress(chunk) if encoder else chunk)
         except MissingBlobs:
             raise NotFound(f"blob {resource.digest} is not in the store") from None
         if encoder and not sent:
-            yield field(_DATA, encoder.compress(b""))
+            yield encode_field(_DATA, encoder.compress(b""))
 
     async def Write(self, requests: AsyncIterator[bs_pb.WriteRequest], call: Call) -> bs_pb.WriteResponse:
         if (request := await anext(requests, None)) is None:

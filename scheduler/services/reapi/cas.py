@@ -12,6 +12,7 @@ from ....common.errors import BadRequest, Exhausted, MatchyardError, NotFound
 from ....common.limits import BATCH_BYTES_MAX, KIB, MIB, TREE_ENTRIES_MAX
 from ....common.text import clip
 from ....protos import remote_execution_pb2 as re_pb
+from ....protos.field_encoding import encode_field, field_header
 from ....storage import compression
 from ....storage.digests import EMPTY, Digest, Function, digest_function, digests_from_protos, new_hasher
 from ....storage.resources import check_instance_name
@@ -20,7 +21,6 @@ from ....storage.server.listings import too_large
 from ....storage.spool import mismatch
 from ....storage.store import batches
 from ...transport.call import Call
-from ..wire import field, field_start
 
 BATCH_BLOBS_MAX = 100_000
 # How many entries are handled before other calls get a turn.
@@ -28,7 +28,7 @@ _TURN = 2000
 _PAGE_BYTES = 2 * MIB
 _ZSTD = re_pb.Compressor.ZSTD
 _IS_ZSTD = re_pb.BatchReadBlobsResponse.Response(compressor=_ZSTD).SerializeToString()
-_READ_OK = field(3, b"")
+_READ_OK = encode_field(3, b"")
 _Item = re_pb.BatchUpdateBlobsRequest.Request
 
 
@@ -40,9 +40,9 @@ def _status(error: MatchyardError) -> bytes:
 def _read_frame(size: int) -> tuple[bytes, bytes]:
     """In a batch read's reply, what comes before a plain blob's hash, and from there to its data."""
     size_field = re_pb.Digest(size_bytes=size).SerializeToString()
-    to_hash = field_start(1, 66 + len(size_field)) + field_start(1, 64)
-    to_data = size_field + _READ_OK + field_start(2, size)
-    return field_start(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
+    to_hash = field_header(1, 66 + len(size_field)) + field_header(1, 64)
+    to_data = size_field + _READ_OK + field_header(2, size)
+    return field_header(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
 
 
 def _check_batch(sizes: list[int]) -> None:
@@ -129,12 +129,12 @@ class CasService:
             await self._content.write_verified(dict(outcome for outcome in outcomes if isinstance(outcome, tuple)))
         except Exhausted as error:
             stored = _status(error)
-        stored = field(2, stored)
+        stored = encode_field(2, stored)
         return b"".join(
-            field(
+            encode_field(
                 1,
-                field(1, item.digest.SerializeToString())
-                + (stored if isinstance(outcome, tuple) else field(2, _status(outcome))),
+                encode_field(1, item.digest.SerializeToString())
+                + (stored if isinstance(outcome, tuple) else encode_field(2, _status(outcome))),
             )
             for item, outcome in zip(items, outcomes, strict=True)
         )
@@ -155,18 +155,18 @@ class CasService:
         reply: list[bytes] = []
         for message, digest in zip(messages, digests, strict=True):
             if isinstance(digest, BadRequest):
-                rest = field(3, _status(digest))
+                rest = encode_field(3, _status(digest))
             elif (data := found.get(digest)) is None:
-                rest = field(3, _status(NotFound("not in the store")))
+                rest = encode_field(3, _status(NotFound("not in the store")))
             elif packed and digest in packed:
-                rest = field(2, packed[digest]) + _READ_OK + _IS_ZSTD
+                rest = encode_field(2, packed[digest]) + _READ_OK + _IS_ZSTD
             elif not data:
                 rest = _READ_OK
             else:
                 to_hash, to_data = _read_frame(digest.size)
                 reply += to_hash, digest.hash.encode(), to_data, data
                 continue
-            reply.append(field(1, field(1, message.SerializeToString()) + rest))
+            reply.append(encode_field(1, encode_field(1, message.SerializeToString()) + rest))
         return b"".join(reply)
 
     async def GetTree(self, request: re_pb.GetTreeRequest, call: Call) -> AsyncIterator[bytes]:
@@ -183,11 +183,11 @@ class CasService:
         position, size, skipped = 0, 0, int(token)
         async for data in self._directories(root):
             if page and (len(page) == request.page_size or size + len(data) > _PAGE_BYTES):
-                yield b"".join(page) + field(2, b"%d" % position)
+                yield b"".join(page) + encode_field(2, b"%d" % position)
                 page, size = [], 0
             position += 1
             if position > skipped:
-                page.append(field(1, data))
+                page.append(encode_field(1, data))
                 size += len(page[-1])
         if not position:
             raise NotFound(f"directory {root} is not in the store")
