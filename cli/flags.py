@@ -68,7 +68,7 @@ INPUT_FOLDER = Parsed("directory", _parse_input_folder)
 NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
-def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def combine_options(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     """One decorator from several, which `--help` then shows in this order."""
 
     def decorate(command: F) -> F:
@@ -115,7 +115,7 @@ def job_ids_option(flag: str, name: str, help_text: str) -> Callable[[F], F]:
 _NEED: dict[str, Any] = {"multiple": True, "expose_value": False}
 
 # The command reads these with `needs`.
-need_options = together(
+need_options = combine_options(
     click.option(
         "-p",
         "--platform-property",
@@ -132,8 +132,8 @@ need_options = together(
         "--pool", metavar="NAME", help="The need pool=NAME; several are alternatives.", callback=_gather_need, **_NEED
     ),
 )
-reporting_options = together(json_option, connection_options, verbose_option)
-run_options = together(
+reporting_options = combine_options(json_option, connection_options, verbose_option)
+run_options = combine_options(
     click.option(
         "--env",
         type=Parsed("variable", _parse_variable),
@@ -152,7 +152,7 @@ output_option = click.option(
 )
 cache_option = click.option("--cache", is_flag=True, help="Let an identical earlier run answer, and store this one.")
 # Their names are the keywords of `JobOptions`.
-job_options = together(
+job_options = combine_options(
     click.option("--name", default="", metavar="NAME", help="What to call it in listings."),
     click.option("--group", default="", metavar="NAME", help="A group to list, wait for or cancel together."),
     click.option("--tag", "tags", multiple=True, metavar="TAG", help="A label to filter by. Repeatable."),

@@ -78,7 +78,7 @@ def remote() -> "Remote":
     return Remote.from_environment(**{flag.replace("-", "_"): connection_value(flag) for flag in _CONNECTION})
 
 
-def tidy_up_on_signals() -> None:
+def exit_cleanly_on_signals() -> None:
     """Ends a command as an error would, so that it leaves no half-written download behind."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -91,7 +91,7 @@ def open_client() -> "Client":
     from ..client.client import Client
 
     start_logging()
-    tidy_up_on_signals()
+    exit_cleanly_on_signals()
     return click.get_current_context().with_resource(Client(remote()))
 
 

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import click
 
 from ..common.text import printable
-from .screen import Screen
+from .terminal_filter import TerminalFilter
 
 # A long listing is printed as it arrives, so its columns are measured this many rows at a time.
 ROWS_MEASURED = 1000
@@ -45,29 +45,29 @@ def relay(stream: str, data: bytes) -> None:
     """A command's own output: byte for byte, except to a terminal."""
     target = sys.stderr if stream == "stderr" else sys.stdout
     if target.isatty():
-        target.write(_screen(target).filter(data))
+        target.write(_filter_for(target).filter(data))
     else:
         target.buffer.write(data)
     target.flush()
 
 
 @functools.cache
-def _screen(terminal: TextIO) -> Screen:
-    screen = Screen()
-    atexit.register(lambda: terminal.write(screen.finish()))
-    return screen
+def _filter_for(terminal: TextIO) -> TerminalFilter:
+    output_filter = TerminalFilter()
+    atexit.register(lambda: terminal.write(output_filter.finish()))
+    return output_filter
 
 
-def plain(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """One of the API's values as JSON has it."""
     if value is None or isinstance(value, str | int | float):
         return value
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: to_json_value(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_json_value(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return [plain(item) for item in value]
+        return [to_json_value(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, datetime):
@@ -76,14 +76,14 @@ def plain(value: Any) -> Any:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(plain(value), indent=2))
+    click.echo(json.dumps(to_json_value(value), indent=2))
 
 
 def print_json_list(values: Iterable[Any]) -> None:
     """An array with an element on each line, printed as they arrive."""
     lead = "["
     for value in values:
-        sys.stdout.write(f"{lead}\n  {json.dumps(plain(value))}")
+        sys.stdout.write(f"{lead}\n  {json.dumps(to_json_value(value))}")
         lead = ","
     click.echo("[]" if lead == "[" else "\n]")
 

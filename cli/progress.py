@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..common.errors import NotFound, TimedOut
 from .output import note
-from .views import leased, outcome
+from .views import leased_devices, outcome
 
 if TYPE_CHECKING:
     from ..client import Client, Job
@@ -58,11 +58,11 @@ def _place(job: "Job") -> str:
     """' on lab-1 (phone=R5CT10)'; for a job that never started, the one bot that it was meant for."""
     if not job.attempts:
         return f" on {job.allowed_bots[0]}" if len(job.allowed_bots) == 1 else ""
-    devices = leased(job.attempts[-1])
+    devices = leased_devices(job.attempts[-1])
     return f" on {job.bot}" + (f" ({devices})" if devices else "")
 
 
-def in_full(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
+def with_outputs(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
     """The ended jobs with their outputs, unless some have been pruned meanwhile."""
     try:
         return client.jobs.get_many(job.id for job in jobs)
@@ -70,7 +70,7 @@ def in_full(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
         return jobs
 
 
-def exit_as(jobs: Sequence["Job"]) -> NoReturn:
+def exit_with_worst_status(jobs: Sequence["Job"]) -> NoReturn:
     """With the worst of the jobs' codes, after saying where to read about it."""
     from ..client.values import worst_exit_status
 

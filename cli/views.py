@@ -36,7 +36,7 @@ def outcome(job: "Job") -> str:
     return f"{text}: {job.message}" if job.message else text
 
 
-def leased(attempt: "Attempt") -> str:
+def leased_devices(attempt: "Attempt") -> str:
     return " ".join(f"{label}={handle}" for label, handle in attempt.devices.items())
 
 
@@ -116,7 +116,13 @@ def print_job(job: "Job") -> None:
         for number, attempt in enumerate(job.attempts, start=1):
             times = local_time(attempt.started_at), _span(attempt.started_at, attempt.ended_at)
             rows.append(
-                (number, attempt.bot, leased(attempt), *times, attempt.cause or ("" if attempt.ended_at else "running"))
+                (
+                    number,
+                    attempt.bot,
+                    leased_devices(attempt),
+                    *times,
+                    attempt.cause or ("" if attempt.ended_at else "running"),
+                )
             )
         print_table(("ATTEMPT", "BOT", "DEVICES", "STARTED", "TIME", "CAUSE"), rows, indent="  ")
     if job.outputs:
@@ -132,7 +138,7 @@ def _clash(bot: "Bot") -> str:
     return f"another bot with this id was refused at {local_time(bot.clashed_at)}" if bot.clashed_at else ""
 
 
-def standing(bot: "Bot") -> str:
+def bot_status(bot: "Bot") -> str:
     """'idle', 'quarantined: bad disk', 'busy, reserved for ci until …'."""
     text = f"{bot.state}: {bot.reason}" if bot.reason else str(bot.state)
     return f"{text}, reserved for {_reservation(bot)}" if bot.reservation else text
@@ -195,14 +201,14 @@ def print_history(bot_id: str, history: "History") -> None:
             if attempt.bot == bot_id:
                 is_final = attempt is job.attempts[-1] and (job.has_ended or not attempt.ended_at)
                 text = outcome(job) if is_final else attempt.cause
-                text += f" ({leased(attempt)})" if attempt.devices else ""
+                text += f" ({leased_devices(attempt)})" if attempt.devices else ""
                 took = _span(attempt.started_at, attempt.ended_at)
                 entries.append((attempt.started_at, f"job {job.id}", took, f"{name}: {text}" if name else text))
     entries.sort(key=lambda entry: entry[0].timestamp() if entry[0] else 0)
     print_table(("WHEN", "WHAT", "TIME", "DETAIL"), ((local_time(at), *rest) for at, *rest in entries))
 
 
-def tally(jobs: Sequence["Job"]) -> str:
+def count_by_state(jobs: Sequence["Job"]) -> str:
     """'5 jobs: 3 completed, 2 failed'."""
     states = [job.state.lower() for job in jobs]
     order = dict.fromkeys(["completed", "failed", "cancelled", *states])  # A newer server may have other states.

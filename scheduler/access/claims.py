@@ -47,7 +47,7 @@ def as_text(value: str | int | bool) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def check_demand(claims: Mapping[str, Any], name: str, patterns: Sequence[str]) -> None:
+def check_required_claim(claims: Mapping[str, Any], name: str, patterns: Sequence[str]) -> None:
     """One of the claim's values has to match one of the patterns, in which only `*` is special."""
     if (values := _values(claims, name)) is None:
         raise Unauthenticated(f"the JWT lacks the claim '{clip(name)}', which the server requires")

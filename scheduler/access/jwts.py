@@ -11,7 +11,7 @@ import jwt
 from ...common.errors import BadRequest, Unauthenticated
 from ...common.text import clip
 from ..identity import Identity, Role, check_identity
-from .claims import ABSENT, check_demand, find, texts
+from .claims import ABSENT, check_required_claim, find, texts
 from .keys import Keys
 
 ROLE_CLAIM = "matchyard_role"
@@ -43,7 +43,7 @@ class Issuer:
 
     def identity(self, claims: Mapping[str, Any]) -> Identity:
         for claim, patterns in self.required_claims.items():
-            check_demand(claims, claim, patterns)
+            check_required_claim(claims, claim, patterns)
         name = find(claims, self.name_claim)
         if not isinstance(name, str):
             raise Unauthenticated(f"the JWT has no name in its claim '{clip(self.name_claim)}'")

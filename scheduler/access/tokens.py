@@ -43,19 +43,19 @@ class KnownTokens:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._stored: dict[bytes, Identity] = {}
-        self._lent: dict[bytes, Identity] = {}
+        self._in_memory: dict[bytes, Identity] = {}
         self._fingerprint: object = None
         self._read_at = -math.inf
         self._refresh = Refresh(self._read, QUERY_GAP_SECONDS)
 
     def lend(self, identity: Identity) -> str:
         """A token that is stored nowhere, and ends with this process."""
-        self._lent[token_hash(token := new_token())] = identity
+        self._in_memory[token_hash(token := new_token())] = identity
         return token
 
     async def identify(self, digest: bytes) -> Identity:
         arrived = time.monotonic()
-        is_known = digest in self._stored or digest in self._lent
+        is_known = digest in self._stored or digest in self._in_memory
         # An unknown one may have been created a moment ago.
         while self._read_at < arrived - (STALE_SECONDS if is_known else 0):
             try:
@@ -66,7 +66,7 @@ class KnownTokens:
         return self.find(digest)
 
     def find(self, digest: bytes) -> Identity:
-        if identity := self._stored.get(digest) or self._lent.get(digest):
+        if identity := self._stored.get(digest) or self._in_memory.get(digest):
             return identity
         raise Unauthenticated("the token is unknown or has been revoked: ask for one from `matchyard token create`")
 

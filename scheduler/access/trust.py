@@ -9,7 +9,7 @@ from ...common.limits import MIB
 from ...common.toml_file import Node
 from ..identity import Identity, Role, check_identity
 from .claims import as_text
-from .exposure import warning_for
+from .issuer_warnings import warning_for
 from .jwts import ROLE_CLAIM, Issuer
 from .keys import FixedKeys, Keys, PublishedKeys, parse_jwks, parse_public_key, parse_secret
 
@@ -77,14 +77,14 @@ def _issuer(table: Node) -> Issuer:
     default_role = _role(given["default-role"]) if "default-role" in given else None
     keys = _keys(sources[0], given[sources[0]], name)
     required: dict[str, tuple[str, ...]] = {}
-    for claim, node in _demands(given["required-claims"]) if "required-claims" in given else ():
+    for claim, node in _required_claims(given["required-claims"]) if "required-claims" in given else ():
         if claim in required:
             raise node.error("this claim is listed twice")
         required[claim] = _patterns(node)
     return Issuer(name, audience, keys, claims[0], claims[1], claims[2], roles, default_role, required)
 
 
-def _demands(table: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+def _required_claims(table: Node, path: str = "") -> Iterator[tuple[str, Node]]:
     """TOML reads `a.b = 1` as a table within a table, which here is the path to a nested claim."""
     if not table.table():
         raise table.error('this names no claim: write CLAIM = "VALUE" in it')
@@ -92,7 +92,7 @@ def _demands(table: Node, path: str = "") -> Iterator[tuple[str, Node]]:
         if name in (*_CLAIMS, "default-role"):
             raise node.error("this is a setting of the issuer, not a claim: move it above `required-claims`")
         if isinstance(node.value, dict):
-            yield from _demands(node, f"{path}{name}.")
+            yield from _required_claims(node, f"{path}{name}.")
         else:
             yield path + name, node
 

@@ -10,7 +10,7 @@ from ..core.model import State
 from ..database.postgres import Postgres, writer_name
 
 
-class Card(NamedTuple):
+class ReplicaContact(NamedTuple):
     """How to reach a replica. Only those who can read the database learn it."""
 
     address: str
@@ -19,25 +19,26 @@ class Card(NamedTuple):
     blobs: str  # Where it keeps them.
 
 
-class Seat(NamedTuple):
+class ElectionState(NamedTuple):
     fence: int
     is_free: bool
-    holder: Card
+    holder: ReplicaContact
 
 
 class Election:
-    def __init__(self, database: Postgres, card: Card) -> None:
-        self._database, self.card = database, card
+    def __init__(self, database: Postgres, contact: ReplicaContact) -> None:
+        self._database, self.contact = database, contact
+        self.card = contact  # Former name.
 
     async def _execute(self, sql: str, *parameters: object) -> list[tuple[int, ...]]:
         return await self._database.read(lambda session: session.execute(sql, parameters))
 
-    async def look(self) -> Seat:
+    async def look(self) -> ElectionState:
         sql = "SELECT fence, expires_at < clock_timestamp(), address, certificate, secret, blobs FROM leadership"
-        [(fence, is_free, *card)] = await self._database.read(lambda session: session.execute(sql))
-        return Seat(fence, is_free, Card(*card))
+        [(fence, is_free, *contact)] = await self._database.read(lambda session: session.execute(sql))
+        return ElectionState(fence, is_free, ReplicaContact(*contact))
 
-    async def claim(self, free: Seat, seconds: float) -> bool:
+    async def claim(self, free: ElectionState, seconds: float) -> bool:
         """If it succeeds, our fence is one above that of `free`."""
         # A holder that froze in the middle of a write would keep the row locked.
         await self._execute(
@@ -50,7 +51,7 @@ class Election:
             "address = ?, certificate = ?, secret = ?, blobs = ? "
             "WHERE fence = ? AND expires_at < clock_timestamp() RETURNING 1"
         )
-        return bool(await self._execute(sql, seconds, *self.card, free.fence))
+        return bool(await self._execute(sql, seconds, *self.contact, free.fence))
 
     async def renew(self, fence: int, seconds: float) -> bool:
         """Succeeds, however late, unless another has claimed the seat."""
@@ -72,3 +73,7 @@ async def own_host(database: Postgres) -> str:
     """This machine's address as PostgreSQL sees it, which other replicas can most likely reach too."""
     rows = await database.read(lambda session: session.execute("SELECT host(inet_client_addr())"))
     return str(rows[0][0] or "localhost")
+
+
+Card = ReplicaContact  # Former name.
+Seat = ElectionState  # Former name.

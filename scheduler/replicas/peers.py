@@ -22,7 +22,7 @@ from ...protos import dialect
 from ...protos.methods import Method
 from ..identity import Identity, Role
 from ..transport.call import Call, Guard
-from .election import Card
+from .election import ReplicaContact
 
 # An identity travels with all of its instances' names, in JSON.
 PEER_HEADER_BYTES_MAX = MIB
@@ -76,9 +76,11 @@ def peer_guard(secret: str) -> Guard:
 class Peer:
     """The replica that schedules, as the others call it."""
 
-    def __init__(self, card: Card) -> None:
-        self._secret = card.secret
-        self._channel = grpc.aio.secure_channel(card.address, grpc.ssl_channel_credentials(card.certificate), _OPTIONS)
+    def __init__(self, contact: ReplicaContact) -> None:
+        self._secret = contact.secret
+        self._channel = grpc.aio.secure_channel(
+            contact.address, grpc.ssl_channel_credentials(contact.certificate), _OPTIONS
+        )
 
     def is_connected(self) -> bool:
         """If not, it tries to connect meanwhile."""

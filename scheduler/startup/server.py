@@ -86,8 +86,8 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         )
         gate, guard = None, None
         if settings.auth:
-            from ..access.gate import open_gate
-            from ..access.guard import check_caller
+            from ..access.authenticator import open_gate
+            from ..access.rpc_check import check_caller
 
             gate = await stack.enter_async_context(open_gate(database, config.trust))
             guard = partial(check_caller, gate)

@@ -14,16 +14,17 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ...common.errors import Code, MatchyardError, NotFound, Unauthenticated
 from ...common.text import clip
-from . import assets, files, fleet, jobs, login, logs, overview, timeline
-from .guards import HEADERS, Guards
+from . import assets, login
+from .browser_security import SECURITY_HEADERS, CrossSiteCheck
 from .metrics import Metrics
+from .pages import files, fleet, jobs, logs, overview, timeline
+from .request_context import READ_BLOBS, RequestContext
 from .samples import Samples
 from .site import Site
-from .visit import READ_BLOBS, Visit
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[Visit], Awaitable[Response]]
+Handler = Callable[[RequestContext], Awaitable[Response]]
 PUBLIC = "public"
 ANY_ROLE = "any role"
 _STATUSES = {
@@ -40,93 +41,95 @@ _STATUSES = {
 }
 
 
-class Entry(NamedTuple):
+class RouteEntry(NamedTuple):
     method: str
     path: str
     rule: str  # PUBLIC, ANY_ROLE, or the RPC that the visitor's role has to allow.
     handler: Handler
 
 
-async def _healthz(visit: Visit) -> Response:
-    trouble = visit.site.trouble()
+async def _healthz(context: RequestContext) -> Response:
+    trouble = context.site.trouble()
     return PlainTextResponse(f"{trouble or 'ok'}\n", 503 if trouble else 200)
 
 
-async def _nowhere(visit: Visit) -> Response:
-    raise NotFound(f"there is no page {clip(visit.path)}")
+async def _not_found(context: RequestContext) -> Response:
+    raise NotFound(f"there is no page {clip(context.path)}")
 
 
-def entries() -> list[Entry]:
+def entries() -> list[RouteEntry]:
     return [
-        Entry("GET", "/healthz", PUBLIC, _healthz),
-        Entry("GET", "/static/{name}", PUBLIC, assets.serve),
-        Entry("GET", "/login", PUBLIC, login.show),
-        Entry("POST", "/login", PUBLIC, login.log_in),
-        Entry("POST", "/logout", PUBLIC, login.log_out),
-        Entry("GET", "/metrics", "Fleet.GetOverview", Metrics().serve),
-        Entry("GET", "/", "Fleet.GetOverview", overview.show),
-        Entry("GET", "/fleet", "Fleet.ListBots", fleet.list_bots),
-        Entry("GET", "/fleet/bot", "Fleet.GetHistory", fleet.show_bot),
-        Entry("POST", "/fleet/hold", "Fleet.SetHold", fleet.set_hold),
-        Entry("GET", "/jobs", "Jobs.ListJobs", jobs.list_jobs),
-        Entry("GET", "/jobs/{id}", "Jobs.GetJobs", jobs.show_job),
-        Entry("POST", "/jobs/{id}/cancel", "Jobs.CancelJobs", jobs.cancel),
-        Entry("POST", "/jobs/{id}/retry", "Jobs.RetryJobs", jobs.retry),
-        Entry("GET", "/jobs/{id}/log/{stream}", "Jobs.ReadLog", logs.whole),
-        Entry("GET", "/jobs/{id}/inputs", READ_BLOBS, partial(files.browse, side="inputs")),
-        Entry("GET", "/jobs/{id}/outputs", READ_BLOBS, partial(files.browse, side="outputs")),
-        Entry("GET", "/timeline", "Jobs.ListJobs", timeline.show),
-        Entry("GET", "/{rest:path}", ANY_ROLE, _nowhere),
+        RouteEntry("GET", "/healthz", PUBLIC, _healthz),
+        RouteEntry("GET", "/static/{name}", PUBLIC, assets.serve),
+        RouteEntry("GET", "/login", PUBLIC, login.show),
+        RouteEntry("POST", "/login", PUBLIC, login.log_in),
+        RouteEntry("POST", "/logout", PUBLIC, login.log_out),
+        RouteEntry("GET", "/metrics", "Fleet.GetOverview", Metrics().serve),
+        RouteEntry("GET", "/", "Fleet.GetOverview", overview.show),
+        RouteEntry("GET", "/fleet", "Fleet.ListBots", fleet.list_bots),
+        RouteEntry("GET", "/fleet/bot", "Fleet.GetHistory", fleet.show_bot),
+        RouteEntry("POST", "/fleet/hold", "Fleet.SetHold", fleet.set_hold),
+        RouteEntry("GET", "/jobs", "Jobs.ListJobs", jobs.list_jobs),
+        RouteEntry("GET", "/jobs/{id}", "Jobs.GetJobs", jobs.show_job),
+        RouteEntry("POST", "/jobs/{id}/cancel", "Jobs.CancelJobs", jobs.cancel),
+        RouteEntry("POST", "/jobs/{id}/retry", "Jobs.RetryJobs", jobs.retry),
+        RouteEntry("GET", "/jobs/{id}/log/{stream}", "Jobs.ReadLog", logs.download),
+        RouteEntry("GET", "/jobs/{id}/inputs", READ_BLOBS, partial(files.browse, side="inputs")),
+        RouteEntry("GET", "/jobs/{id}/outputs", READ_BLOBS, partial(files.browse, side="outputs")),
+        RouteEntry("GET", "/timeline", "Jobs.ListJobs", timeline.show),
+        RouteEntry("GET", "/{rest:path}", ANY_ROLE, _not_found),
     ]
 
 
 class App:
     def __init__(self, site: Site, samples: Samples) -> None:
-        self._site, self._samples, self._guards = site, samples, Guards(site)
+        self._site, self._samples, self._cross_site_check = site, samples, CrossSiteCheck(site)
         self._prefix = urlsplit(site.resources.web_url).path
         routes = [Route(entry.path, partial(self._answer, entry), methods=[entry.method]) for entry in entries()]
         self._router = Router(routes, redirect_slashes=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_guarded(message: Message) -> None:
+        async def send_with_security_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                for name, value in HEADERS.items():
+                for name, value in SECURITY_HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
 
         scope["root_path"] = self._prefix
         if scope["path"] == self._prefix:
             scope["path"] += "/"
-        await self._router(scope, receive, send_guarded)
+        await self._router(scope, receive, send_with_security_headers)
 
-    async def _answer(self, entry: Entry, request: Request) -> Response:
-        visit = Visit(self._site, self._samples, request)
+    async def _answer(self, entry: RouteEntry, request: Request) -> Response:
+        context = RequestContext(self._site, self._samples, request)
         try:
             # A load balancer probes under any name, and learns nothing of the farm.
             if entry.handler is not _healthz:
-                self._guards.check(request)
+                self._cross_site_check.check(request)
         except MatchyardError as error:
             return PlainTextResponse(f"{error}\n", 403)
         try:
             if entry.rule != PUBLIC:
-                visit.identity = await login.identify(visit)
+                context.identity = await login.identify(context)
                 if entry.rule != ANY_ROLE:
-                    visit.check(entry.rule)
-            return await entry.handler(visit)
+                    context.check(entry.rule)
+            return await entry.handler(context)
         except MatchyardError as error:
-            return await _refusal(visit, error)
+            return await _error_response(context, error)
         except ClientDisconnect:
             return Response(status_code=400)
         except Exception:
             log.exception("the page %s failed", entry.path)
-            return await _refusal(visit, MatchyardError("this page hit a bug in the server; its log has the details"))
+            return await _error_response(
+                context, MatchyardError("this page hit a bug in the server; its log has the details")
+            )
 
 
-async def _refusal(visit: Visit, error: MatchyardError) -> Response:
+async def _error_response(context: RequestContext, error: MatchyardError) -> Response:
     status, title = _STATUSES.get(error.code, (500, "Something went wrong"))
-    if "text/html" not in visit.request.headers.get("accept", ""):
+    if "text/html" not in context.request.headers.get("accept", ""):
         return PlainTextResponse(f"{error}\n", status, {"www-authenticate": "Bearer"} if status == 401 else None)
     if isinstance(error, Unauthenticated):
-        return visit.redirect("/login", next=visit.request.method == "GET" and visit.here())
-    return await visit.page("error.html", status, title=title, message=str(error), passing=status == 503)
+        return context.redirect("/login", next=context.request.method == "GET" and context.here())
+    return await context.render("error.html", status, title=title, message=str(error), is_temporary=status == 503)

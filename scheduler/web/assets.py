@@ -7,18 +7,18 @@ from starlette.responses import Response
 
 from ...common.errors import NotFound
 from ...common.text import clip
-from .visit import Visit
+from .request_context import RequestContext
 
 _TYPES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _CONTENTS = {name: (files(__package__) / "static" / name).read_bytes() for name in _TYPES}
 _TAGS = {name: f'"{sha256(data).hexdigest()[:16]}"' for name, data in _CONTENTS.items()}
 
 
-async def serve(visit: Visit) -> Response:
-    name = visit.request.path_params["name"]
+async def serve(context: RequestContext) -> Response:
+    name = context.request.path_params["name"]
     if name not in _TYPES:
         raise NotFound(f"there is no file '{clip(name)}'")
     headers = {"etag": _TAGS[name], "cache-control": "no-cache"}
-    if visit.request.headers.get("if-none-match") == _TAGS[name]:
+    if context.request.headers.get("if-none-match") == _TAGS[name]:
         return Response(status_code=304, headers=headers)
     return Response(_CONTENTS[name], headers=headers, media_type=_TYPES[name])

@@ -12,9 +12,9 @@ from starlette.responses import Response
 from ...common.errors import Denied, MatchyardError
 from ...common.text import clip
 from ...protos import fleet_pb2
-from . import calls
+from . import service_calls
+from .request_context import RequestContext
 from .site import Site
-from .visit import Visit
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 DEMANDS_MAX = 50
@@ -22,7 +22,7 @@ DEMAND_KEPT_SECONDS = 3600
 NEEDS_CHARS_MAX = 200
 OTHER = "", "(other)"
 # Within Prometheus's default of 10 seconds for a scrape.
-PATIENCE_SECONDS = 3.0
+TIMEOUT_SECONDS = 3.0
 
 Labels = tuple[str, ...]
 
@@ -85,13 +85,13 @@ class Metrics:
         self._demand = Demand()
         self._process = ProcessCollector(namespace="matchyard", registry=None)
 
-    async def serve(self, visit: Visit) -> Response:
-        if not visit.sees_all:
+    async def serve(self, context: RequestContext) -> Response:
+        if not context.sees_all:
             raise Denied("metrics cover every instance, so they take a token that is not limited to some")
-        site, farm = visit.site, None
+        site, farm = context.site, None
         with contextlib.suppress(MatchyardError):
             request = fleet_pb2.GetOverviewRequest(shapes_max=DEMANDS_MAX, without_explanations=True)
-            farm = await calls.ask(site, "Fleet.GetOverview", request, visit.call, PATIENCE_SECONDS)
+            farm = await service_calls.ask(site, "Fleet.GetOverview", request, context.call, TIMEOUT_SECONDS)
         families = [
             _gauge("healthy", "1 if this server can reach the scheduler.", farm is not None and not site.trouble()),
             *(self._of_farm(farm) if farm is not None else ()),

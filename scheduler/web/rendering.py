@@ -84,10 +84,10 @@ _templates.filters.update(
 )
 
 
-async def off_loop(work: Callable[[], T]) -> T:
+async def in_render_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_THREAD.submit(work))
 
 
 async def render(template: str, **values: object) -> str:
     """Off the event loop, so `values` must not change meanwhile."""
-    return await off_loop(lambda: _templates.get_template(template).render(values, now=time.time()))
+    return await in_render_thread(lambda: _templates.get_template(template).render(values, now=time.time()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...common.errors import MatchyardError
 from ...protos import fleet_pb2
 from ..transport.call import Call
-from .calls import ask
+from .service_calls import ask
 from .site import Site
 
 SPANS_SECONDS = {"10m": 600, "1h": 3600, "24h": 86400}

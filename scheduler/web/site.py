@@ -10,7 +10,7 @@ from ..transport.addresses import Address
 from .timings import RpcTimings
 
 if TYPE_CHECKING:
-    from ..access.gate import Gate
+    from ..access.authenticator import Authenticator
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,6 @@ class Site:
     trouble: Callable[[], str]  # Why the server cannot serve just now, or nothing.
     timings: RpcTimings
     address: Address  # Where gRPC listens.
-    gate: "Gate | None" = None  # None while authentication is off.
+    gate: "Authenticator | None" = None  # None while authentication is off.
     tls: tuple[Path, Path] | None = None  # The certificate and its key.
     http_host: str = ""  # The host named by --http.

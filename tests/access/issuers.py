@@ -7,7 +7,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from matchyard.scheduler.access.gate import Gate
+from matchyard.scheduler.access.authenticator import Authenticator
 from matchyard.scheduler.identity import Identity, Role
 from matchyard.scheduler.startup.config import read_config
 
@@ -39,4 +39,4 @@ def write_config(folder, text, key_file=None):
 
 
 def gate_for(folder, settings='key = "issuer.key"', key_file=None):
-    return Gate(None, read_config(write_config(folder, HEAD + settings, key_file)).trust)
+    return Authenticator(None, read_config(write_config(folder, HEAD + settings, key_file)).trust)

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from matchyard.common.errors import Unauthenticated
-from matchyard.scheduler.access.gate import Gate
+from matchyard.scheduler.access.authenticator import Authenticator
 from matchyard.scheduler.identity import Identity, Role
 from matchyard.scheduler.startup.config import read_config
 from tests.access.issuers import KEY, jwks, signed, write_config
@@ -56,7 +56,7 @@ def config(issuer, tmp_path):
 
 
 async def test_only_our_repository_is_let_in(config):
-    gate = Gate(None, read_config(config).trust)
+    gate = Authenticator(None, read_config(config).trust)
     assert gate.warnings == []
     assert await gate.identify(workflow_jwt()) == Identity("acme/app", Role.CLIENT)
     for changes, fault in [

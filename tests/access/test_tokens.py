@@ -8,7 +8,7 @@ import pytest
 from matchyard.client import Client, Command
 from matchyard.client.connection import Remote
 from matchyard.common.errors import MatchyardError, Unauthenticated, Unavailable
-from matchyard.scheduler.access.gate import Gate
+from matchyard.scheduler.access.authenticator import Authenticator
 from matchyard.scheduler.access.tokens import create_token, new_token
 from matchyard.scheduler.access.trust import Trust
 from matchyard.scheduler.database.opening import open_database
@@ -109,7 +109,7 @@ async def test_known_tokens_cost_no_query_and_wrong_ones_share_one(tmp_path, mon
     async with open_database(tmp_path) as database:
         queries, read = [], database.read
         monkeypatch.setattr(database, "read", lambda work: queries.append(work) or read(work))
-        gate, ann = Gate(database, Trust()), Identity("ann", Role.CLIENT)
+        gate, ann = Authenticator(database, Trust()), Identity("ann", Role.CLIENT)
         token = await create_token(database, ann)
         assert {await gate.identify(token) for _ in range(100)} == {ann}
         assert len(queries) == 1

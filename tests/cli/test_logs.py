@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from matchyard.cli.screen import Screen
+from matchyard.cli.terminal_filter import TerminalFilter
 from matchyard.client import Command
 from tests.cli.rig import on_terminal, sh, started, until_printed
 
@@ -97,7 +97,7 @@ PIECES = st.sampled_from(
 
 @given(st.lists(PIECES, max_size=30))
 def test_a_terminal_gets_the_same_harmless_text_however_the_output_is_cut(chunks):
-    whole, cut = Screen(), Screen()
+    whole, cut = TerminalFilter(), TerminalFilter()
     shown = whole.filter(b"".join(chunks)) + whole.finish()
     assert "".join(map(cut.filter, chunks)) + cut.finish() == shown
     assert not controls(shown)

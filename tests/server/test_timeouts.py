@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import grpc
 
-from matchyard.cli.server import server as server_command
+from matchyard.cli.commands.server import server as server_command
 from matchyard.common.errors import Unavailable
 from matchyard.protos import dialect, jobs_pb2
 from matchyard.scheduler.startup.server import open_server

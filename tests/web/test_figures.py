@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from matchyard.protos import fleet_pb2, jobs_pb2
-from matchyard.scheduler.web.charts import charts, hit_rate
-from matchyard.scheduler.web.phases import spans_of, totals
+from matchyard.scheduler.web.pages.charts import charts, hit_rate
+from matchyard.scheduler.web.pages.phases import spans_of, totals
+from matchyard.scheduler.web.pages.timeline import lay_out
 from matchyard.scheduler.web.samples import POINTS, Samples
-from matchyard.scheduler.web.timeline import lay_out
 
 
 def test_samples_cover_a_day_in_bounded_memory():

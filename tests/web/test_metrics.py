@@ -8,7 +8,7 @@ from matchyard.client import Client, Command
 from matchyard.protos import fleet_pb2
 from matchyard.scheduler.engine.fleet.overview import BOTS_LOOKED_AT_MAX
 from matchyard.scheduler.web.metrics import DEMAND_KEPT_SECONDS, DEMANDS_MAX, OTHER, Demand
-from matchyard.scheduler.web.overview import SHAPES_SHOWN
+from matchyard.scheduler.web.pages.overview import SHAPES_SHOWN
 from tests.harness import ROOT, wait_until
 from tests.server.wire import Wire
 from tests.web.visits import HTML, Site

@@ -1,0 +1,135 @@
+"""`matchyard execute`: running an action the way a build tool does."""
+
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from ...common.text import count
+from ...common.units import format_duration
+from .. import flags
+from ..options import connection_options, open_client, verbose_option
+from ..output import note, print_json, print_json_list, relay, say
+
+_COMMAND_WORDS = "words after --"
+
+
+@click.group()
+@connection_options
+@verbose_option
+def execute() -> None:
+    """Run a command remotely and wait for it."""
+
+
+class _WithOptionalRoot(click.Command):
+    """Click drops `--`, which alone tells `FOLDER -- CMD` from `-- CMD`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            ctx.meta[_COMMAND_WORDS] = len(args) - args.index("--") - 1
+        return super().parse_args(ctx, args)
+
+
+def _root_and_command(words: tuple[str, ...]) -> tuple[Path | None, tuple[str, ...]]:
+    ctx, first = click.get_current_context(), words[0]
+    # No program is a folder, so a path to one is the root even after `--`.
+    is_path_to_folder = ("/" in first or first == ".") and Path(first).is_dir()
+    if len(words) == ctx.meta.get(_COMMAND_WORDS) and not is_path_to_folder:
+        return None, words
+    if len(words) == 1:
+        raise click.BadParameter("give the command after `--`, as in `execute command . -- ls`")
+    return flags.INPUT_FOLDER.convert(first, None, ctx), words[1:]
+
+
+@execute.command(cls=_WithOptionalRoot)
+@click.argument("words", nargs=-1, required=True, metavar="[INPUT_ROOT] -- CMD...")
+@flags.need_options
+@flags.output_option
+@click.option(
+    "--output-file",
+    "output_files",
+    type=(str, bool),
+    multiple=True,
+    metavar="PATH EXECUTABLE",
+    help="A file that the command makes, and true or false for its executable bit here. Repeatable.",
+)
+@click.option("--output-directory", type=flags.NEW_FOLDER, default=".", help="Where outputs land.  [default: here]")
+@flags.run_options
+@flags.cache_option
+@flags.reporting_options
+def command(
+    words: tuple[str, ...],
+    outputs: tuple[str, ...],
+    output_files: tuple[tuple[str, bool], ...],
+    output_directory: Path,
+    env: tuple[tuple[str, str], ...],
+    timeout: float | None,
+    grace: float | None,
+    priority: int,
+    cache: bool,
+    as_json: bool,
+) -> None:
+    """Run CMD on a bot, in a copy of the folder INPUT_ROOT, or else in an empty one.
+
+    Prints its output as it comes, downloads its outputs, and exits with its code (124 if it timed out).
+    Ctrl-C cancels it.
+
+    \b
+    Example:
+      matchyard execute command -p os linux --output hello . -- cc -o hello hello.c
+    """
+    from ...client import Command
+
+    input_root, arguments = _root_and_command(words)
+    client = open_client()
+    work = Command(
+        arguments,
+        inputs=input_root,
+        outputs=[*outputs, *dict(output_files)],
+        needs=flags.needs(client),
+        env=dict(env),
+        timeout=timeout,
+        grace=grace,
+        cache=cache,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    result = client.execute(
+        work,
+        priority=priority,
+        download_to=output_directory,
+        executable=dict(output_files),
+        on_output=None if as_json else relay,
+        on_progress=note,
+    )
+    if as_json:
+        print_json(result)
+    if result.timed_out:
+        note(f"Error: the command timed out{f' after {format_duration(timeout)}' if timeout else ''}")
+    elif not result.exit_code:
+        for path in sorted(set(work.outputs).difference(output.path for output in result.outputs)):
+            note(f"Warning: the command did not make {path}")
+    # Where stderr is kept, it holds the command's own and little else.
+    if sys.stderr.isatty() or click.get_current_context().meta.get("verbosity"):
+        place = "answered from the cache" if result.cached else f"ran on {result.bot}"
+        fetched = f"; {count(len(result.downloaded), 'output')} in {output_directory}" if result.downloaded else ""
+        note(f"{f'job {result.job_id} ' if result.job_id else ''}{place}{fetched}")
+    sys.exit(result.exit_status)
+
+
+@execute.command("request-dummy")
+@click.option("--number", type=flags.POSITIVE, default=1, metavar="N", show_default=True, help="How many to send.")
+@click.option("--wait-for-completion", "wait", is_flag=True, help="Wait for them, and exit with 1 if any fails.")
+@flags.need_options
+@flags.reporting_options
+def request_dummy(number: int, wait: bool, as_json: bool) -> None:
+    """Queue actions that do nothing, which any bot completes, and print their operations."""
+    client = open_client()
+    operations = client.request_dummies(number, needs=flags.needs(client), wait=wait)
+    if as_json:
+        print_json_list(operations)
+    else:
+        for operation in operations:
+            ending = f"failed: {operation.error}" if operation.error else f"completed on {operation.bot}"
+            say(f"{operation.name}  {ending if operation.done else 'queued'}")
+    sys.exit(any(operation.error for operation in operations))

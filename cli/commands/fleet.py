@@ -1,0 +1,180 @@
+"""`matchyard fleet`: seeing and steering bots and their devices."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import click
+
+from ...common.errors import NotFound
+from ...common.text import clip, count
+from .. import flags, views
+from ..options import connection_options, open_client, verbose_option
+from ..output import note, print_json, print_json_list, say
+from .fleet_run import run
+
+if TYPE_CHECKING:
+    from ...client import Bot
+    from ...client.fleet import Fleet
+
+HISTORY_MAX = 1000
+
+
+def _check_handle(ctx: click.Context, param: click.Parameter, handle: str | None) -> str:
+    if handle == "":  # Most likely a shell variable that is not set.
+        raise click.BadParameter("it is empty: name a device, or leave the flag out for the whole bot")
+    return handle or ""
+
+
+_some_bots = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+_device = click.option("--device", callback=_check_handle, metavar="HANDLE", help="Only this device of the bot.")
+
+
+@click.group()
+@connection_options
+@verbose_option
+def fleet() -> None:
+    """See and steer bots and their devices."""
+
+
+fleet.add_command(run)
+
+
+@fleet.command("list")
+@flags.need_options
+@click.option("--free", is_flag=True, help="Only those that could start such a job now.")
+@flags.reporting_options
+def list_bots(free: bool, as_json: bool) -> None:
+    """List the bots that fit the needs given, of every instance unless one is named."""
+    client = open_client()
+    needs = flags.needs(client)
+    bots = client.fleet.list(needs, free=free)
+    (print_json_list if as_json else views.print_bots)(bots)
+    if not (bots or as_json):
+        note("No bot matches: `matchyard explain` says why." if needs or free else "Add a bot with `matchyard bot`.")
+
+
+@fleet.command()
+@_some_bots
+@flags.reporting_options
+def show(ids: tuple[str, ...], as_json: bool) -> None:
+    """Show all that is known of some bots."""
+    bots = open_client().fleet.get_many(ids)
+    if as_json:
+        print_json(bots)
+        return
+    for index, bot in enumerate(bots):
+        if index:
+            say("")
+        views.print_bot(bot)
+
+
+@fleet.command()
+@flags.need_options
+@flags.reporting_options
+def devices(as_json: bool) -> None:
+    """List the devices attached to the bots that fit the needs given."""
+    client = open_client()
+    (print_json_list if as_json else views.print_devices)(client.fleet.devices(flags.needs(client)))
+
+
+@fleet.command()
+@click.argument("bot_id", metavar="BOT")
+@click.option(
+    "--between", type=flags.JOB_ID, nargs=2, metavar="JOB JOB", help="From the start of one job to the end of another."
+)
+@click.option(
+    "--limit",
+    type=click.IntRange(1, HISTORY_MAX),
+    default=100,
+    show_default=True,
+    metavar="N",
+    help="The newest N jobs, and as many events.",
+)
+@flags.reporting_options
+def history(bot_id: str, between: tuple[int, int] | None, limit: int, as_json: bool) -> None:
+    """Show what ran on a bot and what happened to it, oldest first."""
+    found = open_client().fleet.history(bot_id, between=between, limit=limit)
+    if as_json:
+        print_json(found)
+    else:
+        views.print_history(bot_id, found)
+    if limit in (len(found.jobs), len(found.events)):
+        note(f"Only the newest {limit:,} are shown: raise --limit, or see `matchyard job list --bot`.")
+
+
+def _hold(
+    ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"], *, resumes: bool = False
+) -> None:
+    farm = open_client().fleet
+    if len(ids) > 1:
+        # So that one mistake changes none. A device that is held can be resumed while unplugged, and so unlisted.
+        for bot in farm.get_many(ids):
+            if device and not resumes and all(one.handle != device for one in bot.devices):
+                raise NotFound(
+                    f"the bot '{clip(bot.id)}' has no device '{clip(device)}': see `matchyard fleet devices`"
+                )
+    bots = [change(farm, bot_id) for bot_id in ids]
+    if as_json:
+        print_json(bots)
+        return
+    for bot in bots:
+        if held := next((one for one in bot.devices if one.handle == device), None):
+            say(f"{held.handle} on {bot.id} is {held.state}" + (f": {held.reason}" if held.reason else ""))
+        else:
+            say(f"{bot.id} is {views.bot_status(bot)}")
+
+
+@fleet.command()
+@_some_bots
+@_device
+@click.option("--reason", default="", metavar="TEXT", help="Why, for others to read.")
+@flags.reporting_options
+def drain(ids: tuple[str, ...], device: str, reason: str, as_json: bool) -> None:
+    """Let bots finish what they run, and give them no more until `resume`."""
+    _hold(ids, device, as_json, lambda farm, bot_id: farm.drain(bot_id, device=device, reason=reason))
+
+
+@fleet.command()
+@_some_bots
+@_device
+@click.option("--reason", required=True, metavar="TEXT", help="What is wrong, for others to read.")
+@flags.reporting_options
+def quarantine(ids: tuple[str, ...], device: str, reason: str, as_json: bool) -> None:
+    """Mark bots as broken, and give them no work until `resume`."""
+    _hold(ids, device, as_json, lambda farm, bot_id: farm.quarantine(bot_id, reason, device=device))
+
+
+@fleet.command()
+@_some_bots
+@_device
+@flags.reporting_options
+def resume(ids: tuple[str, ...], device: str, as_json: bool) -> None:
+    """End a drain or a quarantine."""
+    _hold(ids, device, as_json, lambda farm, bot_id: farm.resume(bot_id, device=device), resumes=True)
+
+
+@fleet.command()
+@click.argument("name")
+@click.argument("ids", nargs=-1, metavar="[BOT]...")
+@click.option("--until", "--for", type=flags.FUTURE, help="When it ends: 2031-05-17T18:30, or 2h for that long.")
+@click.option("--release", is_flag=True, help="Free these bots now, or all of the reservation's.")
+@flags.reporting_options
+def reserve(name: str, ids: tuple[str, ...], until: datetime | None, release: bool, as_json: bool) -> None:
+    """Keep bots for jobs submitted with `--reservation NAME`, and list the bots that it holds.
+
+    \b
+    Example:
+      matchyard fleet reserve release-tests lab-1 lab-2 --until 4h
+    """
+    if release == bool(until):
+        raise click.UsageError("give either --until or --release")
+    if until and not ids:
+        raise click.UsageError("name the bots to reserve, after the reservation's name")
+    farm = open_client().fleet
+    bots = farm.reserve(name, ids, until) if until else farm.release(name, ids)
+    if as_json:
+        print_json_list(bots)
+    elif bots:
+        views.print_bots(bots)
+    note(f"Reservation {name} holds {count(len(bots), 'bot')}.")

@@ -1,0 +1,125 @@
+"""`matchyard server` and `matchyard up`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...common.errors import BadRequest
+from ...common.limits import MIB, SLOTS_MAX
+from ...common.paths import user_data_dir
+from ...common.units import parse_duration, parse_size
+from ..flags import combine_options
+from ..options import Parsed, log_format_option, start_logging, verbose_option
+
+TIMEOUT_SECONDS_MIN = 0.1
+STORAGE_BYTES_MIN = MIB
+
+
+def _parse_timeout(text: str) -> float:
+    if (seconds := parse_duration(text)) < TIMEOUT_SECONDS_MIN:
+        raise BadRequest("it has to be at least 100ms")
+    return seconds
+
+
+def _parse_storage(text: str) -> int:
+    if (size := parse_size(text)) < STORAGE_BYTES_MIN:
+        raise BadRequest("it has to be at least 1MiB")
+    return size
+
+
+def _with_default(flag: str, default: str, help_text: str, **options: Any) -> Any:
+    return click.option(flag, default=default, show_default=True, help=help_text, **options)
+
+
+def _file(flag: str, help_text: str) -> Any:
+    return click.option(flag, type=click.Path(path_type=Path), metavar="FILE", help=help_text)
+
+
+def _timeout(flag: str, default: str, help_text: str) -> Any:
+    return _with_default(flag, default, help_text, type=Parsed("duration", _parse_timeout))
+
+
+data_dir_option = click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=lambda: user_data_dir() / "server",
+    metavar="FOLDER",
+    help="For jobs, the cache and blobs.  [default: matchyard/server in your data folder]",
+)
+store_option = click.option(
+    "--store",
+    default="",
+    metavar="URL",
+    envvar="MATCHYARD_STORE",
+    help="Keep jobs, the cache and tokens in PostgreSQL: postgresql://… [env: MATCHYARD_STORE]",
+)
+blobs_option = click.option("--blobs", default="", metavar="URL", help="Keep blobs in S3: s3://BUCKET/PREFIX.")
+max_storage_option = _with_default(
+    "--max-storage", "20GiB", "Evict the least recently used blobs past this.", type=Parsed("size", _parse_storage)
+)
+
+_server_options = combine_options(
+    _with_default("--listen", "127.0.0.1:50051", "For clients and bots. Also unix:PATH.", metavar="HOST:PORT"),
+    _with_default("--http", "127.0.0.1:8980", "For the dashboard and metrics.", metavar="HOST:PORT|off"),
+    click.option("--public-url", default="", metavar="URL", help="The dashboard as users reach it, if not at --http."),
+    data_dir_option,
+    _file("--config", "A TOML file of presets, aliases, caps, JWT issuers and certificates' roles."),
+    max_storage_option,
+    _timeout("--unmatched-timeout", "60s", "Fail an action that no known bot could run after this long."),
+    _timeout("--unwatched-timeout", "60s", "Cancel an action whose client has been gone for this long."),
+    _timeout("--bot-timeout", "30s", "Take a bot for dead after this much silence."),
+    _timeout("--job-retention", "30d", "Forget jobs that ended this long ago."),
+    click.option("--fsync", is_flag=True, help="Lose nothing even in a power cut, at a cost in speed."),
+    click.option("--auth", is_flag=True, help="Demand a token, a JWT or a client certificate of every caller."),
+    _file("--tls-cert", "Serve TLS, for gRPC and HTTP, with this certificate chain."),
+    _file("--tls-key", "The private key of --tls-cert."),
+    _file("--tls-client-ca", "Demand of every gRPC caller a certificate that this authority signed."),
+    click.option("--insecure", is_flag=True, help="Listen beyond this machine without both --auth and TLS."),
+    store_option,
+    blobs_option,
+    click.option(
+        "--peer-listen",
+        default="",
+        metavar="HOST:PORT",
+        help="For the other replicas.  [default: any port on the host of --listen]",
+    ),
+    click.option("--advertise", default="", metavar="HOST[:PORT]", help="Where other replicas reach --peer-listen."),
+    log_format_option,
+    verbose_option,
+)
+
+
+@click.command()
+@_server_options
+def server(log_format: str, **given: Any) -> None:
+    """Start a server. It runs until SIGTERM or Ctrl-C, and loses nothing if it is killed."""
+    from ...scheduler.startup.process import serve
+    from ...scheduler.startup.settings import Settings
+
+    start_logging(log_format, service=True)
+    serve(Settings(**given))
+
+
+@click.command()
+@_server_options
+@click.option(
+    "--slots", type=click.IntRange(1, SLOTS_MAX), metavar="N", help="The bot's jobs at once.  [default: cores]"
+)
+@click.option(
+    "--sandbox",
+    type=click.Choice(["auto", "none", "bwrap", "rootfs"]),
+    default="auto",
+    show_default=True,
+    help="How the bot isolates jobs.",
+)
+def up(log_format: str, slots: int | None, sandbox: str, **given: Any) -> None:
+    """Start a server and one local bot: all that a build needs."""
+    from ...scheduler.startup.process import serve
+    from ...scheduler.startup.settings import Settings
+    from .local_bot import LocalBot
+
+    start_logging(log_format, service=True)
+    settings = Settings(**given)
+    flags = ["--sandbox", sandbox, "--log-format", log_format, *(["--slots", str(slots)] if slots else [])]
+    serve(settings, LocalBot(settings, flags).run)

@@ -1,0 +1,36 @@
+"""Puts the authenticator and the rules in front of every RPC."""
+
+from functools import partial
+
+from ...common.errors import Unauthenticated
+from ...protos.methods import Method
+from ..transport.call import Call
+from . import rules
+from .authenticator import Authenticator
+
+_NAME_PROPERTIES = ("x509_common_name", "x509_subject_alternative_name")
+
+
+async def check_caller(authenticator: Authenticator, method: Method, call: Call) -> None:
+    """A token that is sent decides, even beside a certificate."""
+    if method.service == rules.HEALTH:
+        return
+    if (header := call.header("authorization")) is not None:
+        scheme, _, token = header.strip().partition(" ")
+        if scheme.lower() != "bearer" or not (token := token.strip()):
+            raise Unauthenticated("the authorization header has to be `Bearer TOKEN`")
+        call.identity = await authenticator.identify(token)
+        call.before_reply = partial(authenticator.check_not_revoked, token)
+    else:
+        call.identity = authenticator.identify_certificate(_certificate_name(call))
+    rules.check(call.identity, method.service, method.name)
+
+
+def _certificate_name(call: Call) -> str:
+    properties = call.context.auth_context() if call.context else {}
+    for key in _NAME_PROPERTIES:
+        for name in filter(None, properties.get(key, ())):
+            return name.decode(errors="replace")
+    raise Unauthenticated(
+        "this server needs a token: pass --auth-token FILE, or to Bazel --remote_header='authorization=Bearer TOKEN'"
+    )

@@ -1,0 +1,62 @@
+"""Where a job's time went."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from ....protos import jobs_pb2
+from ....protos import remote_execution_pb2 as re_pb
+
+PHASES = ("queued", "fetch", "run", "upload", "lost")
+
+
+class Span(NamedTuple):
+    phase: str
+    start: float
+    end: float
+    attempt: int | None = None  # An index into the job's attempts; None in the queue.
+
+
+def _seconds(stamp: Timestamp) -> float:
+    return stamp.seconds + stamp.nanos / 1e9
+
+
+def spans_of(job: jobs_pb2.Job, now: float | None = None) -> list[Span]:
+    """Back to back, from the job's submission to its end, on the server's clock."""
+    spans, at = [], job.submitted_at
+    over = max(job.ended_at or now or time.time(), at)
+    for index, attempt in enumerate(job.attempts):
+        start = max(attempt.started_at, at)
+        end = max(attempt.ended_at or over, start)
+        spans.append(Span("queued", at, start))
+        if index < len(job.attempts) - 1 or job.state == jobs_pb2.PENDING or job.reason == jobs_pb2.BotLost:
+            spans.append(Span("lost", start, end, index))
+        else:
+            spans += _split(job.result.execution_metadata, start, end, index)
+        at = end
+    if not job.attempts or job.state == jobs_pb2.PENDING:
+        spans.append(Span("queued", at, max(over, at)))
+    return spans
+
+
+def _split(timings: re_pb.ExecutedActionMetadata, start: float, end: float, attempt: int) -> Iterator[Span]:
+    """A bot's clock may be off, so only its durations are used."""
+    began, ended = _seconds(timings.execution_start_timestamp), _seconds(timings.execution_completed_timestamp)
+    if not (began and ended):
+        yield Span("run", start, end, attempt)
+        return
+    taken_up = _seconds(timings.worker_start_timestamp) or _seconds(timings.input_fetch_start_timestamp) or began
+    run_start = min(start + max(began - taken_up, 0), end)
+    run_end = min(run_start + max(ended - began, 0), end)
+    yield Span("fetch", start, run_start, attempt)
+    yield Span("run", run_start, run_end, attempt)
+    yield Span("upload", run_end, end, attempt)
+
+
+def totals(spans: Iterable[Span]) -> dict[str, float]:
+    seconds = dict.fromkeys(PHASES, 0.0)
+    for span in spans:
+        seconds[span.phase] += span.end - span.start
+    return seconds

@@ -1,0 +1,166 @@
+"""The pages of recent builds and groups, and of one's timeline."""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from ....common.errors import NotFound
+from ....common.text import clip, natural_key
+from ....protos import jobs_pb2
+from ..rendering import in_render_thread
+from ..request_context import RequestContext
+from .charts import round_up
+from .filters import choose
+from .phases import Span, spans_of, totals
+
+JOBS_PER_CALL = 200
+JOBS_PER_INDEX = 1000
+JOBS_PER_TIMELINE = 2000
+GROUPS_PER_PAGE = 50
+ROWS_PER_PAGE = 100
+BOTS_DRAWN_MAX = 100
+TICKS = 6
+_ROUND_SECONDS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, 86400)
+
+
+@dataclass
+class Group:
+    name: str
+    user: str
+    start: float
+    end: float = 0.0
+    states: Counter[str] = field(default_factory=Counter)
+
+
+class Row(NamedTuple):
+    job: jobs_pb2.Job
+    spans: list[Span]
+    totals: dict[str, float]
+
+
+class Bar(NamedTuple):
+    """One attempt."""
+
+    job: jobs_pb2.Job
+    spans: list[Span]
+
+
+class Timeline(NamedTuple):
+    rows: list[Row]
+    lanes: dict[str, list[list[Bar]]]  # By bot.
+    start: float
+    seconds: float
+    ticks: list[float]
+    totals: dict[str, float]
+    states: Counter[str]
+
+
+_ORDERS: dict[str, Callable[[Row], float]] = {
+    "start": lambda row: row.job.id,
+    "longest": lambda row: row.spans[0].start - row.spans[-1].end,
+}
+
+
+def _state(job: jobs_pb2.Job) -> str:
+    return jobs_pb2.JobState.Name(job.state).lower()
+
+
+async def _jobs(context: RequestContext, groups: list[str], limit: int) -> tuple[list[jobs_pb2.Job], str]:
+    """Newest first, in small calls so that the scheduler is never held up, with the token for those before."""
+    request = jobs_pb2.ListJobsRequest(
+        page_size=JOBS_PER_CALL, page_token=context.query("page"), with_timings=bool(groups)
+    )
+    request.filter.groups.extend(groups)
+    jobs: list[jobs_pb2.Job] = []
+    for _ in range(limit // JOBS_PER_CALL):
+        found = await context.ask("Jobs.ListJobs", request)
+        jobs += found.jobs
+        request.page_token = found.next_page_token
+        if not request.page_token:
+            break
+    return jobs, request.page_token
+
+
+async def show(context: RequestContext) -> Response:
+    if not (group := context.query("group")):
+        return await _list_groups(context)
+    order = choose(_ORDERS, context.query("order") or "start", "an order")
+    jobs, earlier = await _jobs(context, [group], JOBS_PER_TIMELINE)
+    if not jobs:
+        raise NotFound(f"no job is in the group '{clip(group)}'; an action that the cache answers may leave none")
+    timeline = await in_render_thread(lambda: lay_out(jobs, time.time()))
+    start = context.number("from")
+    return await context.render(
+        "timeline.html",
+        group=group,
+        timeline=timeline,
+        rows=sorted(timeline.rows, key=order)[start : start + ROWS_PER_PAGE],
+        end=start + ROWS_PER_PAGE,
+        bots_max=BOTS_DRAWN_MAX,
+        earlier=earlier,
+    )
+
+
+async def _list_groups(context: RequestContext) -> Response:
+    jobs, earlier = await _jobs(context, [], JOBS_PER_INDEX)
+    groups: dict[str, Group] = {}
+    now = time.time()
+    for job in jobs:
+        if name := job.spec.group:
+            if name not in groups and len(groups) == GROUPS_PER_PAGE:
+                earlier = str(job.id + 1)
+                break
+            group = groups.setdefault(name, Group(name, job.user, job.submitted_at))
+            group.start, group.end = min(group.start, job.submitted_at), max(group.end, job.ended_at or now)
+            group.states[_state(job)] += 1
+    return await context.render("groups.html", groups=list(groups.values()), earlier=earlier, limit=JOBS_PER_INDEX)
+
+
+def lay_out(jobs: list[jobs_pb2.Job], now: float) -> Timeline:
+    rows = [Row(job, spans := spans_of(job, now), totals(spans)) for job in jobs]
+    bars = defaultdict[str, list[Bar]](list)
+    for row in rows:
+        for attempt, parts in groupby(row.spans, lambda span: span.attempt):
+            if attempt is not None:
+                bars[row.job.attempts[attempt].bot].append(Bar(row.job, list(parts)))
+    start = min(row.spans[0].start for row in rows)
+    seconds = max(max(row.spans[-1].end for row in rows) - start, 0.01)
+    return Timeline(
+        rows,
+        {bot: _lanes(bars[bot]) for bot in sorted(bars, key=natural_key)},
+        start,
+        seconds,
+        _ticks(seconds),
+        totals(span for row in rows for span in row.spans),
+        Counter(map(_state, jobs)),
+    )
+
+
+def _lanes(bars: list[Bar]) -> list[list[Bar]]:
+    """As few lanes as keep the bars apart, which is as many as the bot ran at once."""
+    lanes: list[list[Bar]] = []
+    free_at: list[tuple[float, int]] = []
+    for bar in sorted(bars, key=lambda bar: bar.spans[0].start):
+        if free_at and free_at[0][0] <= bar.spans[0].start:
+            _, index = heapq.heappop(free_at)
+        else:
+            index = len(lanes)
+            lanes.append([])
+        lanes[index].append(bar)
+        heapq.heappush(free_at, (bar.spans[-1].end, index))
+    return lanes
+
+
+def _ticks(seconds: float) -> list[float]:
+    least = seconds / TICKS
+    if least <= 10:
+        step = round_up(least)
+    else:
+        step = next((step for step in _ROUND_SECONDS if step >= least), 86400 * round_up(least / 86400))
+    return [index * step for index in range(TICKS + 1) if index * step < 0.95 * seconds]
