@@ -25,6 +25,7 @@ from ..common.limits import BATCH_BYTES_MAX, KIB, MIB
 from ..protos import bytestream_pb2 as bs_pb
 from ..protos import remote_execution_pb2 as re_pb
 from ..protos import reports_pb2
+from ..storage.batches import batches_by_size
 from ..storage.digests import SHA256, Digest, Function, MissingBlobs, new_hasher
 from ..storage.resources import check_instance_name, read_name, write_name
 from .connection import Connection
@@ -59,17 +60,7 @@ def _is_large(digest: Digest) -> bool:
 
 
 def _batches(digests: Iterable[Digest]) -> Iterator[list[Digest]]:
-    batch: list[Digest] = []
-    batch_bytes = 0
-    for digest in digests:
-        cost = digest.size + ENTRY_OVERHEAD_BYTES
-        if batch_bytes + cost > BATCH_BYTES_MAX:
-            yield batch
-            batch, batch_bytes = [], 0
-        batch.append(digest)
-        batch_bytes += cost
-    if batch:
-        yield batch
+    return batches_by_size(digests, BATCH_BYTES_MAX, overhead_bytes=ENTRY_OVERHEAD_BYTES, length_max=None)
 
 
 def _changed(source: Source) -> SetupError:

@@ -15,13 +15,14 @@ from typing import Any, Self, TypeAlias, TypeVar
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
-from ..common.errors import Code, MatchyardError, SetupError, TimedOut, Unavailable, error_for
+from ..common.errors import SetupError, TimedOut, Unavailable
 from ..common.files import read_limited
 from ..common.limits import MESSAGE_BYTES_MAX, MIB, TOKEN_CHARS_MAX
 from ..common.text import checked_text, clip
 from ..protos import dialect
 from ..protos.methods import methods_of
-from .proxies import proxy_failure
+from .grpc_errors import Unreachable as Unreachable
+from .grpc_errors import translate
 from .receiver import Receiver
 from .threads import shielded
 
@@ -70,10 +71,6 @@ class Remote:
 
     def for_instance(self, instance_name: str | None) -> "Remote":
         return self if instance_name is None else replace(self, instance_name=instance_name)
-
-
-class Unreachable(Unavailable):
-    """No connection could be made, as opposed to one that broke."""
 
 
 class Closed(SetupError, ValueError):
@@ -255,7 +252,7 @@ class Connection:
                 raise Closed("the client has been closed") from None
             if isinstance(error, ValueError):
                 raise
-            translated = self._translate(error)
+            translated = translate(self.remote.address, error)
             if isinstance(translated, Unavailable):
                 self._current = (replica + 1) % len(self._channels)
             else:
@@ -289,30 +286,6 @@ class Connection:
                 raise TimedOut(f"{clip(self.remote.address)} did not answer in time")
             delay = min(delay * 2, 2.0)
             yield True
-
-    def _translate(self, error: grpc.RpcError) -> MatchyardError:
-        code, details = error.code().value[0], error.details() or error.code().name
-        if code == Code.UNAVAILABLE and ("failed to connect" in details or "resol" in details):
-            if "http1.x server" in details:
-                return Unreachable(
-                    f"{clip(self.remote.address)} speaks HTTP/1, not gRPC: name the server's gRPC port and not the "
-                    "dashboard's, or turn on HTTP/2 in the proxy (docs/proxies.md)"
-                )
-            if "ssl" in details.lower() or "tls handshake" in details.lower():
-                return Unreachable(
-                    f"TLS with {clip(self.remote.address)} failed: check that it serves TLS, and --server-cert "
-                    f"({clip(details.rpartition('last error: ')[2], 200)})"
-                )
-            if "Socket closed" in details or "reset by peer" in details or "Broken pipe" in details:
-                return Unreachable(
-                    f"{clip(self.remote.address)} hung up: if it serves TLS, use grpcs:// and --server-cert, "
-                    "and for mutual TLS a --client-cert that it trusts"
-                )
-            return Unreachable(
-                f"cannot reach a server at {clip(self.remote.address)}: start one with `matchyard up`, "
-                "or name yours with --remote"
-            )
-        return proxy_failure(self.remote.address, code, details) or error_for(code, details)
 
     def close(self) -> None:
         self._is_closed = True

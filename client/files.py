@@ -16,7 +16,7 @@ from ..common.limits import BLOB_BYTES_MAX, GIB, TREE_DEPTH_MAX, TREE_ENTRIES_MA
 from ..common.text import clip
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import EMPTY, SHA256, Digest, Function, new_hasher
-from ..storage.trees import check_directory, parse_directory
+from ..storage.trees import check_directory, measure_tree, parse_directory
 from .blobs import CHUNK_BYTES, Blobs, Source, local_errors
 
 # A Tree or Directory message is parsed in memory. This holds TREE_ENTRIES_MAX entries with long names.
@@ -220,7 +220,13 @@ class _Layout:
         self._links[path] = target
 
     def add_tree(self, path: str, root: Digest, directories: Mapping[Digest, re_pb.Directory]) -> None:
-        self._entries += self._measure(root, directories, {}, 0)[0]
+        def contents(digest: Digest) -> tuple[int, int, list[Digest]]:
+            if (directory := directories.get(digest)) is None:
+                raise BadRequest(f"an output's Tree lacks its directory {digest}")
+            children = [Digest.from_proto(node.digest, digest.function) for node in directory.directories]
+            return len(directory.files) + len(directory.symlinks) + len(children), 0, children
+
+        self._entries += measure_tree(root, contents, too_deep=_too_deep, too_large=_too_many).entries
         if self._entries > TREE_ENTRIES_MAX:
             raise _too_many()
         pending = [(path, directories[root])]
@@ -234,27 +240,6 @@ class _Layout:
             for node in directory.directories:
                 child = directories[Digest.from_proto(node.digest, root.function)]
                 pending.append((_join(folder, node.name), child))
-
-    def _measure(
-        self,
-        digest: Digest,
-        directories: Mapping[Digest, re_pb.Directory],
-        measured: dict[Digest, tuple[int, int]],
-        depth: int,
-    ) -> tuple[int, int]:
-        """Entries and height once expanded, without expanding: a few shared Directories can stand for billions."""
-        entries, height = measured.get(digest, (0, 0))
-        if depth + height > TREE_DEPTH_MAX:
-            raise _too_deep()
-        if digest not in measured:
-            if (directory := directories.get(digest)) is None:
-                raise BadRequest(f"an output's Tree lacks its directory {digest}")
-            entries = len(directory.files) + len(directory.symlinks) + len(directory.directories)
-            for node in directory.directories:
-                below = self._measure(Digest.from_proto(node.digest, digest.function), directories, measured, depth + 1)
-                entries, height = entries + below[0], max(height, below[1] + 1)
-            measured[digest] = entries, height
-        return entries, height
 
     def write(self, target: Path) -> None:
         with local_errors("write to", target):

@@ -102,7 +102,7 @@ class FileFinder:
         return await in_render_thread(lambda: _entries(directory))
 
     async def _read(self, digest: Digest, parse: Callable[[Digest, bytes], T], kind: str) -> T:
-        parsed = await self._storage.messages.parse([digest], parse, kind)
+        parsed = await self._storage.parse_messages([digest], parse, kind)
         if digest not in parsed:
             raise MissingBlobs([digest])
         return parsed[digest]
