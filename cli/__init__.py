@@ -1,1 +1,4 @@
-"""The `matchyard` command: one file per group, with formatting and no logic."""
+"""The `matchyard` command. It parses flags and prints results, and leaves the work to the other packages.
+
+`commands/` has the subcommands. The modules beside it hold the flags and the formatting that they share.
+"""

@@ -1,3 +1,5 @@
+"""Lets `python -m matchyard.cli` run the `matchyard` command."""
+
 from .main import main
 
 main()

@@ -1,4 +1,4 @@
-"""The flags that `execute`, `explain`, `job` and `fleet` have in common."""
+"""Defines the flags that describe a job and its needs, which `execute`, `explain`, `job` and `fleet` share."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ def _parse_digest(text: str) -> "Digest":
 
 
 def _parse_input_folder(text: str) -> Path:
-    """Remarks on a large one: a checkout's `.git` and `.venv` are easily forgotten, and sending them is slow."""
+    """Warns about a large folder, because a checkout's `.git` and `.venv` are easily forgotten and slow to send."""
     FOLDER.convert(text, None, None)
     files = size = 0
     for parent, _, names in os.walk(text):
@@ -69,7 +69,7 @@ NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def combine_options(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    """One decorator from several, which `--help` then shows in this order."""
+    """Makes one decorator out of several. `--help` shows the options in this order."""
 
     def decorate(command: F) -> F:
         for decorator in reversed(decorators):
@@ -94,7 +94,7 @@ def _gather_properties(ctx: click.Context, param: click.Parameter, pairs: tuple[
 
 
 def list_option(flag: str, name: str, metavar: str, help_text: str) -> Callable[[F], F]:
-    """Repeatable, and each value may be a list with commas between."""
+    """Defines a repeatable flag, each of whose values may be a list with commas between."""
 
     def flatten(ctx: click.Context, param: click.Parameter, lists: tuple[str, ...]) -> list[str]:
         return [item.strip() for listed in lists for item in listed.split(",")]
@@ -103,7 +103,7 @@ def list_option(flag: str, name: str, metavar: str, help_text: str) -> Callable[
 
 
 def job_ids_option(flag: str, name: str, help_text: str) -> Callable[[F], F]:
-    """Repeatable, and each value may be a list: `--after 3,4`, or `--after "$(matchyard job submit --each …)"`."""
+    """Defines a repeatable flag that takes lists of ids, as in `--after 3,4` or the output of `job submit --each`."""
     ids = Parsed("id", lambda text: [_parse_job_id(part) for part in text.replace(",", " ").split() or [text]])
 
     def flatten(ctx: click.Context, param: click.Parameter, lists: tuple[list[int], ...]) -> list[int]:
@@ -166,7 +166,7 @@ job_options = combine_options(
 
 
 def needs(client: "Client") -> list[tuple[str, str]]:
-    """What `need_options` were given, with the presets expanded."""
+    """Returns the needs that were given through `need_options`, with the presets expanded."""
     meta = click.get_current_context().meta
     given = list(meta["needs platform_property"])
     if pools := meta["needs pool"]:

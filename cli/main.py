@@ -1,4 +1,4 @@
-"""The entry point. A command's module is imported only when it runs, so that `--help` is quick."""
+"""This is the entry point of `matchyard`. A command's module is imported only when it runs, so `--help` is quick."""
 
 import difflib
 import importlib
@@ -16,7 +16,7 @@ from .options import connection_options, verbose_option
 
 EXIT_INTERRUPTED = 130
 
-# Name: module, attribute, and the line that `--help` shows.
+# Each command is listed with its module in `commands/`, its name in that module, and the line that `--help` shows.
 COMMANDS = {
     "up": ("server", "up", "Start a server and one local bot."),
     "server": ("server", "server", "Start a server."),
@@ -85,7 +85,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        # As after `>&-`. In this order each gets its own descriptor back, which a socket would otherwise take.
+        # A stream is None after `>&-`. Opened in this order, each gets its own descriptor back before a socket can.
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -96,7 +96,7 @@ def main() -> None:
         click.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(1)
     except OSError as error:
-        # What is left is the machine's own trouble, such as a full disk behind stdout.
+        # Any other error comes from this machine, such as a full disk behind stdout.
         place = f"{error.filename}: " if error.filename else ""
         click.echo(f"Error: {printable(place + (error.strerror or str(error)))}", err=True)
         sys.exit(1)

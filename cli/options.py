@@ -1,4 +1,4 @@
-"""Options and value types that several commands share."""
+"""Defines the options for connecting, logging and JSON that most commands share, and opens the client from them."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ _CONNECTION = {
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """A flag's value, read by one of our parsers."""
+    """Lets click read a flag's value with one of our parsers."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name
@@ -57,7 +57,7 @@ def _remember(ctx: click.Context, param: click.Parameter, value: object) -> None
 
 
 def connection_options(command: F) -> F:
-    """Adds `--remote` and its companions. The command reads them with `remote()`."""
+    """Adds `--remote` and the other connection flags. The command reads them with `remote()`."""
     for flag, (metavar, text) in reversed(_CONNECTION.items()):
         help_text = f"{text} [env: {_variable(flag)}]"
         command = click.option(f"--{flag}", metavar=metavar, help=help_text, expose_value=False, callback=_remember)(
@@ -67,7 +67,7 @@ def connection_options(command: F) -> F:
 
 
 def connection_value(flag: str) -> str:
-    """One connection setting: the last flag given, else its variable, else empty."""
+    """Returns one connection setting: the last flag given, or else its environment variable, or else ""."""
     given: str | None = click.get_current_context().meta.get(f"--{flag}")
     return os.environ.get(_variable(flag), "") if given is None else given
 
@@ -79,7 +79,7 @@ def remote() -> "Remote":
 
 
 def exit_cleanly_on_signals() -> None:
-    """Ends a command as an error would, so that it leaves no half-written download behind."""
+    """Makes SIGTERM and SIGHUP end a command as an error would, so that it leaves no half-written download behind."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             with contextlib.suppress(ValueError):  # A program has called the command from a thread.
@@ -87,7 +87,7 @@ def exit_cleanly_on_signals() -> None:
 
 
 def open_client() -> "Client":
-    """A client that is closed when the command ends."""
+    """Returns a client that is closed when the command ends."""
     from ..client.client import Client
 
     start_logging()
@@ -109,7 +109,7 @@ log_format_option = click.option(
 
 
 def start_logging(log_format: str = "text", *, service: bool = False) -> None:
-    """A service logs its events unasked; other commands log only warnings until `-v`."""
+    """Sets up the log. A server or bot always logs its events, while other commands log only warnings without `-v`."""
     from ..common.logs import configure
 
     configure(click.get_current_context().meta.get("verbosity", 0) + service, as_json=log_format == "json")

@@ -1,4 +1,4 @@
-"""Tables, records and JSON. Every text passes through `printable`, so that none can act on a terminal."""
+"""Prints tables, records and JSON. All text passes through `printable`, so that none of it can control a terminal."""
 
 import atexit
 import dataclasses
@@ -32,17 +32,17 @@ _COLOURED_COLUMNS = ("STATE", "VERDICT")
 
 
 def say(text: str) -> None:
-    """A result, on stdout."""
+    """Prints a result on stdout."""
     click.echo(printable(text))
 
 
 def note(text: str) -> None:
-    """Progress or a warning, on stderr."""
+    """Prints progress or a warning on stderr."""
     click.echo(printable(text), err=True)
 
 
 def relay(stream: str, data: bytes) -> None:
-    """A command's own output: byte for byte, except to a terminal."""
+    """Passes on a remote command's output. It is filtered for a terminal, and otherwise written byte for byte."""
     target = sys.stderr if stream == "stderr" else sys.stdout
     if target.isatty():
         target.write(_filter_for(target).filter(data))
@@ -59,7 +59,7 @@ def _filter_for(terminal: TextIO) -> TerminalFilter:
 
 
 def to_json_value(value: Any) -> Any:
-    """One of the API's values as JSON has it."""
+    """Converts one of the API's values to the types that JSON has."""
     if value is None or isinstance(value, str | int | float):
         return value
     if dataclasses.is_dataclass(value):
@@ -72,7 +72,7 @@ def to_json_value(value: Any) -> Any:
         return value.decode(errors="replace")
     if isinstance(value, datetime):
         return value.isoformat(timespec="microseconds")
-    return str(value)  # A digest or a path.
+    return str(value)  # It is a digest or a path.
 
 
 def print_json(value: Any) -> None:
@@ -80,7 +80,7 @@ def print_json(value: Any) -> None:
 
 
 def print_json_list(values: Iterable[Any]) -> None:
-    """An array with an element on each line, printed as they arrive."""
+    """Prints an array with one element on each line, as the elements arrive."""
     lead = "["
     for value in values:
         sys.stdout.write(f"{lead}\n  {json.dumps(to_json_value(value))}")
@@ -116,7 +116,7 @@ def _fit(text: str, cells: int) -> str:
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "", may_cut: bool = False
 ) -> int:
-    """Returns the number of rows. With `may_cut`, and on a terminal only, the last column is cut to fit."""
+    """Prints a table and returns its number of rows. With `may_cut`, the last column is cut to fit a terminal."""
     columns = shutil.get_terminal_size().columns if may_cut and sys.stdout.isatty() else 0
     coloured = [index for index, title in enumerate(header) if title in _COLOURED_COLUMNS]
     remaining = ([_cell(value) for value in row] for row in itertools.chain([header], rows))
@@ -142,7 +142,7 @@ def _may_colour() -> bool:
 
 
 def print_record(title: str, fields: Mapping[str, object]) -> None:
-    """Labelled lines under a title. A field with nothing in it is left out; a list takes a line for each item."""
+    """Prints labelled lines under a title. An empty field is left out, and a list takes a line for each item."""
     say(title)
     width = max(map(len, fields))
     for label, value in fields.items():

@@ -1,4 +1,4 @@
-"""Reports on stderr while a command waits for jobs."""
+"""Waits for jobs on behalf of a command, and reports their progress on stderr."""
 
 import contextlib
 import shlex
@@ -55,7 +55,7 @@ def follow(
 
 
 def _place(job: "Job") -> str:
-    """' on lab-1 (phone=R5CT10)'; for a job that never started, the one bot that it was meant for."""
+    """Returns text such as ' on lab-1 (phone=R5CT10)'. A job that never started shows the one bot it was meant for."""
     if not job.attempts:
         return f" on {job.allowed_bots[0]}" if len(job.allowed_bots) == 1 else ""
     devices = leased_devices(job.attempts[-1])
@@ -63,7 +63,7 @@ def _place(job: "Job") -> str:
 
 
 def with_outputs(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
-    """The ended jobs with their outputs, unless some have been pruned meanwhile."""
+    """Fetches the ended jobs again with their outputs. If some have been pruned meanwhile, returns them as given."""
     try:
         return client.jobs.get_many(job.id for job in jobs)
     except NotFound:
@@ -71,7 +71,7 @@ def with_outputs(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
 
 
 def exit_with_worst_status(jobs: Sequence["Job"]) -> NoReturn:
-    """With the worst of the jobs' codes, after saying where to read about it."""
+    """Exits with the worst of the jobs' codes, after saying how to read that job's output."""
     from ..client.values import worst_exit_status
 
     if ran := [job for job in jobs if job.exit_code]:

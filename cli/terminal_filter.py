@@ -1,11 +1,11 @@
-"""A job's output on its way to a terminal, where it may colour and redraw its own line but do nothing else."""
+"""Filters a job's output for a terminal. The output may use colours and redraw its own line, but do nothing else."""
 
 import codecs
 import re
 
 from ..common.text import printable
 
-# Colours, erasing within the line, and the controls of plain text.
+# This matches colours, erasing within the line, and the control characters of plain text.
 _HARMLESS = re.compile(r"((?:\x1b\[[0-9;:]{0,64}[mK]|[\b\t\n\r])+)")
 _UNFINISHED = re.compile(r"\x1b(?:\[[0-9;:]{0,64})?\Z")
 _RESET = "\x1b[0m"
@@ -30,6 +30,6 @@ class TerminalFilter:
         return text
 
     def finish(self) -> str:
-        """What was held back, and an end to any colour that the job left on."""
+        """Returns what was held back, and resets any colour that the job left on."""
         rest = printable(self._held + self._decoder.decode(b"", final=True))
         return rest + (_RESET if self._has_colour else "")

@@ -1,4 +1,4 @@
-"""How jobs, bots and explanations look to a person."""
+"""Formats jobs, bots and explanations for a person to read."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from .output import local_time, print_record, print_table, say
 if TYPE_CHECKING:
     from ..client import Attempt, Bot, Device, Explanation, History, Job, Output, Resource
 
-# A listing leads with what tells bots apart; `fleet show` has the rest.
+# A listing shows these last, so that it leads with what tells bots apart. `fleet show` has everything.
 _LONG_PROPERTIES = ("isa", "ISA", "Arch")
 
 
@@ -20,7 +20,7 @@ def _joined(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
 
 
-def _span(start: datetime | None, end: datetime | None) -> str:
+def _duration(start: datetime | None, end: datetime | None) -> str:
     return format_duration(((end or datetime.now(UTC)) - start).total_seconds()) if start else ""
 
 
@@ -29,7 +29,7 @@ def _pairs(properties: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def outcome(job: "Job") -> str:
-    """'COMPLETED', 'FAILED (NonZeroExitCode), exit code 3', 'CANCELLED: …'."""
+    """Returns text such as 'COMPLETED' or 'FAILED (NonZeroExitCode), exit code 3'."""
     text = f"{job.state} ({job.reason})" if job.reason else str(job.state)
     if job.exit_code:
         text += f", exit code {job.exit_code}"
@@ -63,7 +63,7 @@ def print_jobs(jobs: Iterable["Job"]) -> int:
 
     def rows() -> Iterator[Sequence[object]]:
         for job in jobs:
-            times = local_time(job.submitted_at), _span(job.started_at, job.ended_at)
+            times = local_time(job.submitted_at), _duration(job.started_at, job.ended_at)
             name = job.name or shlex.join(job.command)
             yield job.id, job.state, job.reason, job.exit_code, job.user, job.bot, *times, job.group, name
 
@@ -103,7 +103,7 @@ def print_job(job: "Job") -> None:
         "Start by": local_time(job.deadline_at),
         "Started": local_time(job.started_at),
         "Ended": local_time(job.ended_at),
-        "Time": _span(job.started_at, job.ended_at),
+        "Time": _duration(job.started_at, job.ended_at),
         "Cached": "yes" if job.cached else "",
         "Action": job.action_digest,
         "Stdout": job.stdout_digest,
@@ -114,7 +114,7 @@ def print_job(job: "Job") -> None:
         say("")
         rows = []
         for number, attempt in enumerate(job.attempts, start=1):
-            times = local_time(attempt.started_at), _span(attempt.started_at, attempt.ended_at)
+            times = local_time(attempt.started_at), _duration(attempt.started_at, attempt.ended_at)
             rows.append(
                 (
                     number,
@@ -139,7 +139,7 @@ def _clash(bot: "Bot") -> str:
 
 
 def bot_status(bot: "Bot") -> str:
-    """'idle', 'quarantined: bad disk', 'busy, reserved for ci until …'."""
+    """Returns text such as 'idle', 'quarantined: bad disk' or 'busy, reserved for ci until …'."""
     text = f"{bot.state}: {bot.reason}" if bot.reason else str(bot.state)
     return f"{text}, reserved for {_reservation(bot)}" if bot.reservation else text
 
@@ -193,7 +193,7 @@ def print_bot(bot: "Bot") -> None:
 
 
 def print_history(bot_id: str, history: "History") -> None:
-    """Jobs and events as one line of time. A job stands for its attempts on this bot, wherever it ended."""
+    """Prints jobs and events in order of time. A job has a row for each attempt on this bot, wherever it ended."""
     entries = [(event.at, event.kind, "", event.detail) for event in history.events]
     for job in history.jobs:
         name = job.name or shlex.join(job.command)
@@ -202,14 +202,14 @@ def print_history(bot_id: str, history: "History") -> None:
                 is_final = attempt is job.attempts[-1] and (job.has_ended or not attempt.ended_at)
                 text = outcome(job) if is_final else attempt.cause
                 text += f" ({leased_devices(attempt)})" if attempt.devices else ""
-                took = _span(attempt.started_at, attempt.ended_at)
+                took = _duration(attempt.started_at, attempt.ended_at)
                 entries.append((attempt.started_at, f"job {job.id}", took, f"{name}: {text}" if name else text))
     entries.sort(key=lambda entry: entry[0].timestamp() if entry[0] else 0)
     print_table(("WHEN", "WHAT", "TIME", "DETAIL"), ((local_time(at), *rest) for at, *rest in entries))
 
 
 def count_by_state(jobs: Sequence["Job"]) -> str:
-    """'5 jobs: 3 completed, 2 failed'."""
+    """Returns text such as '5 jobs: 3 completed, 2 failed'."""
     states = [job.state.lower() for job in jobs]
     order = dict.fromkeys(["completed", "failed", "cancelled", *states])  # A newer server may have other states.
     parts = [f"{states.count(state):,} {state}" for state in order if state in states]

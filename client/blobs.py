@@ -1,4 +1,4 @@
-"""Moving blobs to and from a server: small ones in batches, large ones as streams that resume."""
+"""Uploads and downloads blobs. Small ones travel in batches, and large ones as streams that resume after an outage."""
 
 import contextlib
 import io
@@ -33,7 +33,7 @@ from .connection import Connection
 Source: TypeAlias = bytes | Path
 
 CHUNK_BYTES = MIB
-# A blob's digest, status and framing in a batch, rounded up.
+# A blob's digest, status and framing take at most this much room in a batch.
 ENTRY_OVERHEAD_BYTES = 256
 # Sending this much costs less than asking whether the server has it.
 UNASKED_BYTES_MAX = 32 * KIB
@@ -42,7 +42,7 @@ DIGESTS_PER_QUERY_MAX = 20_000
 _CAS = re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"]
 _BYTESTREAM = bs_pb.DESCRIPTOR.services_by_name["ByteStream"]
 _REPORTS = reports_pb2.DESCRIPTOR.services_by_name["Blobs"]
-# How servers and proxies with a smaller batch limit than ours, or no batches at all, say so.
+# A server or proxy that has a smaller batch limit than ours, or takes no batches, answers with one of these.
 _BATCH_REFUSALS = (BadRequest, Exhausted, ProxyTooLarge, Unimplemented)
 
 
@@ -69,7 +69,7 @@ def _changed(source: Source) -> SetupError:
 
 
 def _chunks(digest: Digest, source: Source, offset: int = 0) -> Iterator[bytes]:
-    """The blob's bytes from `offset` on. What was appended to a file since it was hashed is left out."""
+    """Yields the blob's bytes from `offset` on. Anything appended to a file since it was hashed is left out."""
     with local_errors("read", source if isinstance(source, Path) else "a blob"):
         file: BinaryIO = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
         with file:
@@ -82,7 +82,7 @@ def _chunks(digest: Digest, source: Source, offset: int = 0) -> Iterator[bytes]:
 
 
 def _check_unchanged(digest: Digest, source: Source) -> None:
-    """The server hashes what it gets, so we only hash a second time to explain its refusal."""
+    """Raises if the source has changed. The server hashes what it gets, so this only runs to explain a refusal."""
     hasher = new_hasher(digest.function)
     for chunk in _chunks(digest, source):
         hasher.update(chunk)
@@ -91,7 +91,7 @@ def _check_unchanged(digest: Digest, source: Source) -> None:
 
 
 class Blobs:
-    """One instance's content store, under one digest function. Thread-safe, and cheap to make.
+    """Reaches one instance's content store, under one digest function. It is thread-safe, and cheap to make.
 
     Every download is verified. A blob that is absent or damaged raises `MissingBlobs`.
     """
@@ -138,7 +138,7 @@ class Blobs:
         return found
 
     def download(self, targets: Mapping[Digest, Path]) -> None:
-        """Creates or truncates each file. One that could not be had whole is removed."""
+        """Writes each blob to its path, replacing what is there. A file whose download fails part way is removed."""
         missing: list[Digest] = []
         for digest, chunks in self._fetch(targets, missing):
             try:
@@ -149,7 +149,7 @@ class Blobs:
             raise MissingBlobs(missing)
 
     def stream(self, digest: Digest) -> Iterator[bytes]:
-        """The blob, piece by piece. It is only known to be right once the iteration has ended."""
+        """Yields the blob piece by piece. The bytes are only known to be right once the iteration has ended."""
         if digest.is_empty:
             return
         hasher, size = new_hasher(digest.function), 0
@@ -164,7 +164,7 @@ class Blobs:
         except (NotFound, Damaged):
             raise MissingBlobs([digest]) from None
         if (hasher.hexdigest(), size) != (digest.hash, digest.size):
-            self._report([digest])
+            self._report_damaged([digest])
             raise MissingBlobs([digest])
 
     def _digest(self, message: re_pb.Digest) -> Digest:
@@ -175,7 +175,7 @@ class Blobs:
         return self.connection.call(_CAS, name, request)
 
     def _write_batch(self, batch: list[Digest], sources: Mapping[Digest, Source]) -> list[Digest]:
-        """Returns the blobs that were not taken: a stream retries each, or fails with its reason."""
+        """Returns the blobs that were refused. The caller streams each of them, which works or gives the reason."""
         request = re_pb.BatchUpdateBlobsRequest()
         for digest in batch:
             request.requests.add(digest=digest.to_proto(), data=b"".join(_chunks(digest, sources[digest])))
@@ -187,7 +187,7 @@ class Blobs:
         return [digest for digest in batch if digest not in taken]
 
     def _write_stream(self, digest: Digest, source: Source) -> None:
-        check_instance_name(self.instance_name)  # Or the server would blame the resource name that it is part of.
+        check_instance_name(self.instance_name)  # Otherwise the server's error would blame the resource name.
         name = write_name(self.instance_name, digest, str(uuid.uuid4()))
         offset = furthest = 0
         pauses = self.connection.pauses()
@@ -249,7 +249,7 @@ class Blobs:
             raise Unavailable(f"the server kept {reply.committed_size:,} bytes of blob {digest}: try again")
 
     def _fetch(self, digests: Iterable[Digest], missing: list[Digest]) -> Iterator[tuple[Digest, Iterable[bytes]]]:
-        """Each blob with its chunks. What a batch shows to be absent or damaged goes into `missing`."""
+        """Yields each blob with its chunks. A blob that a batch shows to be absent or damaged goes into `missing`."""
         small: list[Digest] = []
         streamed: list[Digest] = []
         for digest in dict.fromkeys(digests):
@@ -269,7 +269,7 @@ class Blobs:
                 else:
                     damaged.append(digest)
             if damaged:
-                self._report(damaged)
+                self._report_damaged(damaged)
                 missing += damaged
         for digest in streamed:
             yield digest, self.stream(digest)
@@ -300,8 +300,8 @@ class Blobs:
                 if not next(pauses, False):
                     raise
 
-    def _report(self, digests: list[Digest]) -> None:
-        """Has the server drop its bad copies, so that the next upload replaces them. Only ours can."""
+    def _report_damaged(self, digests: list[Digest]) -> None:
+        """Asks the server to drop its bad copies, so that the next upload replaces them. Only Matchyard offers this."""
         request = reports_pb2.CheckBlobsRequest(
             instance_name=self.instance_name,
             digests=[digest.to_proto() for digest in digests],

@@ -1,4 +1,4 @@
-"""The one object that a script needs."""
+"""Defines `Client`, the entry point of the Python API."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,9 +23,9 @@ from .values import Operation, Result
 class Client:
     """A connection to a farm. It is thread-safe, and every failure is a `MatchyardError`.
 
-    `remote` is an address, or a `Remote` for credentials; without it, the `MATCHYARD_*` variables say where.
+    `remote` is an address, or a `Remote` if you need credentials. Without it, the `MATCHYARD_*` variables are used.
     Work goes to `instance_name`. Listings show that instance alone if one is named, and else all of them.
-    Once the server has answered, calls ride out an outage of up to `patience_seconds`.
+    Once the server has answered, calls are retried during an outage of up to `patience_seconds`.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Client:
         )
 
     def request_dummies(self, number: int = 1, *, needs: Needs = (), wait: bool = False) -> list[Operation]:
-        """Queues actions that do nothing, to test a farm. They need no client attached."""
+        """Queues actions that do nothing, to test a farm. They stay queued after this client has gone."""
         check_range(number, 1, JOBS_PER_REQUEST_MAX, "the number of dummies")
         return request_dummies(self.connection, number, needs, wait=wait)
 
@@ -73,8 +73,8 @@ class Client:
         """Uploads a script, which needs no executable bit, and returns the command that runs it.
 
         `.py` and `.zip` run with the bot's `python3`, and a script with no `#!` line with `sh`.
-        A digest is of a stored file to be called `name`, or of a stored folder with `name` at its top;
-        if the folder has no such file, `arguments` are the whole command.
+        `script` may also be the digest of a stored file, which is then called `name`, or of a stored folder that has
+        the script `name` at its top. If the folder has no such file, `arguments` are the whole command.
         """
         if isinstance(script, Digest):
             blobs = Blobs(self.connection, function=script.function)

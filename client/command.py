@@ -1,4 +1,4 @@
-"""What to run, and the Action that says so to a server."""
+"""Defines `Command`, which says what to run, and turns commands into the Actions and blobs that a server needs."""
 
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -21,21 +21,21 @@ from .needs import Needs, pairs, platform, several, without
 
 @dataclass(frozen=True)
 class Command:
-    """A program with its arguments, which no shell reads, and all that decides its result."""
+    """Holds a program, its arguments and everything else that decides its result. No shell reads the arguments."""
 
     arguments: Sequence[str]
     _: KW_ONLY
-    # The folder that it starts in: a local one, one already stored, or an empty one.
+    # It starts in a copy of this folder, which may be a local one or a stored one. None is an empty folder.
     inputs: Path | str | Digest | None = None
-    # Files and folders to keep, relative to that folder.
+    # These files and folders are kept. Their paths are relative to that folder.
     outputs: Sequence[str] = ()
     needs: Needs = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    # Seconds of running; None is the server's default.
+    # It may run for this many seconds. None is the server's default.
     timeout: float | None = None
-    # Seconds between SIGTERM and SIGKILL if it is stopped; None is the bot's default.
+    # If it is stopped, it has this many seconds between SIGTERM and SIGKILL. None is the bot's default.
     grace: float | None = None
-    # Whether an earlier identical run may answer for it, and it for later ones.
+    # If this is set, an earlier identical run may answer for it, and its own result is stored for later ones.
     cache: bool = False
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Command:
 
 
 def check_seconds(seconds: float, what: str) -> float:
-    """On the wire 0 means no limit, which nobody who writes 0 expects."""
+    """Checks a time limit. It refuses 0, which on the wire means no limit, as nobody who writes 0 would expect."""
     if not 0.001 <= seconds <= DURATION_MAX_SECONDS:
         bound = "under 100 years" if seconds > 1 else "at least 1 ms"
         raise BadRequest(f"{what} is {bound}, not {seconds:g} s")
@@ -78,7 +78,7 @@ def _needs_with_grace(command: Command) -> Needs:
 
 
 class Upload:
-    """The blobs of some actions. A folder that they share is scanned once."""
+    """Collects and sends the blobs of some actions. A folder that several of them share is scanned once."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -105,19 +105,19 @@ class Upload:
         return self._add_message(action, root.function)
 
     def add_dummy(self, needs: Needs) -> Digest:
-        """An empty Command and an empty input root are both the empty blob."""
+        """Adds an action that does nothing. Its empty Command and its empty input root are both the empty blob."""
         empty = EMPTY[SHA256].to_proto()
         action = re_pb.Action(command_digest=empty, input_root_digest=empty, do_not_cache=True)
         action.platform.properties.extend(platform(needs).properties)
         return self._add_message(action, SHA256)
 
     def send(self) -> None:
-        """Uploads what the server lacks, so it also mends an eviction."""
+        """Uploads what the server lacks, so calling it again restores blobs that were evicted."""
         for function, sources in self._sources.items():
             Blobs(self._connection, function=function).upload(sources)
 
     def is_incomplete(self) -> bool:
-        """Whether the server lacks any blob that `send` would bring."""
+        """Says whether the server lacks any blob that `send` would upload."""
         return any(
             Blobs(self._connection, function=function).find_missing(sources)
             for function, sources in self._sources.items()

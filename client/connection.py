@@ -1,4 +1,4 @@
-"""A channel to the server: addresses, credentials, retries and errors."""
+"""Connects to a server: parses its address, loads credentials, and retries calls during an outage."""
 
 import getpass
 import math
@@ -48,7 +48,7 @@ _OPTIONS = [
 
 @dataclass(frozen=True)
 class Remote:
-    """Where a server is and how to be let in. `address` may list replicas, with commas between."""
+    """Says where a server is and which credentials to use. `address` may list replicas, with commas between."""
 
     address: str = DEFAULT_ADDRESS
     instance_name: str = ""
@@ -59,7 +59,7 @@ class Remote:
 
     @classmethod
     def from_environment(cls, **given: str | None) -> "Remote":
-        """Reads MATCHYARD_REMOTE and its companions. `given` overrides them: `remote=…`, `auth_token=…`."""
+        """Reads MATCHYARD_REMOTE and related variables. Keywords such as `remote` and `auth_token` override them."""
 
         def setting(name: str) -> str:
             value = given.get(name)
@@ -78,7 +78,7 @@ class Closed(SetupError, ValueError):
 
 
 def parse_address(address: str) -> tuple[str, bool | None]:
-    """A gRPC target, and whether the address asks for TLS (None if it does not say)."""
+    """Returns a gRPC target, and whether the address asks for TLS, which is None if it does not say."""
     if address.startswith("unix:"):
         return address, False
     scheme, separator, rest = address.rpartition("://")
@@ -111,7 +111,7 @@ def _read(path: Path | None, what: str) -> bytes | None:
 def _tls_credentials(remote: Remote) -> grpc.ChannelCredentials:
     roots = _read(remote.server_cert, "server certificate file")
     key, chain = _read(remote.client_key, "client key file"), _read(remote.client_cert, "client certificate file")
-    # Tried with `ssl` first, because grpc reports a bad file as a server that cannot be reached.
+    # The files are tried with `ssl` first, because grpc reports a bad file as a server that cannot be reached.
     trial = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         if roots is not None:
@@ -144,7 +144,7 @@ def _open_channels(remote: Remote) -> list[grpc.Channel]:
 
 
 def _token(path: Path) -> str:
-    # Checked here because grpc's own complaint about a header would quote the secret.
+    # The token is checked here, because grpc's own complaint about a bad header would quote the secret.
     token = (_read(path, "token file") or b"").decode("utf-8-sig", errors="replace").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise SetupError(f"the token file {path} has to hold one token, on one line")
@@ -165,10 +165,11 @@ def _seconds_until(moment: float | None) -> float:
 
 
 class Connection:
-    """Thread-safe. Raises only `MatchyardError`s from `call`, `call_once`, `retrying` and `translating`.
+    """A thread-safe connection to a server or to its replicas.
 
-    Once the server has answered, an outage of up to `patience_seconds` is ridden out.
-    Before that a failure is reported at once: most likely there is no server.
+    `call`, `call_once`, `retrying` and `translating` raise only `MatchyardError`s.
+    Once the server has answered, calls are retried during an outage of up to `patience_seconds`.
+    Before that, a failure is reported at once, because most likely there is no server.
     """
 
     def __init__(self, remote: Remote, *, patience_seconds: float = 60.0) -> None:
@@ -185,7 +186,7 @@ class Connection:
 
     @property
     def metadata(self) -> Headers:
-        """The headers for a call. The token's file is read again, so that it can be replaced under a running bot."""
+        """Returns a call's headers. The token's file is read again, so that it can be replaced while a bot runs."""
         if not (path := self.remote.auth_token):
             return (self._user_header,)
         if time.monotonic() - self._token_read_at > TOKEN_READ_EVERY_SECONDS:
@@ -195,9 +196,9 @@ class Connection:
         return self._user_header, ("authorization", "Bearer " + self._token)
 
     def method(self, service: ServiceDescriptor, name: str) -> Any:
-        """grpc's callable for one RPC on the current replica. Pass it `metadata=self.metadata`.
+        """Returns grpc's callable for one RPC on the current replica. Pass it `metadata=self.metadata`.
 
-        It is not safe from Ctrl-C, which `call`, `call_once` and `stream` are.
+        Unlike `call`, `call_once` and `stream`, the callable is not safe from Ctrl-C.
         """
         key = (self._current, service.full_name, name)
         if key not in self._callables:
@@ -218,7 +219,7 @@ class Connection:
         *,
         ends_at: float | None = None,
     ) -> Any:
-        """One unary RPC, which has to be safe to repeat. `timeout` is for each try, and `ends_at` for all."""
+        """Makes a unary RPC, which has to be safe to repeat. `timeout` limits each try, and `ends_at` all of them."""
 
         def attempt() -> Any:
             return self._invoke(service, name, request, min(timeout, _seconds_until(ends_at)))
@@ -226,14 +227,14 @@ class Connection:
         return self.retrying(lambda: shielded(attempt), ends_at)
 
     def call_once(self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None) -> Any:
-        """One try of an RPC that has one reply."""
+        """Makes a single try of an RPC that has one reply."""
         with self.translating():
             return shielded(lambda: self._invoke(service, name, request, timeout))
 
     def stream(
         self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None = None, headers: Headers = ()
     ) -> Receiver:
-        """One try of an RPC that has many replies. Iterate over it inside `translating`."""
+        """Makes a single try of an RPC that has many replies. Iterate over the result inside `translating`."""
         return Receiver(lambda: self._invoke(service, name, request, timeout, headers))
 
     def _invoke(
@@ -261,7 +262,7 @@ class Connection:
         self.has_answered = True
 
     def retrying(self, attempt: Callable[[], T], ends_at: float | None = None) -> T:
-        """Calls `attempt` until the server is there for it, or patience runs out."""
+        """Calls `attempt` until it reaches the server, or until `patience_seconds` have passed."""
         pauses = self.pauses(ends_at)
         while True:
             try:
@@ -272,7 +273,7 @@ class Connection:
                     raise
 
     def pauses(self, ends_at: float | None = None) -> Iterator[bool]:
-        """Each step waits before another try; it ends when it is time to give up on one outage.
+        """Paces the retries during one outage. Each step waits, and the iteration ends when it is time to give up.
 
         At `ends_at`, on the monotonic clock, it raises `TimedOut`.
         """

@@ -1,7 +1,7 @@
-"""Running one command while its caller waits: why it waits, its live output, and its result.
+"""Runs one command while its caller waits, and reports why it is queued, its live output and its result.
 
-The operation decides the outcome. Reasons and live output are extras that only Matchyard offers, so any
-failure to get them is passed over: the stored output then supplies whatever was not shown.
+The operation alone decides the outcome. Only Matchyard offers the reasons and the live output, so a failure to get them
+is ignored. The stored output then supplies whatever was not shown.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ OnProgress: TypeAlias = Callable[[str], object]
 QUIET_SECONDS = 0.25
 EXPLAIN_EVERY_SECONDS = 2.0
 EXPLAIN_TIMEOUT_SECONDS = 5.0
-# Bounds the memory that a slow reader costs.
+# This bounds the memory that a slow reader costs.
 EVENTS_MAX = 16
 
 
-class _Shown:
-    """What the caller has been given of one stream."""
+class _OutputRelay:
+    """Passes one stream's output to the caller, and remembers how much of it the caller has been given."""
 
     def __init__(self, stream: Stream, blobs: Blobs, on_output: OnOutput) -> None:
         self._stream, self._blobs, self._on_output = stream, blobs, on_output
@@ -74,8 +74,8 @@ class _Shown:
         return start.hexdigest() == self._hasher.hexdigest()
 
 
-class _Watch:
-    """Threads listen to the server; the caller's own thread gets what they hear, from `events`."""
+class _ExecutionWatcher:
+    """Listens to the server on background threads, which pass what they hear to the caller through `events`."""
 
     def __init__(self, connection: Connection, execution: Execution, *, with_output: bool) -> None:
         self._connection, self._execution, self._with_output = connection, execution, with_output
@@ -118,7 +118,7 @@ class _Watch:
                 explanation = None
             if explanation:
                 self.events.put(explanation)
-                # Only the first job: if the action is sent again, the stored output says what is new.
+                # Only the first job's log is followed. If the action is sent again, the stored output follows it.
                 if self._with_output and not followed and explanation.state is JobState.RUNNING:
                     followed = explanation.job_id
                     threading.Thread(target=self._follow_log, args=[followed], daemon=True).start()
@@ -139,21 +139,23 @@ def _explain(connection: Connection, operation_name: str) -> Explanation | None:
     return decode.explanation(connection.call_once(JOBS, "ExplainJob", request, EXPLAIN_TIMEOUT_SECONDS))
 
 
-def _await_response(watch: _Watch, shown: Mapping[Stream, _Shown], on_progress: OnProgress) -> re_pb.ExecuteResponse:
-    said, first_attempt, has_restarted = "", None, False
+def _await_response(
+    watch: _ExecutionWatcher, relays: Mapping[Stream, _OutputRelay], on_progress: OnProgress
+) -> re_pb.ExecuteResponse:
+    last_reason, first_attempt, has_restarted = "", None, False
     while not isinstance(event := watch.events.take(), re_pb.ExecuteResponse):
         if isinstance(event, LogChunk):
             first_attempt = event.attempt if first_attempt is None else first_attempt
             if event.attempt == first_attempt:
-                shown[event.stream].add(event.data)
+                relays[event.stream].add(event.data)
             elif not has_restarted:
                 has_restarted = True
                 on_progress("the command has started again; the rest of its output comes when it ends")
-        elif event.state is JobState.PENDING and event.summary != said:
-            said = event.summary
-            on_progress(f"job {event.job_id} waits: {said}")
-        elif event.state is JobState.RUNNING and said:
-            said = ""
+        elif event.state is JobState.PENDING and event.summary != last_reason:
+            last_reason = event.summary
+            on_progress(f"job {event.job_id} waits: {last_reason}")
+        elif event.state is JobState.RUNNING and last_reason:
+            last_reason = ""
             on_progress(f"job {event.job_id} has started")
     return event
 
@@ -173,18 +175,19 @@ def execute(
     upload.send()
     blobs = Blobs(connection, function=action.function)
     kept: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
-    shown = {
-        stream: _Shown(stream, blobs, on_output or (lambda name, data: kept[name].extend(data))) for stream in kept
+    relays = {
+        stream: _OutputRelay(stream, blobs, on_output or (lambda name, data: kept[name].extend(data)))
+        for stream in kept
     }
 
     execution = Execution(connection, upload, action, shlex.join(command.arguments), priority=priority)
-    with contextlib.closing(_Watch(connection, execution, with_output=on_output is not None)) as watch:
+    with contextlib.closing(_ExecutionWatcher(connection, execution, with_output=on_output is not None)) as watch:
         watch.start()
-        response = _await_response(watch, shown, on_progress)
+        response = _await_response(watch, relays, on_progress)
 
     result, timed_out = response.result, response.status.code == Code.DEADLINE_EXCEEDED
-    shown["stdout"].finish(result.stdout_raw, result.stdout_digest, on_progress)
-    shown["stderr"].finish(result.stderr_raw, result.stderr_digest, on_progress)
+    relays["stdout"].finish(result.stdout_raw, result.stdout_digest, on_progress)
+    relays["stderr"].finish(result.stderr_raw, result.stderr_digest, on_progress)
     if response.status.code and not timed_out:
         raise error_of(response.status)
     modes = {output_path(path): is_executable for path, is_executable in executable.items()}

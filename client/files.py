@@ -1,4 +1,4 @@
-"""Local files and folders as blobs and Directory messages, and back again."""
+"""Turns local files and folders into blobs and Directory messages, and writes stored ones back to disk."""
 
 import errno
 import os
@@ -19,13 +19,13 @@ from ..storage.digests import EMPTY, SHA256, Digest, Function, new_hasher
 from ..storage.trees import check_directory, measure_tree, parse_directory
 from .blobs import CHUNK_BYTES, Blobs, Source, local_errors
 
-# A Tree or Directory message is parsed in memory. This holds TREE_ENTRIES_MAX entries with long names.
+# A Tree or Directory message is parsed in memory. This limit leaves room for TREE_ENTRIES_MAX long names.
 LISTING_BYTES_MAX = GIB
 
 
 def digest_file(path: Path, function: Function = SHA256) -> Digest:
     with local_errors("read", path):
-        # Checked before opening, which would wait for ever on a FIFO.
+        # The kind is checked first, because opening a FIFO would wait for ever.
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a FIFO, socket or device"
@@ -41,7 +41,7 @@ def digest_file(path: Path, function: Function = SHA256) -> Digest:
 
 
 def scan_directory(path: Path, function: Function = SHA256) -> tuple[Digest, dict[Digest, Source]]:
-    """A folder's root digest, and every blob in it. Symlinks are kept as links, never followed."""
+    """Returns a folder's root digest and every blob in it. Symlinks are kept as links, and never followed."""
     sources: dict[Digest, Source] = {}
     entries_seen = 0
 
@@ -88,7 +88,7 @@ def upload_directory(blobs: Blobs, path: Path) -> Digest:
 
 
 def _descriptor(path: Path) -> int | None:
-    """The open file of this process that a path such as /dev/stdout stands for."""
+    """Returns the file descriptor that a path such as /dev/stdout stands for, or None for an ordinary path."""
     name = os.path.abspath(path)
     if match := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", name):
         return int(match[1])
@@ -96,10 +96,10 @@ def _descriptor(path: Path) -> int | None:
 
 
 def download_file(blobs: Blobs, digest: Digest, target: Path) -> None:
-    """A file that is already at `target` is replaced only once the whole blob is here."""
+    """Downloads a blob. A file that is already at `target` is replaced only once the whole blob has arrived."""
     with local_errors("write", target):
         if (descriptor := _descriptor(target)) is not None:
-            # Opened afresh, a file that the shell put there would lose what it holds.
+            # Opening the path again would truncate a file that the shell has redirected the output to.
             with open(descriptor, "wb", closefd=False) as file:
                 file.writelines(blobs.stream(digest))
             return
@@ -110,37 +110,37 @@ def download_file(blobs: Blobs, digest: Digest, target: Path) -> None:
             blobs.download({digest: target})
             return
         target = Path(os.path.realpath(target))
-    layout = _Layout(blobs)
-    layout.add_file(target.name, digest.to_proto(), is_executable=False)
-    layout.write(target.parent)
+    plan = _DownloadPlan(blobs)
+    plan.add_file(target.name, digest.to_proto(), is_executable=False)
+    plan.write(target.parent)
 
 
 def download_directory(blobs: Blobs, root_digest: Digest, target: Path) -> None:
     """Writes a tree into `target`, replacing files of the same names and leaving the others."""
-    layout = _Layout(blobs)
-    layout.add_tree("", root_digest, _fetch_directories(blobs, root_digest))
-    layout.write(Path(target))
+    plan = _DownloadPlan(blobs)
+    plan.add_tree("", root_digest, _fetch_directories(blobs, root_digest))
+    plan.write(Path(target))
 
 
 def download_outputs(blobs: Blobs, action_result: re_pb.ActionResult, target: Path) -> list[Path]:
     """Writes an action's outputs under `target`, and nowhere else. Returns the path of each."""
-    layout = _Layout(blobs)
+    plan = _DownloadPlan(blobs)
     paths = []
     for file in action_result.output_files:
         paths.append(path := _output_path(file.path))
-        layout.add_file(path, file.digest, file.is_executable)
+        plan.add_file(path, file.digest, file.is_executable)
     for folder in action_result.output_directories:
         paths.append(path := _output_path(folder.path, may_be_root=True))
         if folder.HasField("tree_digest"):
-            layout.add_tree(path, *_fetch_tree(blobs, Digest.from_proto(folder.tree_digest, blobs.function), path))
+            plan.add_tree(path, *_fetch_tree(blobs, Digest.from_proto(folder.tree_digest, blobs.function), path))
         else:
             root = Digest.from_proto(folder.root_directory_digest, blobs.function)
-            layout.add_tree(path, root, _fetch_directories(blobs, root))
+            plan.add_tree(path, root, _fetch_directories(blobs, root))
     old_links = [*action_result.output_file_symlinks, *action_result.output_directory_symlinks]
     for link in action_result.output_symlinks or old_links:
         paths.append(path := _output_path(link.path))
-        layout.add_link(path, link.target)
-    layout.write(Path(target))
+        plan.add_link(path, link.target)
+    plan.write(Path(target))
     return [Path(target, path) for path in paths]
 
 
@@ -164,7 +164,7 @@ def _read_listings(blobs: Blobs, digests: Iterable[Digest]) -> dict[Digest, byte
 
 
 def _fetch_directories(blobs: Blobs, root: Digest) -> dict[Digest, re_pb.Directory]:
-    """Level by level: unlike GetTree, every server has this, and it names what is missing."""
+    """Fetches a tree level by level. Unlike GetTree, that works with every server, and names what is missing."""
     directories: dict[Digest, re_pb.Directory] = {}
     level = {root: ""}
     for _ in range(TREE_DEPTH_MAX + 1):
@@ -201,8 +201,8 @@ def _too_many() -> BadRequest:
     return BadRequest(f"there are more than {TREE_ENTRIES_MAX:,} files and folders to download")
 
 
-class _Layout:
-    """What one download will create, by relative path. All is checked and fetched before any is put in place."""
+class _DownloadPlan:
+    """Lists what one download will create. Everything is checked and fetched before any file is put in place."""
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs

@@ -1,4 +1,4 @@
-"""The bots and their devices: seeing them, steering them, and running something on each."""
+"""Defines `client.fleet`, which lists and manages bots and their devices, and runs a command on each bot."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -24,18 +24,18 @@ _Hold = fleet_pb2.SetHoldRequest.Hold
 
 
 class Fleet:
-    """`client.fleet`."""
+    """This is the type of `client.fleet`."""
 
     def __init__(self, connection: Connection, *, all_instances: bool) -> None:
         self._connection, self._all_instances = connection, all_instances
 
     def presets(self) -> dict[str, Properties]:
-        """The named sets of needs in the server's configuration."""
+        """Returns the named sets of needs in the server's configuration."""
         presets = self._call("GetPresets", empty_pb2.Empty()).presets
         return {name: decode.needs(presets[name]) for name in sorted(presets, key=natural_key)}
 
     def expand(self, presets: str | Iterable[str], needs: Needs = ()) -> Pairs:
-        """The presets' needs with `needs`. Where two of them name one key, the later has its way."""
+        """Returns the presets' needs merged with `needs`. Where two of them name the same key, the later one wins."""
         names = several(presets)
         known = self.presets() if names else {}
         if unknown := [name for name in names if name not in known]:
@@ -49,7 +49,7 @@ class Fleet:
         return merged
 
     def explain(self, needs: Needs = (), *, reservation: str = "", exclusive: bool = False) -> Explanation:
-        """A dry run: which bots could start such a job now, and why the others could not."""
+        """Says which bots could start such a job now, and why the others could not. Nothing is run."""
         request = fleet_pb2.ExplainRequest(
             instance_name=self._connection.instance_name,
             needs=platform(needs),
@@ -62,12 +62,12 @@ class Fleet:
         return self.get_many([bot_id])[0]
 
     def get_many(self, bot_ids: Iterable[str]) -> list[Bot]:
-        """In natural order. Raises `NotFound` if any is unknown."""
+        """Returns the bots in natural order. Raises `NotFound` if any is unknown."""
         ids = several(bot_ids)
         return self._bots(fleet_pb2.ListBotsRequest(all_instances=True, ids=ids)) if ids else []
 
     def devices(self, needs: Needs = ()) -> list[Device]:
-        """The attached devices of the bots that fit `needs`."""
+        """Returns the attached devices of the bots that fit `needs`."""
         return [
             device
             for bot in self.list(needs)
@@ -75,7 +75,7 @@ class Fleet:
         ]
 
     def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = "") -> list[str]:
-        """Each value of a need's key that some working bot could give to a job that also has `needs`."""
+        """Returns each value of `key` that some working bot could give to a job that also has `needs`."""
         others, ids = pairs(needs), several(bots)
 
         def working(wanted: Pairs) -> list[Bot]:
@@ -88,7 +88,7 @@ class Fleet:
         return values
 
     def history(self, bot_id: str, *, between: tuple[int, int] | None = None, limit: int = 0) -> History:
-        """The newest `limit` jobs and events of a bot; with `between`, from one job's start to another's end."""
+        """Returns a bot's newest `limit` jobs and events. `between` runs from one job's start to another's end."""
         request = fleet_pb2.GetHistoryRequest(
             bot=checked_text(bot_id), limit=check_range(limit, 0, COUNT_MAX, "a limit")
         )
@@ -151,7 +151,7 @@ class Fleet:
         submission = Submission(self._connection)
         # A cached answer would mean that it ran on one bot only.
         template = submission.template(replace(command, cache=False), spec)
-        _lay_out(submission, template, [bot.id for bot in bots], batch_size, repeat)
+        _add_rollout_jobs(submission, template, [bot.id for bot in bots], batch_size, repeat)
         return Rollout(spec.group, tuple(submission.send()), tuple(bots), tuple(skipped))
 
     def _call(self, name: str, request: Any) -> Any:
@@ -168,7 +168,7 @@ class Fleet:
             request.page_token = reply.next_page_token
 
     def _matching(self, needs: Pairs, ids: Sequence[str], *, working_devices: bool = False) -> list[Bot]:
-        """Bots that could run a job of ours, which has one instance even where listings show all."""
+        """Returns the bots that could run a job in our instance, even if listings show every instance."""
         return self._bots(fleet_pb2.ListBotsRequest(needs=platform(needs), ids=ids, working_devices=working_devices))
 
     def _set_hold(self, hold: "_Hold.ValueType", bot_id: str, device: str, reason: str) -> Bot:
@@ -181,22 +181,22 @@ class Fleet:
         request = fleet_pb2.ReserveRequest(name=checked_text(name), bots=several(bots), until=until)
         return [decode.bot(bot) for bot in self._call("Reserve", request).bots]
 
-    # Last, because from here on the class's body means this by `list`.
+    # This method comes last, because it hides the built-in `list` from the rest of the class's body.
     def list(self, needs: Needs = (), *, free: bool = False) -> list[Bot]:
-        """The bots that could run a job with `needs`, in natural order; with `free`, that could start it now."""
+        """Returns the bots that fit `needs`, in natural order. `free` keeps those that could start such a job now."""
         request = fleet_pb2.ListBotsRequest(all_instances=self._all_instances, needs=platform(needs), free=free)
         return self._bots(request)
 
 
 def _available(bots: Iterable[Bot], reservation: str) -> list[Bot]:
-    """Those that will get round to a job with no help from an operator."""
+    """Returns the bots that will take a job sooner or later, without help from an operator."""
     return [bot for bot in bots if bot.state.takes_work and bot.reservation == reservation]
 
 
-def _lay_out(
+def _add_rollout_jobs(
     submission: Submission, template: jobs_pb2.JobSpec, bots: list[str], batch_size: int | None, repeat: int
 ) -> None:
-    """Round by round. Without batches, a bot waits only for its own last round."""
+    """Adds the jobs round by round. Without batches, a bot waits only for its own previous round."""
     latest: dict[str, list[int]] = {}
     last_batch: list[int] = []
     step = batch_size or len(bots)

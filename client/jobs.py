@@ -1,4 +1,4 @@
-"""Batch jobs: submitting, finding, following and ending them."""
+"""Defines `client.jobs`, which submits, finds, follows and cancels batch jobs."""
 
 import math
 import time
@@ -50,7 +50,7 @@ class JobFilter(TypedDict, total=False):
     reservation: str | Iterable[str]
     bot: str | Iterable[str]
     state: str | Iterable[str]
-    # Bounds on the time of submission.
+    # These two bound the time of submission.
     since: datetime | None
     until: datetime | None
 
@@ -61,27 +61,27 @@ def _state(name: str) -> str:
     return name.upper()
 
 
-def _bound(moment: datetime | None) -> float:
+def _timestamp(moment: datetime | None) -> float:
     # 0 means "not set", so a moment before the epoch becomes the one just after it.
     return max(moment.timestamp(), 1e-6) if moment else 0
 
 
-def _end_of(timeout: float | None) -> float | None:
-    """On the monotonic clock. grpc takes a deadline centuries away for one that has passed."""
+def _deadline_after(timeout: float | None) -> float | None:
+    """Returns a deadline on the monotonic clock. One centuries away becomes None, as grpc would take it for past."""
     if timeout is not None and math.isnan(timeout):
         raise BadRequest("a timeout is a number of seconds, not NaN")
     return None if timeout is None or timeout > DURATION_MAX_SECONDS else time.monotonic() + timeout
 
 
 class Jobs:
-    """`client.jobs`. Job ids are unique across instances."""
+    """This is the type of `client.jobs`. Job ids are unique across instances."""
 
     def __init__(self, connection: Connection, fleet: Fleet, *, all_instances: bool) -> None:
         self._connection, self._fleet = connection, fleet
         self._instances = [] if all_instances else [connection.instance_name]
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
-        """Queues one job and returns its id. It needs no client attached."""
+        """Queues one job and returns its id. The job goes on after this client has gone."""
         submission = Submission(self._connection)
         submission.add(submission.template(command, job_spec(options)))
         return submission.send()[0]
@@ -92,14 +92,14 @@ class Jobs:
         """Queues all of the commands or none, as one group, and returns their ids.
 
         With `back_to_back` they run in order on one bot and its devices, with nothing between.
-        With `each`, the key of a need, the commands are submitted once for each value of that need:
-        those that the first command gives, else those of the bots that fit it.
+        With `each`, the key of a need, the commands are submitted once for each value of that need.
+        The values are those that the first command gives, or else those of the bots that fit it.
         """
         spec = job_spec(options)
         if not commands:
             return []
         spec.group = spec.group or new_group("group")
-        sets = self._vary(commands, checked_text(each), spec) if each else [commands]
+        sets = self._commands_per_value(commands, checked_text(each), spec) if each else [commands]
         check_job_count(len(sets) * len(commands))
         submission = Submission(self._connection)
         for members in sets:
@@ -113,7 +113,9 @@ class Jobs:
                 previous = submission.add(job)
         return submission.send()
 
-    def _vary(self, commands: Sequence[Command], key: str, spec: jobs_pb2.JobSpec) -> list[Sequence[Command]]:
+    def _commands_per_value(
+        self, commands: Sequence[Command], key: str, spec: jobs_pb2.JobSpec
+    ) -> list[Sequence[Command]]:
         first = needs.pairs(commands[0].needs)
         values = needs.alternatives(first, key)
         if not values or "*" in values:
@@ -135,27 +137,27 @@ class Jobs:
         return self.get_many([job_id])[0]
 
     def get_many(self, ids: Iterable[int]) -> list[Job]:
-        """Full records, in the order asked for. Raises `NotFound` if any is unknown."""
+        """Returns the jobs' full records, in the order asked for. Raises `NotFound` if any is unknown."""
         return [decode.job(record) for record in self._records(job_ids(ids))]
 
     def page(self, size: int = 100, token: str = "", **filters: Unpack[JobFilter]) -> JobPage:
-        """At most `size` jobs, newest first. `token` is an earlier page's `next_page`."""
+        """Returns at most `size` jobs, newest first. `token` is an earlier page's `next_page`."""
         return self._page(self._filter(filters), size, checked_text(token))
 
     def why(self, job_id: int, timeout: float | None = None) -> Explanation:
-        """Why the job waits, or else how it stands. With no answer after `timeout` seconds, raises `TimedOut`."""
+        """Says why the job waits, or what state it is in. Raises `TimedOut` if no answer comes within `timeout`."""
         request = jobs_pb2.ExplainJobRequest(id=job_ids(job_id)[0])
-        return decode.explanation(self._call("ExplainJob", request, _end_of(timeout)))
+        return decode.explanation(self._call("ExplainJob", request, _deadline_after(timeout)))
 
     def watch(self, ids: int | Iterable[int], timeout: float | None = None) -> Iterator[Job]:
         """Yields each job as it is now, and again whenever its state, reason or attempt changes, until all end."""
         seen: dict[int, object] = dict.fromkeys(job_ids(ids))
-        ends_at = _end_of(timeout)
+        ends_at = _deadline_after(timeout)
 
-        def news(records: Iterable[jobs_pb2.Job]) -> Iterator[Job]:
+        def changed_jobs(records: Iterable[jobs_pb2.Job]) -> Iterator[Job]:
             for job in map(decode.job, records):
-                if job.id in seen and seen[job.id] != (standing := (job.state, job.reason, len(job.attempts))):
-                    seen[job.id] = standing
+                if job.id in seen and seen[job.id] != (status := (job.state, job.reason, len(job.attempts))):
+                    seen[job.id] = status
                     if job.has_ended:
                         del seen[job.id]
                     yield job
@@ -165,10 +167,10 @@ class Jobs:
 
         try:
             if timeout is not None and timeout < FIRST_ANSWER_SECONDS:
-                yield from news(self._records(list(seen), FIRST_ANSWER_SECONDS))
+                yield from changed_jobs(self._records(list(seen), FIRST_ANSWER_SECONDS))
             while unfinished := len(seen):
                 for reply in Replies(self._connection, JOBS, request, ends_at=ends_at):
-                    yield from news(reply.jobs)
+                    yield from changed_jobs(reply.jobs)
                     if not seen:
                         return
                 if len(seen) == unfinished:
@@ -181,7 +183,7 @@ class Jobs:
             ) from None
 
     def wait(self, job_id: int, timeout: float | None = None) -> Job:
-        """The job, once it has ended in any way. After `timeout` seconds, raises `TimedOut`; the job goes on."""
+        """Returns the job once it has ended in any way. Raises `TimedOut` after `timeout` seconds; the job goes on."""
         return self.wait_many([job_id], timeout)[0]
 
     def wait_many(self, ids: Iterable[int], timeout: float | None = None) -> list[Job]:
@@ -191,22 +193,26 @@ class Jobs:
         return self.get_many(ids)
 
     def logs(self, job_id: int, *, follow: bool = False) -> Iterator[LogChunk]:
-        """The job's output so far. With `follow`, also what it goes on to write, until it ends."""
+        """Yields the job's output so far. With `follow`, it goes on yielding new output until the job ends."""
         if follow:
-            self.why(job_id)  # A quiet job's stream says nothing, and only a server that has answered is waited for.
+            # Calls are retried only once the server has answered, and a quiet job's stream may say nothing.
+            self.why(job_id)
         else:
             self._record_once_stopped(job_id)
         return iter(LogReader(self._connection, job_id, follow=follow))
 
     def output(self, job_id: int) -> tuple[bytes, bytes]:
-        """The stdout and stderr of the job's latest attempt, so far."""
+        """Returns what the job's latest attempt has written to stdout and to stderr so far."""
         chunks = list(self.logs(job_ids(job_id)[0]))
         latest = [chunk for chunk in chunks if chunk.attempt == chunks[-1].attempt]
         stdout, stderr = (b"".join(c.data for c in latest if c.stream == name) for name in ("stdout", "stderr"))
         return stdout, stderr
 
     def outputs(self, job_id: int) -> tuple[Output, ...]:
-        """Like `logs`, `output` and `download`, and unlike `get`, it waits while a cancelled command uses its grace."""
+        """Returns the job's outputs.
+
+        Like `logs`, `output` and `download`, it first waits for a cancelled command to stop. `get` does not.
+        """
         return decode.job(self._record_once_stopped(job_id)).outputs
 
     def download(self, job_id: int, folder: Path | str) -> list[Path]:
@@ -236,7 +242,7 @@ class Jobs:
     def retry(self, ids: int | Iterable[int]) -> list[int]:
         """Submits a copy of each ended job, without its dependencies. Returns the new ids.
 
-        A pair stays a pair, and a rollout's jobs keep their turns, among those that are given together.
+        Among the jobs that are given together, a back-to-back pair stays a pair, and a rollout keeps its order.
         """
         request = jobs_pb2.RetryJobsRequest(ids=job_ids(ids), request_id=uuid.uuid4().hex)
         return list(self._call("RetryJobs", request).ids)
@@ -253,10 +259,14 @@ class Jobs:
     def _records(self, ids: Sequence[int], timeout_each: float | None = None) -> list[jobs_pb2.Job]:
         starts = range(0, len(ids), IDS_PER_GET_MAX)
         requests = (jobs_pb2.JobIds(ids=ids[start : start + IDS_PER_GET_MAX]) for start in starts)
-        return [record for request in requests for record in self._call("GetJobs", request, _end_of(timeout_each)).jobs]
+        return [
+            record
+            for request in requests
+            for record in self._call("GetJobs", request, _deadline_after(timeout_each)).jobs
+        ]
 
     def _record_once_stopped(self, job_id: int) -> jobs_pb2.Job:
-        """The server limits how long a job counts as stopping."""
+        """Waits until the job is no longer stopping. The server limits how long that takes."""
         while (record := self._records(job_ids(job_id))[0]).stopping:
             time.sleep(STOPPING_CHECKED_EVERY_SECONDS)
         return record
@@ -289,14 +299,14 @@ class Jobs:
             reservations=several(filters.get("reservation", ())),
             bots=several(filters.get("bot", ())),
             states=[jobs_pb2.JobState.Value(_state(name)) for name in several(filters.get("state", ()))],
-            since=_bound(filters.get("since")),
-            until=_bound(filters.get("until")),
+            since=_timestamp(filters.get("since")),
+            until=_timestamp(filters.get("until")),
             instance_names=self._instances,
         )
 
-    # Last, because from here on the class's body means this by `list`.
+    # This method comes last, because it hides the built-in `list` from the rest of the class's body.
     def list(self, **filters: Unpack[JobFilter]) -> Iterator[Job]:
-        """Every job that passes, newest first, fetched a page at a time."""
+        """Yields every job that passes the filters, newest first. They are fetched a page at a time."""
         chosen = self._filter(filters)
         page = self._page(chosen, PAGE_SIZE, "")
         yield from page.jobs

@@ -1,4 +1,4 @@
-"""Reading a job's output from where one left off."""
+"""Reads a job's output from the server, and resumes at the same byte after an outage."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ class LogReader:
         position = self._position
         for chunk in self._replies:
             if not chunk.data:
-                continue  # A heartbeat.
+                continue  # An empty chunk is a heartbeat.
             if chunk.attempt != position.attempt:
                 position.attempt, position.stdout_offset, position.stderr_offset = chunk.attempt, 0, 0
             if chunk.stream == jobs_pb2.STDERR:

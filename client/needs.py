@@ -1,4 +1,4 @@
-"""Needs as callers write them. The server alone judges them: this only gathers and splits them."""
+"""Collects and splits needs in the forms that callers write them. Only the server decides whether they are valid."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -9,14 +9,14 @@ from ..protos import remote_execution_pb2 as re_pb
 from .values import Bot
 
 Pairs: TypeAlias = list[tuple[str, str]]
-# `{"os": "linux", "feature": ["a", "b"]}`, or the same as pairs.
+# Needs are written as `{"os": "linux", "feature": ["a", "b"]}`, or as the same in pairs.
 Needs: TypeAlias = Mapping[str, str | Iterable[str]] | Iterable[tuple[str, str]]
 
-_meaning = Vocabulary().key
+_canonical_key = Vocabulary().key
 
 
 def several(values: str | Iterable[str]) -> list[str]:
-    """One text or many. A lone `str` would otherwise be taken letter by letter."""
+    """Turns one string or many into a list. A lone `str` would otherwise be taken letter by letter."""
     return [checked_text(value) for value in ([values] if isinstance(values, str) else values)]
 
 
@@ -26,7 +26,7 @@ def pairs(needs: Needs) -> Pairs:
 
 
 def platform(needs: Needs) -> re_pb.Platform:
-    """Sorted, as REAPI asks, so that the order of flags cannot change an action's digest."""
+    """Returns the needs sorted, as REAPI asks, so that the order of flags cannot change an action's digest."""
     message = re_pb.Platform()
     for key, value in sorted(set(pairs(needs))):
         message.properties.add(name=key, value=value)
@@ -34,15 +34,15 @@ def platform(needs: Needs) -> re_pb.Platform:
 
 
 def without(needs: Pairs, keys: Iterable[str]) -> Pairs:
-    dropped = set(map(_meaning, keys))
-    return [(key, value) for key, value in needs if _meaning(key) not in dropped]
+    dropped = set(map(_canonical_key, keys))
+    return [(key, value) for key, value in needs if _canonical_key(key) not in dropped]
 
 
 def alternatives(needs: Pairs, wanted: str) -> list[str]:
-    """Each value given for one key, with `a|b` taken apart."""
+    """Returns each value that is given for one key, with `a|b` taken apart."""
     found: list[str] = []
     for key, value in needs:
-        if _meaning(key) == _meaning(wanted):
+        if _canonical_key(key) == _canonical_key(wanted):
             is_literal = key in LITERAL_KEYS or value.startswith("=")
             # Anything else with a bar in it is malformed, and is left whole for the server to say so.
             is_list = not is_literal and all(_is_plain(part) for part in value.split("|"))
@@ -55,12 +55,12 @@ def _is_plain(value: str) -> bool:
 
 
 def exactly(key: str, value: str) -> str:
-    """The need that asks for just this value, whatever characters are in it."""
+    """Returns the need that asks for exactly this value, whatever characters are in it."""
     return value if key in LITERAL_KEYS or _is_plain(value) else "=" + value
 
 
 def offered(bot: Bot, key: str) -> set[str]:
-    """The values that a bot, or its working devices, have for a need's key."""
+    """Returns the values that a bot, or its working devices, have for a need's key."""
     if key.startswith("device:"):
         name = key.split(":", 2)[-1]
         owners = [(device.handle, device.properties) for device in bot.devices if device.state.takes_work]
@@ -72,7 +72,7 @@ def offered(bot: Bot, key: str) -> set[str]:
         value
         for _, properties in owners
         for has, values in properties.items()
-        if _meaning(has) == _meaning(name)
+        if _canonical_key(has) == _canonical_key(name)
         for value in values
         if value != "*"
     }

@@ -1,4 +1,4 @@
-"""One Execute call from start to end, in plain REAPI, so that it works with any server."""
+"""Follows one Execute call from start to end. It uses only standard REAPI, so it works with any server."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,11 +20,11 @@ from .streams import Replies
 from .threads import shielded
 from .values import Operation
 
-# How often one action is sent again, after its blobs were evicted or its operation was forgotten.
+# An action is sent again at most this often, after its blobs were evicted or its operation was forgotten.
 RESENDS_MAX = 3
 CANCEL_TIMEOUT_SECONDS = 5.0
 DUMMIES_AT_ONCE = 16
-# What listings call an action. It travels in a header, where room is scarce.
+# The title names an action in listings. It travels in a header, where room is scarce.
 TITLE_CHARS_MAX = 200
 
 _EXECUTION = re_pb.DESCRIPTOR.services_by_name["Execution"]
@@ -64,15 +64,15 @@ class Execution:
         return "Execute", self._request
 
     def updates(self) -> Iterator[None]:
-        """Yields whenever the server has spoken, until there is a response."""
+        """Yields after each update from the server, until there is a response."""
         resends = 0
         while self.response is None and not self._is_abandoned:
             try:
                 yield from self._follow(may_resend=resends < RESENDS_MAX)
             except (NotFound, NotReady) as error:
                 # Some servers refuse missing inputs with the call itself.
-                is_curable = bool(self.name) if isinstance(error, NotFound) else self._upload.is_incomplete()
-                if not is_curable or resends >= RESENDS_MAX:
+                can_resend = bool(self.name) if isinstance(error, NotFound) else self._upload.is_incomplete()
+                if not can_resend or resends >= RESENDS_MAX:
                     raise
                 self.name = ""
             if not self.name and not self._is_abandoned:
@@ -80,9 +80,9 @@ class Execution:
                 self._upload.send()
 
     def _follow(self, *, may_resend: bool) -> Iterator[None]:
-        has_spoken = False
+        has_update = False
         for operation in self._replies:
-            has_spoken, self.name = True, operation.name or self.name
+            has_update, self.name = True, operation.name or self.name
             if not self.name:
                 raise MatchyardError("the server sent an operation without a name")
             if operation.done:
@@ -94,7 +94,7 @@ class Execution:
             yield
             if operation.done:
                 return
-        if not has_spoken and not self._is_abandoned:
+        if not has_update and not self._is_abandoned:
             raise Unavailable("the server ended the call without a word about the action")
 
     def leave(self) -> None:
@@ -106,7 +106,7 @@ class Execution:
         """Leaves the action, and asks once that it be cancelled."""
         self.leave()
         if self.name and self.response is None:
-            # If this fails, the server cancels it for want of a watcher.
+            # If this fails, the server cancels the action later, because nobody is watching it.
             with contextlib.suppress(MatchyardError):
                 request = operations_pb.CancelOperationRequest(name=self.name)
                 self._connection.call_once(_OPERATIONS, "CancelOperation", request, CANCEL_TIMEOUT_SECONDS)

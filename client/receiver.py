@@ -1,8 +1,8 @@
-"""One streaming call, kept out of its caller's hands.
+"""Receives the replies of one streaming call on another thread, so that the caller never holds grpc's call object.
 
-Only a thread of our own ever holds grpc's call object, for two reasons. Ctrl-C inside its methods leaves the channel
-unable to stream or to close. And its finalizer takes a lock that grpc's daemon thread may hold at the moment when
-Python stops that thread, so a program that leaves the object to its last garbage collection may never exit.
+There are two reasons. Ctrl-C inside that object's methods leaves the channel unable to stream or to close. Also, its
+finalizer takes a lock that grpc's daemon thread may hold at the moment when Python stops that thread, so a program that
+leaves the object to its last garbage collection may never exit.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _END = object()
 
 
 class _Failure(grpc.RpcError):
-    """Stands for a stream's error, which is the call object itself."""
+    """Replaces a stream's error, because grpc's own error is the call object itself."""
 
     def __init__(self, code: grpc.StatusCode, details: str | None) -> None:
         self._code, self._details = code, details

@@ -1,4 +1,4 @@
-"""Makes a command of a script, wherever it is kept and whatever its mode."""
+"""Builds the command that runs a script. The script may be local or stored, and needs no executable bit."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +15,8 @@ from .command import Command
 from .files import digest_file
 
 _PYTHON_SUFFIXES = (".py", ".pyz", ".zip")
-# What a kernel starts by itself: a script that names its interpreter, ELF, and Mach-O both thin and fat.
-_SELF_STARTING = (b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+# A kernel runs a file that starts with one of these: a `#!` line, ELF, and Mach-O both thin and fat.
+_EXECUTABLE_PREFIXES = (b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 
 
 def from_file(blobs: Blobs, path: Path, arguments: Sequence[str]) -> Command:
@@ -24,7 +24,7 @@ def from_file(blobs: Blobs, path: Path, arguments: Sequence[str]) -> Command:
     blobs.upload({digest: path})
     with local_errors("read", path), path.open("rb") as file:
         start = file.read(4)
-    return _alone(blobs, checked_text(path.name, "the script's name"), digest, start, arguments)
+    return _command_for_file(blobs, checked_text(path.name, "the script's name"), digest, start, arguments)
 
 
 def from_store(blobs: Blobs, digest: Digest, name: str, arguments: Sequence[str]) -> Command:
@@ -36,7 +36,7 @@ def from_store(blobs: Blobs, digest: Digest, name: str, arguments: Sequence[str]
     if folder is None:
         if name in ("", ".", "..") or "/" in name:
             raise BadRequest(f"{digest} is a stored file, which needs a file's name to run under, not '{clip(name)}'")
-        return _alone(blobs, checked_text(name), digest, _start_of(blobs, digest), arguments)
+        return _command_for_file(blobs, checked_text(name), digest, _start_of(blobs, digest), arguments)
     script = next((file for file in folder.files if file.name == name), None)
     if script is None and arguments:
         return Command(arguments, inputs=digest)
@@ -47,7 +47,7 @@ def from_store(blobs: Blobs, digest: Digest, name: str, arguments: Sequence[str]
     return Command([*_launcher(name, start), *arguments], inputs=_store(blobs, folder))
 
 
-def _alone(blobs: Blobs, name: str, digest: Digest, start: bytes, arguments: Sequence[str]) -> Command:
+def _command_for_file(blobs: Blobs, name: str, digest: Digest, start: bytes, arguments: Sequence[str]) -> Command:
     folder = re_pb.Directory(files=[re_pb.FileNode(name=name, digest=digest.to_proto(), is_executable=True)])
     return Command([*_launcher(name, start), *arguments], inputs=_store(blobs, folder))
 
@@ -55,7 +55,7 @@ def _alone(blobs: Blobs, name: str, digest: Digest, start: bytes, arguments: Seq
 def _launcher(name: str, start: bytes) -> list[str]:
     if name.lower().endswith(_PYTHON_SUFFIXES):
         return ["python3", f"./{name}"]
-    return [f"./{name}"] if start.startswith(_SELF_STARTING) else ["sh", f"./{name}"]
+    return [f"./{name}"] if start.startswith(_EXECUTABLE_PREFIXES) else ["sh", f"./{name}"]
 
 
 def _start_of(blobs: Blobs, digest: Digest) -> bytes:
@@ -70,7 +70,7 @@ def _store(blobs: Blobs, folder: re_pb.Directory) -> Digest:
 
 
 def _as_directory(data: bytes) -> re_pb.Directory | None:
-    """Nothing marks a blob's kind, and short texts can parse by chance, but not with well-formed children."""
+    """Returns the blob as a Directory if it is one. Short texts can parse by chance, so its digests are checked too."""
     try:
         folder = re_pb.Directory.FromString(data)
         for child in (*(file.digest for file in folder.files), *(below.digest for below in folder.directories)):

@@ -1,4 +1,4 @@
-"""Streams of replies that ride out a server's restart."""
+"""Reads the replies of a streaming RPC, and makes the call again when the server restarts."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ SERVED_AFTER_SECONDS = 2.0
 
 
 class Replies:
-    """The replies to a streaming RPC. After an outage `resume` says how to ask for the rest.
+    """Iterates over the replies to a streaming RPC. After an outage, `resume` says how to ask for the rest.
 
     `resume` returns a method's name and its request. `cancel` may come from any thread, and ends the iteration.
     """
@@ -31,7 +31,7 @@ class Replies:
     ) -> None:
         self._connection, self._service, self._resume = connection, service, resume
         self._headers = headers
-        self._ends_at = ends_at  # On the monotonic clock.
+        self._ends_at = ends_at  # This is a time on the monotonic clock.
         self._is_cancelled = False
         self._call: Receiver | None = None
 

@@ -19,24 +19,24 @@ COUNT_MAX = 2**32 - 1
 
 
 class JobOptions(TypedDict, total=False):
-    """How a job is labelled and scheduled. None of it changes what the job computes."""
+    """These options say how a job is labelled and scheduled. None of them changes what the job computes."""
 
     name: str
     group: str
     tags: str | Iterable[str]
     account: str
-    # Lower runs sooner.
+    # A lower number runs sooner.
     priority: int
-    # Seconds from now within which it has to start.
+    # The job has to start within this many seconds from now.
     deadline: float | None
     max_attempts: int | None
     reservation: str
-    # Any one of these.
+    # The job may run on any one of these bots.
     bots: str | Iterable[str]
     exclusive: bool
-    # Jobs that have to succeed first.
+    # These jobs have to succeed first.
     after: int | Iterable[int]
-    # Jobs that have to end first, in any way.
+    # These jobs have to end first, in any way.
     after_any: int | Iterable[int]
 
 
@@ -51,13 +51,13 @@ def check_priority(priority: int) -> int:
 
 
 def job_ids(ids: int | Iterable[int]) -> list[int]:
-    """One id or many, each once."""
+    """Turns one id or many into a list without repeats."""
     unique = [ids] if isinstance(ids, int) else dict.fromkeys(ids)
     return [check_range(job_id, 1, JOB_ID_MAX, "a job id") for job_id in unique]
 
 
 def check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
-    """`**keywords` would otherwise swallow a misspelling, and a filter would match everything."""
+    """Refuses unknown keywords. Otherwise a misspelt filter would be ignored, and would match every job."""
     if unknown := sorted(set(given).difference(known)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}: the keywords are {', '.join(known)}")
 
@@ -98,7 +98,7 @@ class Submission:
         self._request = jobs_pb2.SubmitJobsRequest(instance_name=connection.instance_name, request_id=uuid.uuid4().hex)
 
     def template(self, command: Command, options: jobs_pb2.JobSpec) -> jobs_pb2.JobSpec:
-        """A copy of `options` that runs `command`, ready for `add`."""
+        """Returns a copy of `options` that runs `command`, ready for `add`."""
         action = self._upload.add(command)
         spec = jobs_pb2.JobSpec(action_digest=action.to_proto(), digest_function=action.function)
         spec.MergeFrom(options)

@@ -1,7 +1,7 @@
-"""Passing work to and from other threads, in ways that Ctrl-C cannot leave half done.
+"""Passes work to and from other threads, in ways that Ctrl-C cannot leave half done.
 
 Python raises `KeyboardInterrupt` between any two steps of the main thread. `threading`, `queue.Queue` and grpc take
-their locks in Python, so one can stay taken for ever. What is used here acts in single steps.
+their locks in Python, so a lock can stay taken for ever. This module uses only operations that are a single step.
 """
 
 import _thread
@@ -51,7 +51,7 @@ def _is_main() -> bool:
 
 
 def shielded(work: Callable[[], T]) -> T:
-    """What `work` returns or raises. Ctrl-C ends the wait for it, but never lands inside it."""
+    """Runs `work` and returns its result. Ctrl-C ends the wait for it, but never interrupts the work itself."""
     if not _is_main():
         return work()
     outcome: Mailbox[T] = Mailbox(1)
@@ -66,10 +66,10 @@ def shielded(work: Callable[[], T]) -> T:
 
 
 class Wakeup:
-    """Rouses one waiting thread. Unlike an `Event`, it may be set from a signal handler."""
+    """Wakes one waiting thread. Unlike an `Event`, it may be set from a signal handler."""
 
     def __init__(self) -> None:
-        # Not a SimpleQueue: in CPython 3.11 its `get` waits for ever if the timeout runs out as it begins.
+        # A SimpleQueue will not do: in CPython 3.11, its `get` waits for ever if the timeout runs out as it begins.
         self._lock = _thread.allocate_lock()
         self._lock.acquire()
 
@@ -78,7 +78,7 @@ class Wakeup:
             self._lock.release()
 
     def wait(self, seconds: float = SIGNAL_CHECK_SECONDS) -> None:
-        """Returns once set, and clears it; or sooner. The caller checks for what it awaits."""
+        """Waits until it is set, and clears it. This may return early, so the caller has to check its condition."""
         self._lock.acquire(timeout=min(seconds, SIGNAL_CHECK_SECONDS))
 
 
@@ -87,7 +87,7 @@ class Mailbox(Generic[T]):
 
     def __init__(self, size: int) -> None:
         self.is_closed = False
-        self._letters: deque[T | BaseException] = deque()
+        self._items: deque[T | BaseException] = deque()
         self._wakeup = Wakeup()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(size):
@@ -97,27 +97,27 @@ class Mailbox(Generic[T]):
         """Waits for room, unless the mailbox is closed."""
         self._room.get()
         if self.is_closed:
-            self._room.put(None)  # For the next writer.
+            self._room.put(None)  # This lets the next waiting writer go too.
         else:
             self._deliver(letter)
 
     def take(self) -> T:
-        """Waits for the next letter, and raises it if it is an exception."""
-        while not self._letters:
+        """Waits for the next item and returns it, or raises it if it is an exception."""
+        while not self._items:
             self._wakeup.wait()
-        letter = self._letters.popleft()
+        letter = self._items.popleft()
         self._room.put(None)
         if isinstance(letter, BaseException):
             raise letter
         return letter
 
     def close(self, last: T | None = None) -> None:
-        """Lets every writer go. `last` is for a reader that may still be waiting."""
+        """Releases every waiting writer. `last` is delivered to a reader that may still be waiting."""
         self.is_closed = True
         self._room.put(None)
         if last is not None:
             self._deliver(last)
 
     def _deliver(self, letter: T | BaseException) -> None:
-        self._letters.append(letter)
+        self._items.append(letter)
         self._wakeup.set()

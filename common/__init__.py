@@ -1,1 +1,1 @@
-"""What every other package may use: errors, limits and units. Imports none of them."""
+"""Holds what every other package may use, such as errors, limits and units. It imports none of those packages."""

@@ -1,4 +1,4 @@
-"""A server's data folder, which one process uses at a time."""
+"""Locks a server's data folder, so that only one process uses it at a time."""
 
 import fcntl
 from collections.abc import Iterator

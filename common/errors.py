@@ -1,10 +1,13 @@
-"""Every failure that is not a bug. Each kind stands for one gRPC status code, in both directions."""
+"""Defines an exception for every failure that is not a bug.
+
+Each one has a gRPC status code. The server sends that code, and the client raises the same exception again.
+"""
 
 from enum import IntEnum
 
 
 class Code(IntEnum):
-    """gRPC's status codes, for code that must not import grpc."""
+    """These are gRPC's status codes, for modules that must not import grpc."""
 
     OK = 0
     CANCELLED = 1
@@ -26,7 +29,7 @@ class Code(IntEnum):
 
 
 class MatchyardError(Exception):
-    """The message is one line for a person: the cause and, where there is one, the cure."""
+    """The message is one line for a person. It names the cause and, where there is one, the cure."""
 
     code = Code.INTERNAL
 
@@ -90,7 +93,7 @@ class Damaged(MatchyardError):
 
 
 class SetupError(MatchyardError):
-    """A local mistake: a path, a port, a flag or a file. Never sent by a server."""
+    """Something on this machine is wrong, such as a path, a port, a flag or a file. A server never sends this."""
 
 
 class ProxyError(Unavailable):
@@ -101,12 +104,12 @@ class ProxyTooLarge(NotReady):
     """A proxy refused a request for its size, and will do so until its limit is raised."""
 
 
-# Only the direct subclasses, so that no status from a server is taken for a proxy's answer.
+# This lists only the direct subclasses, so that no status from a server is taken for a proxy's answer.
 _BY_CODE = {kind.code: kind for kind in MatchyardError.__subclasses__() if kind is not SetupError}
 
 
 def error_for(code: int, message: str) -> MatchyardError:
-    """The exception for a status that came over the wire."""
+    """Returns the exception for a status that came over the wire."""
     error = _BY_CODE.get(Code(code), MatchyardError)(message)
     error.code = Code(code)
     return error

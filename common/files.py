@@ -1,4 +1,4 @@
-"""Reading a small file that a user has named."""
+"""Reads a small file that a user has named, with a limit on its size."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from .limits import MIB
 
 
 def read_limited(path: Path, bytes_max: int, *, name: str = "", lead: str = "") -> bytes:
-    """Its errors start with `lead`, and call the file `name`, or else by its path."""
+    """Returns the file's bytes. An error's message starts with `lead`, and calls the file `name` if that is given."""
     try:
         with path.open("rb") as file:
             data = file.read(bytes_max + 1)

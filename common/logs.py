@@ -1,4 +1,4 @@
-"""Log lines for people or for machines. Pass ids as `extra={"job": …, "bot": …, "lease": …}`."""
+"""Sets up logging, as text or as JSON. Callers pass ids as `extra={"job": …, "bot": …, "lease": …}`."""
 
 import json
 import logging
@@ -13,14 +13,14 @@ def _ids(record: logging.LogRecord) -> dict[str, object]:
     return {field: getattr(record, field) for field in _FIELDS if hasattr(record, field)}
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {field}={value}" for field, value in _ids(record).items())
         when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         return printable(f"{when} {record.levelname.lower():7} {record.message}{ids}")
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -34,8 +34,8 @@ class _Json(logging.Formatter):
 
 
 def configure(verbosity: int, *, as_json: bool = False) -> None:
-    """Logs to stderr: warnings at verbosity 0, events at 1, detail from 2."""
+    """Sends the log to stderr. Verbosity 0 shows warnings, 1 adds events, and 2 adds details."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if as_json else _Text())
+    handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("matchyard").setLevel(max(logging.DEBUG, logging.WARNING - 10 * verbosity))

@@ -1,4 +1,4 @@
-"""Points in time, as people type them."""
+"""Parses the points in time that people type, such as `2031-05-17T18:30` or `2h`."""
 
 import re
 import time
@@ -8,13 +8,16 @@ from .errors import BadRequest
 from .text import clip
 from .units import parse_duration
 
-# A bare number is a duration below this (31 years), and from here on seconds since the epoch.
+# A bare number below this (31 years) is a duration. Any other is a count of seconds since the epoch.
 _EPOCH_SECONDS_MIN = 10**9
 _COMPACT_DATE = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(T|$)")
 
 
 def parse_moment(text: str, *, ahead: bool = False, zone: tzinfo | None = None) -> datetime:
-    """A date and time, in `zone` (else local) unless it has an offset, or a duration before or `ahead` of now."""
+    """Parses a date and time, or a duration, which counts back from now unless `ahead` is set.
+
+    A time without an offset is taken to be in `zone`, or else in the local zone.
+    """
     text = text.strip()
     try:
         if "-" in text or _COMPACT_DATE.match(text):

@@ -1,4 +1,4 @@
-"""Where Matchyard keeps things unless told otherwise."""
+"""Chooses the folders in which Matchyard keeps its data when no flag names one."""
 
 import os
 import sys
@@ -8,14 +8,17 @@ _MACOS_DATA, _UNIX_DATA = "Library/Application Support", ".local/share"
 
 
 def user_data_dir() -> Path:
-    """The `matchyard` folder within this user's data folder."""
+    """Returns the `matchyard` folder within this user's data folder."""
     if configured := os.environ.get("XDG_DATA_HOME"):
         return Path(configured, "matchyard")
     return Path.home() / (_MACOS_DATA if sys.platform == "darwin" else _UNIX_DATA) / "matchyard"
 
 
 def default_work_dir(usual: Path) -> Path:
-    """`usual`, unless it would be a new folder within macOS's data folder, whose space breaks many build scripts."""
+    """Returns `usual`, unless that would be a new folder within macOS's data folder.
+
+    That folder has a space in its name, which breaks many build scripts.
+    """
     if sys.platform == "darwin" and usual.is_relative_to(Path.home() / _MACOS_DATA) and not usual.exists():
         return Path.home() / _UNIX_DATA / usual.relative_to(Path.home() / _MACOS_DATA)
     return usual

@@ -1,4 +1,4 @@
-"""Showing users' text without letting it act."""
+"""Checks, shortens and escapes users' text, so that it is safe to show in a message, a terminal or a page."""
 
 import re
 
@@ -10,17 +10,17 @@ _DIGITS = re.compile(r"([0-9]{1,30})")
 
 
 def printable(text: str) -> str:
-    """One line that cannot move a terminal's cursor or turn its neighbours round."""
+    """Escapes control characters. The result is one line that cannot move a cursor or reverse the text beside it."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def clip(text: str, chars_max: int = 80) -> str:
-    """`text`, printable and short enough to stand in a message."""
+    """Returns `text` escaped, and short enough to stand in a message."""
     return printable(text if len(text) <= chars_max else text[: chars_max - 1] + "…")
 
 
 def checked_text(text: str, what: str = "") -> str:
-    """`text`, if the protocols and a process's arguments can carry it. `what` names it, in place of quoting it."""
+    """Returns `text` if protobuf and a process's arguments can carry it. An error calls it `what`, or quotes it."""
     if match := _UNSENDABLE.search(text):
         fault = "has a NUL character" if match[0] == "\0" else "is not valid UTF-8"
         raise BadRequest(f"{what or repr(text[:80])} {fault}, so it cannot be sent")
@@ -28,10 +28,10 @@ def checked_text(text: str, what: str = "") -> str:
 
 
 def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:
-    """Sorts bot-2 before bot-10."""
+    """Returns a sort key that puts bot-2 before bot-10."""
     return tuple(int(part) if i % 2 else part for i, part in enumerate(_DIGITS.split(text))), text
 
 
 def count(number: int, noun: str) -> str:
-    """'1 job', '2,000 jobs'."""
+    """Returns a number with its noun, such as '1 job' or '2,000 jobs'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Reading a TOML file that a person typed, so that each mistake is reported with its place."""
+"""Reads a TOML file that a person wrote, and reports each mistake with its line and key."""
 
 import codecs
 import re
@@ -31,7 +31,7 @@ _is_bare = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 
 
 class Node:
-    """One value of the file, and where it stands."""
+    """Holds one value of the file, and knows where it stands so that its errors can say so."""
 
     def __init__(self, value: Any, path: Path, text: str, keys: tuple[str | int, ...] = ()) -> None:
         self.value, self.file = value, path
@@ -56,7 +56,7 @@ class Node:
         return Node(self.value[key], self.file, self._text, (*self._keys, key))
 
     def table(self, known: Collection[str] | None = None) -> dict[str, "Node"]:
-        """With `known`, any other key is refused."""
+        """Returns the table's values by key. If `known` is given, any other key is refused."""
         children = {key: self._child(key) for key in self._expect(dict)}
         for key, child in children.items():
             if known is not None and key not in known:
@@ -97,6 +97,7 @@ def read_toml(path: Path) -> Node:
 
 def _look_alike(text: str, complaint: str) -> str:
     """Names the character at fault if it only looks right, like a pasted no-break space or curly quote."""
+    # Before Python 3.14, tomllib gives the position only in the error's text.
     if place := re.search(r"at line (\d+), column (\d+)", complaint):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():
@@ -105,17 +106,17 @@ def _look_alike(text: str, complaint: str) -> str:
 
 
 def _line_of(text: str, keys: tuple[str | int, ...]) -> int | None:
-    """The line that brings in the value at `keys`. tomllib keeps no positions, so this parses growing prefixes."""
+    """Finds the line that defines the value at `keys`. tomllib keeps no positions, so this parses growing prefixes."""
     lines = text.split("\n")
     name = next((key for key in reversed(keys) if isinstance(key, str)), "")
     candidates = [number for number, line in enumerate(lines, 1) if name in line.partition(" #")[0]]
     for number in candidates[:LINES_TRIED_MAX]:
-        if not lines[number - 1].lstrip().startswith("#") and _has(next(_parses(lines, number), None), keys):
+        if not lines[number - 1].lstrip().startswith("#") and _has(next(_parsed_prefixes(lines, number), None), keys):
             return number
     return None
 
 
-def _parses(lines: list[str], number: int) -> Iterator[Any]:
+def _parsed_prefixes(lines: list[str], number: int) -> Iterator[Any]:
     for end in range(number, min(number + VALUE_LINES_MAX, len(lines)) + 1):
         try:
             yield tomllib.loads("\n".join(lines[:end]))

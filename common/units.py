@@ -1,4 +1,4 @@
-"""Sizes, quantities and durations, as people type and read them."""
+"""Parses and formats sizes, quantities and durations in the forms that people type and read."""
 
 import re
 from decimal import Decimal
@@ -20,7 +20,7 @@ DURATION_MAX_SECONDS = 100 * 365 * 86400
 
 
 def quantity(text: str) -> Decimal | None:
-    """The exact value of `4`, `0.5`, `500MB` or `8GiB`; None for anything else."""
+    """Returns the exact value of text such as `4`, `0.5`, `500MB` or `8GiB`, and None for anything else."""
     match = _QUANTITY.fullmatch(text)
     # A lone "m" is a thousandth to Kubernetes users and a million to others, so it is neither.
     if not match or match[2] == "m" or match[2].lower() not in _MULTIPLES:
@@ -29,7 +29,7 @@ def quantity(text: str) -> Decimal | None:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. KB, MB… are powers of 1000; KiB, MiB… of 1024."""
+    """Returns a number of bytes. KB, MB and so on are powers of 1000, while KiB, MiB and so on are powers of 1024."""
     value = quantity(text.strip())
     if value is None or value > SIZE_MAX:
         raise BadRequest(f"'{clip(text)}' is not a size: write it like 500MB or 20GiB")
@@ -37,7 +37,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `1.5h` or `1h30m`."""
+    """Returns the number of seconds in text such as `90`, `90s`, `1.5h` or `1h30m`."""
     rest = text.strip()
     if re.fullmatch(_NUMBER, rest):
         rest += "s"
@@ -53,7 +53,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_size(size: float) -> str:
-    """'512 B', '1.5 GiB'."""
+    """Returns text such as '512 B' or '1.5 GiB'."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024 or unit == "TiB":
             break
@@ -62,7 +62,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """'250ms', '4.2s', '3m10s', '2d4h': the two largest units."""
+    """Returns the duration in its two largest units, such as '250ms', '4.2s', '3m10s' or '2d4h'."""
     if seconds < 0.9995:
         return f"{max(seconds, 0) * 1000:.0f}ms"
     if seconds < 59.95:

@@ -1,4 +1,4 @@
-"""`matchyard bot`."""
+"""Defines `matchyard bot`, which turns its flags into a bot's settings and runs the bot."""
 
 import re
 import socket
@@ -72,16 +72,16 @@ PERIOD = Parsed("duration", _parse_period)
 GRACE = Parsed("duration", _parse_grace)
 
 
-def _timing(flag: str, default: str, help_text: str, kind: Parsed = PERIOD) -> Any:
+def _duration_option(flag: str, default: str, help_text: str, kind: Parsed = PERIOD) -> Any:
     return click.option(flag, type=kind, default=default, show_default=True, help=help_text)
 
 
-def _repeated(*names: str, help: str, **options: Any) -> Any:
+def _repeated_option(*names: str, help: str, **options: Any) -> Any:
     return click.option(*names, multiple=True, help=f"{help} Repeatable.", **options)
 
 
 _identity_options = combine_options(
-    _repeated(
+    _repeated_option(
         "-w",
         "--worker-property",
         "properties",
@@ -105,9 +105,9 @@ _identity_options = combine_options(
         help="The most that one job may print, and the most that it may return in files.",
     ),
     click.option("--dummy", is_flag=True, help="Complete every job without running it."),
-    _timing("--update-period", "1s", "How often to call a server that answers at once."),
-    _timing("--stop-timeout", "30s", "How long running jobs get to finish after SIGTERM.", DURATION),
-    _timing(
+    _duration_option("--update-period", "1s", "How often to call a server that answers at once."),
+    _duration_option("--stop-timeout", "30s", "How long running jobs get to finish after SIGTERM.", DURATION),
+    _duration_option(
         "--grace", "10s", "How long a stopped command has between SIGTERM and SIGKILL, unless its job says.", GRACE
     ),
 )
@@ -119,16 +119,20 @@ _isolation_options = combine_options(
         show_default=True,
         help="How to isolate jobs.",
     ),
-    _repeated(
+    _repeated_option(
         "--sandbox-mount",
         "sandbox_mounts",
         type=click.Path(exists=True, path_type=Path),
         help="More of the host for bwrap to show, read-only.",
     ),
     click.option("--no-network", is_flag=True, help="Take no job that asks for the network."),
-    _repeated("--image", type=(str, FOLDER), metavar="NAME FOLDER", help="Serve a container-image from this root."),
-    _repeated("--image-wrapper", nargs=2, metavar="NAME COMMAND", help="Serve a container-image by this command."),
-    _repeated(
+    _repeated_option(
+        "--image", type=(str, FOLDER), metavar="NAME FOLDER", help="Serve a container-image from this root."
+    ),
+    _repeated_option(
+        "--image-wrapper", nargs=2, metavar="NAME COMMAND", help="Serve a container-image by this command."
+    ),
+    _repeated_option(
         "--secret",
         type=(Parsed("name", _parse_secret_name), click.Path(path_type=Path)),
         metavar="NAME FILE",
@@ -136,27 +140,27 @@ _isolation_options = combine_options(
     ),
 )
 _device_options = combine_options(
-    _repeated(
+    _repeated_option(
         "--device",
         "devices",
         type=(str, Parsed("properties", _parse_pairs)),
         metavar="HANDLE K=V,K=V",
         help="An attached device.",
     ),
-    _repeated(
+    _repeated_option(
         "--device-probe",
         "device_probes",
         metavar="COMMAND",
         help="Finds devices: adb, nvidia-smi, or a shell line that prints JSON.",
     ),
-    _timing("--probe-period", "10s", "How often to look for devices."),
-    _timing("--device-grace", "0s", "How long a leased device may be away, as for a reboot.", DURATION),
+    _duration_option("--probe-period", "10s", "How often to look for devices."),
+    _duration_option("--device-grace", "0s", "How long a leased device may be away, as for a reboot.", DURATION),
     click.option("--before-lease", default="", metavar="COMMAND", help="Run for each leased device, before the job."),
     click.option("--after-lease", default="", metavar="COMMAND", help="Run for each leased device, after the job."),
-    _timing("--recovery-period", "5m", "How often to try a failed before- or after-lease command again."),
+    _duration_option("--recovery-period", "5m", "How often to try a failed before- or after-lease command again."),
     click.option("--health-command", default="", metavar="COMMAND", help="While this fails, the bot takes no job."),
-    _timing("--health-period", "30s", "How often to run the health command."),
-    _timing("--hook-timeout", "5m", "How long a probe, a lease command or the health command may run."),
+    _duration_option("--health-period", "30s", "How often to run the health command."),
+    _duration_option("--hook-timeout", "5m", "How long a probe, a lease command or the health command may run."),
 )
 _cas_options = combine_options(
     click.option("--remote-cas", metavar="URL", help="Where blobs are, if not at --remote."),
@@ -196,7 +200,7 @@ def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given:
     names = [flag.replace("-", "_") for flag in _CAS_FILES]
     cas_files = {name: Path(path) for name in names if (path := given.pop(f"cas_{name}"))}
     if remote_cas:
-        # With no files of its own, it is taken to be another door of the same service.
+        # Without credentials of its own, the CAS is taken to be part of the same service, and gets the server's.
         cas = Remote(remote_cas, "", **(cas_files or {name: getattr(server, name) for name in names}))
     elif cas_files:
         raise click.UsageError("the --cas-… flags need --remote-cas")

@@ -1,4 +1,4 @@
-"""`matchyard cas`: putting files and folders into the content store, and getting them back."""
+"""Defines `matchyard cas`, which puts files and folders into the content store and gets them back."""
 
 import contextlib
 import json
@@ -37,7 +37,7 @@ def _command(function: Callable[..., None]) -> click.Command:
 
 @contextlib.contextmanager
 def _blobs(digest: "Digest | None" = None) -> Iterator["Blobs"]:
-    """The store, under the function of the digest that is wanted from it."""
+    """Connects to the content store, using the digest function of the blob that is wanted from it."""
     from ...client.blobs import Blobs
     from ...client.connection import Connection
     from ...storage.digests import SHA256

@@ -1,4 +1,4 @@
-"""`matchyard cas verify`: checking the blobs in a server's data folder."""
+"""Defines `matchyard cas verify`, which checks the blobs in a server's data folder."""
 
 import json
 from pathlib import Path

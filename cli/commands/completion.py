@@ -1,4 +1,4 @@
-"""`matchyard completion`: the script that teaches a shell our commands and flags."""
+"""Defines `matchyard completion`, which prints the script that teaches a shell our commands and flags."""
 
 import click
 from click.shell_completion import get_completion_class

@@ -1,4 +1,4 @@
-"""`matchyard execute`: running an action the way a build tool does."""
+"""Defines `matchyard execute`, which runs an action in the way that a build tool does."""
 
 import signal
 import sys
@@ -23,7 +23,7 @@ def execute() -> None:
 
 
 class _WithOptionalRoot(click.Command):
-    """Click drops `--`, which alone tells `FOLDER -- CMD` from `-- CMD`."""
+    """Remembers where `--` stood. Click drops it, and nothing else tells `FOLDER -- CMD` from `-- CMD`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--" in args:
@@ -109,7 +109,7 @@ def command(
     elif not result.exit_code:
         for path in sorted(set(work.outputs).difference(output.path for output in result.outputs)):
             note(f"Warning: the command did not make {path}")
-    # Where stderr is kept, it holds the command's own and little else.
+    # A redirected stderr should hold the command's own output and little else.
     if sys.stderr.isatty() or click.get_current_context().meta.get("verbosity"):
         place = "answered from the cache" if result.cached else f"ran on {result.bot}"
         fetched = f"; {count(len(result.downloaded), 'output')} in {output_directory}" if result.downloaded else ""

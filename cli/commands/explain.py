@@ -1,4 +1,4 @@
-"""`matchyard explain`: a dry run of some needs against the live fleet."""
+"""Defines `matchyard explain`, which tries some needs against the live fleet without running anything."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`matchyard fleet`: seeing and steering bots and their devices."""
+"""Defines `matchyard fleet`, which lists and manages bots and their devices."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -21,7 +21,7 @@ HISTORY_MAX = 1000
 
 
 def _check_handle(ctx: click.Context, param: click.Parameter, handle: str | None) -> str:
-    if handle == "":  # Most likely a shell variable that is not set.
+    if handle == "":  # This most likely comes from a shell variable that is not set.
         raise click.BadParameter("it is empty: name a device, or leave the flag out for the whole bot")
     return handle or ""
 
@@ -103,12 +103,13 @@ def history(bot_id: str, between: tuple[int, int] | None, limit: int, as_json: b
         note(f"Only the newest {limit:,} are shown: raise --limit, or see `matchyard job list --bot`.")
 
 
-def _hold(
+def _change_holds(
     ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"], *, resumes: bool = False
 ) -> None:
     farm = open_client().fleet
     if len(ids) > 1:
-        # So that one mistake changes none. A device that is held can be resumed while unplugged, and so unlisted.
+        # All bots are checked first, so that one mistake changes none of them. `resume` skips the check for the
+        # device, because a held device may be unplugged, and is then not listed.
         for bot in farm.get_many(ids):
             if device and not resumes and all(one.handle != device for one in bot.devices):
                 raise NotFound(
@@ -132,7 +133,7 @@ def _hold(
 @flags.reporting_options
 def drain(ids: tuple[str, ...], device: str, reason: str, as_json: bool) -> None:
     """Let bots finish what they run, and give them no more until `resume`."""
-    _hold(ids, device, as_json, lambda farm, bot_id: farm.drain(bot_id, device=device, reason=reason))
+    _change_holds(ids, device, as_json, lambda farm, bot_id: farm.drain(bot_id, device=device, reason=reason))
 
 
 @fleet.command()
@@ -142,7 +143,7 @@ def drain(ids: tuple[str, ...], device: str, reason: str, as_json: bool) -> None
 @flags.reporting_options
 def quarantine(ids: tuple[str, ...], device: str, reason: str, as_json: bool) -> None:
     """Mark bots as broken, and give them no work until `resume`."""
-    _hold(ids, device, as_json, lambda farm, bot_id: farm.quarantine(bot_id, reason, device=device))
+    _change_holds(ids, device, as_json, lambda farm, bot_id: farm.quarantine(bot_id, reason, device=device))
 
 
 @fleet.command()
@@ -151,7 +152,7 @@ def quarantine(ids: tuple[str, ...], device: str, reason: str, as_json: bool) ->
 @flags.reporting_options
 def resume(ids: tuple[str, ...], device: str, as_json: bool) -> None:
     """End a drain or a quarantine."""
-    _hold(ids, device, as_json, lambda farm, bot_id: farm.resume(bot_id, device=device), resumes=True)
+    _change_holds(ids, device, as_json, lambda farm, bot_id: farm.resume(bot_id, device=device), resumes=True)
 
 
 @fleet.command()

@@ -1,4 +1,4 @@
-"""`matchyard fleet run`."""
+"""Defines `matchyard fleet run`, which runs a script once on every matching bot."""
 
 import os
 import sys
@@ -34,7 +34,7 @@ def _source(script: str, name: str) -> "Path | Digest":
 
 
 def _print_output(client: "Client", job: "Job", stream: str) -> None:
-    """Both of the job's streams go to one, so that they stay under their heading."""
+    """Prints the job's stdout and stderr to the same stream, so that both stay under their heading."""
     relay(stream, f"--- {printable(f'{job.bot}, job {job.id}: {views.outcome(job)}')}\n".encode())
     is_line_open = False
     try:

@@ -1,4 +1,4 @@
-"""`matchyard job`: finding, following and ending jobs."""
+"""Defines `matchyard job`, which finds, follows and cancels jobs."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""`matchyard job submit`."""
+"""Defines `matchyard job submit`, which queues a command as one job or as a group of jobs."""
 
 import contextlib
 import shlex

@@ -1,4 +1,4 @@
-"""The bot that `matchyard up` runs, as a child process. If `up` is killed, it finishes its jobs and leaves."""
+"""Runs the bot of `matchyard up` as a child process. If `up` is killed, the bot finishes its jobs and exits."""
 
 import asyncio
 import logging
@@ -18,9 +18,9 @@ from ...worker.system.work_folder import is_in_use
 
 log = logging.getLogger(__name__)
 
-# Longer than the grace that the bot gives its commands.
+# This is longer than the grace that the bot gives its commands.
 STOP_SECONDS = 15.0
-# Also the longest that the next run's bot waits for the work folder.
+# A bot whose `up` was killed has this long to finish. The next run waits up to this long for the work folder.
 ORPHAN_SECONDS = 120
 
 
@@ -28,7 +28,7 @@ class LocalBot:
     def __init__(self, settings: Settings, flags: Sequence[str]) -> None:
         self._settings = settings
         self._work_dir = default_work_dir(settings.data_dir / "bot")
-        # With these, its token or its socket lasts for one run, so the next could not take its results.
+        # With --auth or TLS, the bot's token or socket lasts for one run, so the next run could not take its results.
         seconds = 0 if settings.auth or settings.tls_cert else ORPHAN_SECONDS
         self._flags = ["--work-dir", str(self._work_dir), "--stop-timeout", f"{seconds}s", *flags]
 

@@ -1,4 +1,4 @@
-"""`matchyard migrate`."""
+"""Defines `matchyard migrate`, which copies a server's data to PostgreSQL and S3."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""`matchyard server` and `matchyard up`."""
+"""Defines `matchyard server`, and `matchyard up`, which starts a local bot as well."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""`matchyard token`: works on the server's database itself, whether or not the server runs."""
+"""Defines `matchyard token`, which works directly on the server's database, whether or not the server is running."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -24,7 +24,9 @@ ROLES = ("viewer", "client", "cache-writer", "bot", "operator")
 _store_options = combine_options(data_dir_option, store_option)
 
 
-def _in_store(data_dir: Path, url: str, work: Callable[["Database"], Awaitable[T]], *, may_create: bool = False) -> T:
+def _with_database(
+    data_dir: Path, url: str, work: Callable[["Database"], Awaitable[T]], *, may_create: bool = False
+) -> T:
     import asyncio
 
     from ...scheduler.database.opening import open_database
@@ -59,7 +61,7 @@ def create(name: str, role: str, instances: tuple[str, ...], data_dir: Path, sto
     from ...scheduler.identity import Identity, Role
 
     identity = Identity(name, Role(role), frozenset(map(checked_text, instances)) or None)
-    secret = _in_store(data_dir, store, lambda database: create_token(database, identity), may_create=True)
+    secret = _with_database(data_dir, store, lambda database: create_token(database, identity), may_create=True)
     if as_json:
         print_json({"name": name, "token": secret})
     else:
@@ -73,7 +75,7 @@ def list_tokens(data_dir: Path, store: str, as_json: bool) -> None:
     """Show each token's name and rights."""
     from ...scheduler.database.tokens import read_all
 
-    tokens = _in_store(data_dir, store, lambda database: database.read(read_all))
+    tokens = _with_database(data_dir, store, lambda database: database.read(read_all))
     rows = [
         (name, role, None if instances is None else sorted(instances), datetime.fromtimestamp(created_at, UTC))
         for (name, role, instances), _, created_at in sorted(tokens, key=lambda one: natural_key(one.identity.name))
@@ -100,5 +102,5 @@ def revoke(name: str, data_dir: Path, store: str) -> None:
 
     if re.fullmatch(PREFIX + "[0-9a-f]{64}", checked_text(name)):
         raise SetupError("give the token's name, from `matchyard token list`, and not the token itself")
-    _in_store(data_dir, store, lambda database: database.write(lambda session: remove(session, name)))
+    _with_database(data_dir, store, lambda database: database.write(lambda session: remove(session, name)))
     note(f"Revoked the token of {name}.")

@@ -1,4 +1,4 @@
-"""Turns credentials into an identity."""
+"""Turns a caller's token, JWT or client certificate into an identity."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Authenticator:
-    """Raises `Unauthenticated`, or `Unavailable` while it cannot tell."""
+    """Its methods raise `Unauthenticated` for bad credentials, and `Unavailable` while they cannot be checked."""
 
     def __init__(self, database: Database, trust: Trust) -> None:
         self.tokens = KnownTokens(database)
@@ -28,7 +28,7 @@ class Authenticator:
         self._certificates = trust.certificates
 
     async def identify(self, token: str) -> Identity:
-        """One of our tokens, or a JWT. One seen before costs a hash and no query."""
+        """Accepts one of our tokens or a JWT. A token that was seen before costs one hash and no query."""
         if len(token) > TOKEN_CHARS_MAX:
             raise Unauthenticated(f"the token is over the limit of {TOKEN_CHARS_MAX:,} characters")
         if token.startswith(PREFIX):
@@ -36,12 +36,12 @@ class Authenticator:
         return await self._jwts.identify(token, token_hash(token))
 
     def check_not_revoked(self, token: str) -> None:
-        """For a call that has been open for a while. A JWT has only to be valid when its call begins."""
+        """Checks the token of a call that has been open for a while. A JWT need only be valid when its call begins."""
         if token.startswith(PREFIX):
             self.tokens.find(token_hash(token))
 
     def identify_certificate(self, name: str) -> Identity:
-        """`name` is from a certificate that TLS has verified."""
+        """Returns the identity for a name from a certificate, which TLS must have verified already."""
         for grant in self._certificates:
             if fnmatchcase(name, grant.name):
                 try:

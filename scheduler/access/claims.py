@@ -1,4 +1,4 @@
-"""Finding a claim among a JWT's, and testing it against what an issuer's entry demands."""
+"""Finds claims in a JWT, and checks them against the `required-claims` of the JWT's issuer."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _SPACE_SEPARATED = ("scope", "scp")
 
 
 def find(claims: Any, name: str) -> Any:
-    """The claim of exactly this name, or else the one that its dots lead to, or else `ABSENT`."""
+    """Returns the claim with exactly this name, or else the nested claim that its dots lead to, or else `ABSENT`."""
     if not isinstance(claims, Mapping):
         return ABSENT
     if name in claims:
@@ -43,7 +43,7 @@ def texts(claims: Mapping[str, Any], name: str) -> list[str] | None:
 
 
 def as_text(value: str | int | bool) -> str:
-    """Issuers disagree on whether an id or a flag stands in quotes, so both forms compare equal."""
+    """Returns a value as text for comparing, because issuers disagree on whether an id or a flag stands in quotes."""
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -1,11 +1,12 @@
-"""Telling when an issuer's entry would let strangers in."""
+"""Warns when the settings for a JWT issuer would let strangers in."""
 
 import re
 
 from ...common.text import clip
 from .jwts import ROLE_CLAIM, Issuer
 
-# Issuers that sign a JWT for anyone, each with the claims that say whose it is. The first is the one to suggest.
+# These issuers sign a JWT for anyone. Each is listed with the claims that say whose JWT it is.
+# The warning suggests the first of them.
 _OWNER_CLAIMS = {
     "https://token.actions.githubusercontent.com": (
         *("repository_id", "repository_owner_id", "repository", "repository_owner", "enterprise", "enterprise_id"),
@@ -17,7 +18,7 @@ _OWNER_CLAIMS = {
     ),
     "https://accounts.google.com": ("hd", "email", "sub"),
 }
-# A `*` before the owner's name has ended: `repo:acme*` also matches `repo:acme-strangers/x`.
+# Matches a pattern whose `*` comes before the end of the owner's name: `repo:acme*` admits `repo:acme-strangers/x`.
 _leaves_owner_open = re.compile(r"(repo:|project_path:)?[^/:@]*\*(?!@)").match
 
 

@@ -1,4 +1,4 @@
-"""Checking a JWT, and reading an identity from its claims. No message quotes any part of one."""
+"""Verifies a JWT, and reads an identity from its claims. No error message quotes any part of a JWT."""
 
 import re
 import time
@@ -16,13 +16,13 @@ from .keys import Keys
 
 ROLE_CLAIM = "matchyard_role"
 CLOCK_SKEW_SECONDS = 30
-REMEMBERED_MAX = 20_000
+CACHED_JWTS_MAX = 20_000
 REMEMBERED_SECONDS = 60.0
 
 # Some versions of PyJWT skip stray characters in a signature.
 _is_jwt = re.compile(r"[\w-]+=*\.[\w-]+=*\.[\w-]*=*", re.ASCII).fullmatch
 _STRONGEST_FIRST = (Role.OPERATOR, Role.CACHE_WRITER, Role.CLIENT, Role.BOT, Role.VIEWER)
-_FAULTS: dict[type[Exception], str] = {
+_ERROR_MESSAGES: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "the JWT has expired",
     jwt.ImmatureSignatureError: "the JWT is not valid yet",
     jwt.InvalidAudienceError: "the JWT is meant for another audience",
@@ -37,9 +37,9 @@ class Issuer:
     name_claim: str
     role_claim: str
     instances_claim: str
-    roles: Mapping[str, Role]  # By the value of the role claim.
+    roles: Mapping[str, Role]  # The keys are values of the role claim.
     default_role: Role | None
-    required_claims: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The patterns that each may match.
+    required_claims: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Each claim has its patterns.
 
     def identity(self, claims: Mapping[str, Any]) -> Identity:
         for claim, patterns in self.required_claims.items():
@@ -78,9 +78,11 @@ class JwtChecker:
         except jwt.MissingRequiredClaimError as error:
             raise Unauthenticated(f"the JWT lacks the claim '{error.claim}'") from None
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
-            raise Unauthenticated(_FAULTS.get(type(error), "the token is not a well-formed token or JWT")) from None
+            raise Unauthenticated(
+                _ERROR_MESSAGES.get(type(error), "the token is not a well-formed token or JWT")
+            ) from None
         identity = issuer.identity(claims)
-        if len(self._remembered) >= REMEMBERED_MAX:
+        if len(self._remembered) >= CACHED_JWTS_MAX:
             self._remembered.clear()
         self._remembered[digest] = identity, min(int(claims["exp"]), time.time() + REMEMBERED_SECONDS)
         return identity

@@ -1,4 +1,4 @@
-"""The keys that sign an issuer's JWTs: one from a file, or a set that the issuer publishes."""
+"""Loads the keys that verify an issuer's JWTs, from a file or from the key set that the issuer publishes."""
 
 import asyncio
 import http.client
@@ -28,7 +28,7 @@ JWKS_BYTES_MAX = MIB
 FETCH_SECONDS = 5.0
 FETCH_GAP_SECONDS = 2.0
 FRESH_SECONDS = 300.0
-# How long fetched keys stay in use while their issuer cannot be reached.
+# Fetched keys stay in use for this long while their issuer cannot be reached.
 USABLE_SECONDS = 3600.0
 
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
@@ -97,7 +97,7 @@ def parse_jwks(data: bytes) -> list[Key]:
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: Any, **__: Any) -> None:
-        """One could lead from HTTPS to plain HTTP."""
+        """Follows no redirect, because one could lead from HTTPS to plain HTTP."""
 
 
 def _fetch(url: str) -> list[Key]:
@@ -111,7 +111,7 @@ def _fetch(url: str) -> list[Key]:
 
 
 class PublishedKeys:
-    """Fetched when first needed, again when they have aged, and again when a JWT names a key that they lack."""
+    """Fetches an issuer's keys when they are first needed, when they are old, and when a JWT names an unknown key."""
 
     def __init__(self, url: str, issuer: str) -> None:
         self._url, self._issuer = url, issuer

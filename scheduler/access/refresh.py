@@ -1,4 +1,4 @@
-"""One reload at a time, shared by everyone who waits for it."""
+"""Runs one reload at a time, and lets everyone who needs fresh data wait for that same reload."""
 
 import asyncio
 import math

@@ -1,4 +1,4 @@
-"""Puts the authenticator and the rules in front of every RPC."""
+"""Authenticates the caller of each RPC, and checks that the caller's role allows the RPC."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ _NAME_PROPERTIES = ("x509_common_name", "x509_subject_alternative_name")
 
 
 async def check_caller(authenticator: Authenticator, method: Method, call: Call) -> None:
-    """A token that is sent decides, even beside a certificate."""
+    """Sets the call's identity, or raises. If the caller has both a token and a certificate, the token decides."""
     if method.service == rules.HEALTH:
         return
     if (header := call.header("authorization")) is not None:

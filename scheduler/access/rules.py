@@ -1,13 +1,13 @@
-"""Which role may call which RPC. What is not listed is open to nobody.
+"""Says which roles may call each RPC. Nobody may call an RPC that is not listed here.
 
-The services themselves keep a caller to its instances, and to its own jobs and leases.
+The services themselves restrict a caller to its instances, and to its own jobs and leases.
 """
 
 from ...common.errors import Denied
 from ...common.text import clip
 from ..identity import Identity, Role
 
-HEALTH = "grpc.health.v1.Health"  # The one service that needs no identity.
+HEALTH = "grpc.health.v1.Health"  # This is the only service that needs no identity.
 
 _OPERATORS = frozenset([Role.OPERATOR])
 _BOTS = _OPERATORS | {Role.BOT}
@@ -69,7 +69,7 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
 
 
 def check(identity: Identity, service: str, method: str) -> None:
-    """`service` is the full name, such as `matchyard.v1.Jobs`."""
+    """Raises `Denied` unless the role allows the RPC. `service` is a full name, such as `matchyard.v1.Jobs`."""
     roles = RULES.get(service, {}).get(method, frozenset())
     if identity.role not in roles:
         able = " or ".join(role for role in Role if role in roles)

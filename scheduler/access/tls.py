@@ -1,4 +1,4 @@
-"""The server's certificate and key, checked here because gRPC would say only that it cannot listen."""
+"""Loads the server's certificate and key. They are checked here because gRPC would only say that it cannot listen."""
 
 from datetime import UTC, datetime
 from pathlib import Path

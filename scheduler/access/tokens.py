@@ -1,4 +1,4 @@
-"""Our own tokens: making them, and the server's copy of the ones that are valid."""
+"""Creates Matchyard's own access tokens, and keeps the server's in-memory copy of the valid ones up to date."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from ..database.connections import Database, Session
 from ..identity import Identity, check_identity
 from .refresh import Refresh
 
-PREFIX = "myd_"  # Tells a token from a JWT, and lets secret scanners find one.
+PREFIX = "myd_"  # The prefix tells a token from a JWT, and lets secret scanners find one.
 POLL_SECONDS = 0.5
 # An older copy is not trusted: the database may be away, or this process may have been frozen.
 STALE_SECONDS = 2.0
@@ -49,19 +49,19 @@ class KnownTokens:
         self._refresh = Refresh(self._read, QUERY_GAP_SECONDS)
 
     def lend(self, identity: Identity) -> str:
-        """A token that is stored nowhere, and ends with this process."""
+        """Returns a new token that is never stored, and so is valid only until this process ends."""
         self._in_memory[token_hash(token := new_token())] = identity
         return token
 
     async def identify(self, digest: bytes) -> Identity:
         arrived = time.monotonic()
         is_known = digest in self._stored or digest in self._in_memory
-        # An unknown one may have been created a moment ago.
+        # An unknown token may have been created a moment ago, so it always causes a fresh read.
         while self._read_at < arrived - (STALE_SECONDS if is_known else 0):
             try:
                 await self._refresh()
             except MatchyardError:
-                # Its own text names hosts, and this caller is still a stranger.
+                # The database's error names hosts, and this caller has not been authenticated yet.
                 raise Unavailable("the server cannot check tokens while its database is away: try again") from None
         return self.find(digest)
 

@@ -1,4 +1,4 @@
-"""Whom the configuration file trusts: its `[[jwt]]` and `[certificates]` sections."""
+"""Reads the `[[jwt]]` and `[certificates]` sections of the configuration file, which say whom the server trusts."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ _SETTINGS = ("issuer", "audience", *_KEY_FILES, *_CLAIMS, "required-claims", "ro
 @dataclass(frozen=True)
 class Trust:
     issuers: Mapping[str, Issuer] = field(default_factory=dict)
-    # What a client certificate is granted. Each name is a pattern, and the first that matches counts.
+    # These are granted to client certificates. Each name is a pattern, and the first one that matches applies.
     certificates: tuple[Identity, ...] = (Identity("*", Role.CLIENT),)
 
     @property

@@ -1,1 +1,1 @@
-"""Several servers on one PostgreSQL: one schedules, and the others forward to it."""
+"""Lets several servers share one PostgreSQL database. One of them schedules, and the others forward calls to it."""

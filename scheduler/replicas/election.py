@@ -1,7 +1,8 @@
-"""The right to schedule: one row in PostgreSQL, held for a few seconds at a time, by PostgreSQL's clock.
+"""Elects the replica that schedules, which is called the leader.
 
-Each change of holder raises the fence, and every write of a scheduler checks its own against the row.
-Every step here is one statement, so a replica that freezes holds no lock.
+The leader holds one row in PostgreSQL for a few seconds at a time, by PostgreSQL's clock, and keeps renewing it.
+Each change of leader raises the fencing number in that row. Every write by a leader checks its own number against the
+row, so a former leader cannot write. Each step here is a single statement, so a replica that freezes holds no lock.
 """
 
 from typing import NamedTuple
@@ -11,15 +12,17 @@ from ..database.postgres import Postgres, writer_name
 
 
 class ReplicaContact(NamedTuple):
-    """How to reach a replica. Only those who can read the database learn it."""
+    """Says how to reach a replica. Only those who can read the database learn its secret."""
 
     address: str
     certificate: bytes
     secret: str
-    blobs: str  # Where it keeps them.
+    blobs: str  # This says where the replica keeps its blobs.
 
 
 class ElectionState(NamedTuple):
+    """Says who holds the leadership, under which fencing number, and whether their hold has run out."""
+
     fence: int
     is_free: bool
     holder: ReplicaContact
@@ -39,7 +42,7 @@ class Election:
         return ElectionState(fence, is_free, ReplicaContact(*contact))
 
     async def claim(self, free: ElectionState, seconds: float) -> bool:
-        """If it succeeds, our fence is one above that of `free`."""
+        """Tries to become the leader. If that succeeds, our fencing number is `free.fence + 1`."""
         # A holder that froze in the middle of a write would keep the row locked.
         await self._execute(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
@@ -54,7 +57,7 @@ class Election:
         return bool(await self._execute(sql, seconds, *self.contact, free.fence))
 
     async def renew(self, fence: int, seconds: float) -> bool:
-        """Succeeds, however late, unless another has claimed the seat."""
+        """Extends our leadership. That succeeds however late it comes, unless another replica has taken over."""
         sql = (
             "UPDATE leadership SET expires_at = greatest(expires_at, clock_timestamp() + make_interval(secs => ?)) "
             "WHERE fence = ? RETURNING 1"
@@ -70,7 +73,7 @@ class Election:
 
 
 async def own_host(database: Postgres) -> str:
-    """This machine's address as PostgreSQL sees it, which other replicas can most likely reach too."""
+    """Returns this machine's address as PostgreSQL sees it, which other replicas can most likely reach too."""
     rows = await database.read(lambda session: session.execute("SELECT host(inet_client_addr())"))
     return str(rows[0][0] or "localhost")
 

@@ -1,4 +1,4 @@
-"""Moving an embedded installation to PostgreSQL and S3. The source keeps all that it had."""
+"""Copies an embedded installation to PostgreSQL and S3. The source keeps everything that it had."""
 
 import json
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +20,7 @@ ROWS_PER_STEP = 2000
 # These stand in place of a scheduler's address while the database is being filled, and once it has been.
 MIGRATING, MIGRATED = "migrating", "migrated"
 
-# Each table's columns, and how many of the first ones are its key.
+# Each table is listed with its columns, and with how many of the first columns make up its key.
 _TABLES = {
     "jobs": ("id, state, submitted_at, ended_at, origin, progress, result", 1),
     "job_labels": ("label, job", 2),
@@ -36,7 +36,7 @@ class Migrated(NamedTuple):
     cached_results: int
     tokens: int
     blobs: int
-    damaged_blobs: int  # Left behind.
+    damaged_blobs: int  # These were not copied.
 
 
 def _begin(token_names: Collection[str], session: Session) -> None:
@@ -49,7 +49,7 @@ def _begin(token_names: Collection[str], session: Session) -> None:
             raise SetupError("that database already has jobs of its own: migrate to an empty one")
     session.execute("UPDATE leadership SET fence = fence + 1, address = ?, expires_at = 'infinity'", [MIGRATING])
     session.execute("TRUNCATE jobs, job_labels, facts, bot_events")
-    # One that was copied earlier may have been revoked since. Those made in the target stay.
+    # A token that an earlier try copied may have been revoked since. Tokens that were made in the target stay.
     session.execute("DELETE FROM tokens WHERE grant_json::json -> 'migrated' IS NOT NULL")
     for (name,) in session.execute("SELECT name FROM tokens"):
         if name in token_names:
@@ -92,7 +92,7 @@ async def _copy_blobs(data_dir: Path, store: str, blobs: str, say: Callable[[str
 
 
 async def migrate(data_dir: Path, store: str, blobs: str, say: Callable[[str], None]) -> Migrated:
-    """Safe to run again: the tables are copied afresh, and blobs that have arrived are not sent twice."""
+    """This is safe to run again: the tables are copied afresh, and blobs that have arrived are not sent twice."""
     if not (data_dir / sqlite.FILE_NAME).is_file():
         raise SetupError(f"{data_dir} is not a server's data folder: name the one to move with --data-dir")
     with locked(data_dir):

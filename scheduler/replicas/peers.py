@@ -1,6 +1,7 @@
-"""Calls between replicas. Each makes its own certificate and secret, and they meet through the database.
+"""Forwards calls from one replica to another.
 
-So the link is encrypted and authenticated with nothing to configure, and can carry who the caller was.
+Each replica makes its own certificate and secret, and the others read them from the database. The link is therefore
+encrypted and authenticated without any configuration, and can be trusted to say who the original caller was.
 """
 
 import asyncio
@@ -44,7 +45,7 @@ _OPTIONS = [
 
 
 def new_credentials() -> tuple[grpc.ServerCredentials, bytes]:
-    """With the certificate, which is trusted for being in the database and so has no dates that matter."""
+    """Returns new credentials with their certificate. Peers trust it for being in the database, so it never expires."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _SERVER_NAME)])
     start, end = datetime(2000, 1, 1, tzinfo=UTC), datetime(2999, 1, 1, tzinfo=UTC)
@@ -61,7 +62,7 @@ def new_credentials() -> tuple[grpc.ServerCredentials, bytes]:
 
 
 def peer_guard(secret: str) -> Guard:
-    """Lets in only replicas, and believes what they say of the caller: they have checked it."""
+    """Admits only replicas, and accepts the caller's identity from them, because they have already checked it."""
 
     async def guard(method: Method, call: Call) -> None:
         if not hmac.compare_digest((call.header(_SECRET_HEADER) or "").encode(), secret.encode()):
@@ -74,7 +75,7 @@ def peer_guard(secret: str) -> Guard:
 
 
 class Peer:
-    """The replica that schedules, as the others call it."""
+    """A connection to the replica that schedules, over which another replica forwards its calls."""
 
     def __init__(self, contact: ReplicaContact) -> None:
         self._secret = contact.secret
@@ -83,7 +84,7 @@ class Peer:
         )
 
     def is_connected(self) -> bool:
-        """If not, it tries to connect meanwhile."""
+        """Says whether the connection is up, and starts to connect if it is not."""
         return self._channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
 
     async def close(self) -> None:

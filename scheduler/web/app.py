@@ -1,4 +1,4 @@
-"""Every route with the right that it takes, and what each request goes through."""
+"""Lists every HTTP route with the permission that it needs, and takes each request through the checks to its page."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -44,7 +44,7 @@ _STATUSES = {
 class RouteEntry(NamedTuple):
     method: str
     path: str
-    rule: str  # PUBLIC, ANY_ROLE, or the RPC that the visitor's role has to allow.
+    rule: str  # This is PUBLIC, ANY_ROLE, or the RPC that the caller's role has to allow.
     handler: Handler
 
 
@@ -104,7 +104,7 @@ class App:
     async def _answer(self, entry: RouteEntry, request: Request) -> Response:
         context = RequestContext(self._site, self._samples, request)
         try:
-            # A load balancer probes under any name, and learns nothing of the farm.
+            # A load balancer may probe under any host name. The answer says nothing about the farm.
             if entry.handler is not _healthz:
                 self._cross_site_check.check(request)
         except MatchyardError as error:

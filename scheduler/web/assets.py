@@ -1,4 +1,4 @@
-"""The stylesheet, script and icon. They say nothing of the farm, so the login page can have them."""
+"""Serves the stylesheet, the script and the icon. They say nothing about the farm, so they need no login."""
 
 from hashlib import sha256
 from importlib.resources import files

@@ -1,4 +1,4 @@
-"""Keeps other sites in a user's browser from reading the dashboard or pressing its buttons."""
+"""Keeps other sites that are open in a user's browser from reading the dashboard or pressing its buttons."""
 
 import contextlib
 import ipaddress
@@ -26,7 +26,7 @@ SECURITY_HEADERS = {
 
 
 def host_name(request: Request) -> str:
-    """The Host header without its port; empty if it is malformed."""
+    """Returns the Host header without its port, or an empty string if the header is malformed."""
     host = request.headers.get("host", "")
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{host}")
@@ -44,6 +44,8 @@ def _is_ip(name: str) -> bool:
 
 
 class CrossSiteCheck:
+    """Refuses a request that names an unknown host, or that another site made the browser send."""
+
     def __init__(self, site: Site) -> None:
         public, machine = urlsplit(site.resources.web_url), socket.gethostname()
         names = ["localhost", machine, machine.partition(".")[0], site.http_host, public.hostname]
@@ -62,7 +64,7 @@ class CrossSiteCheck:
             raise Denied("another site may link to the dashboard, but not load it")
 
     def _check_host(self, request: Request) -> None:
-        """A site that points its own name at this address would otherwise count as the same origin."""
+        """Stops DNS rebinding: a site that points its own name at this address would count as the same origin."""
         name = host_name(request)
         if name not in self._names and not _is_ip(name):
             raise Denied(

@@ -1,4 +1,7 @@
-"""Who is visiting. Cookies hold the token itself, so every replica honours it and revoking it ends the context."""
+"""Logs users in and out, and finds out who sent a request.
+
+The cookies hold the token itself. Every replica therefore accepts them, and revoking the token logs the user out.
+"""
 
 import re
 from itertools import zip_longest
@@ -24,12 +27,12 @@ def _cookie_names(context: RequestContext) -> list[str]:
 
 
 def _set_cookies(context: RequestContext, response: Response, token: str) -> None:
-    """Replaces all that the browser kept before."""
+    """Stores the token in place of any earlier one. An empty token logs the user out."""
     secure = bool(context.site.tls) or context.request.headers.get("origin", "").startswith("https:")
     pieces = [token[start : start + COOKIE_CHARS_MAX] for start in range(0, len(token), COOKIE_CHARS_MAX)]
     for name, piece in zip_longest(_cookie_names(context), pieces):
         if piece:
-            # Lax, so that a link in a build's log opens its job. The guards deal with other sites' forms.
+            # Lax lets a link in a build's log open its job. `CrossSiteCheck` refuses other sites' forms.
             response.set_cookie(name, piece, path=context.url("/"), secure=secure, httponly=True, samesite="lax")
         elif name in context.request.cookies:
             response.delete_cookie(name, path=context.url("/"))

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Nothing is kept for them on the hot path but plain counters, which a scrape reads."""
+"""Serves `/metrics` in Prometheus's format. The server only keeps plain counters, which each scrape reads."""
 
 import contextlib
 import time
@@ -21,37 +21,37 @@ DEMANDS_MAX = 50
 DEMAND_KEPT_SECONDS = 3600
 NEEDS_CHARS_MAX = 200
 OTHER = "", "(other)"
-# Within Prometheus's default of 10 seconds for a scrape.
+# This leaves time to answer within Prometheus's default limit of 10 seconds for a scrape.
 TIMEOUT_SECONDS = 3.0
 
 Labels = tuple[str, ...]
 
 
-def _gauge(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"matchyard_{name}", meaning, value)
+def _gauge(name: str, help_text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"matchyard_{name}", help_text, value)
 
 
-def _counter(name: str, meaning: str, value: float) -> Metric:
-    return CounterMetricFamily(f"matchyard_{name}", meaning, value)
+def _counter(name: str, help_text: str, value: float) -> Metric:
+    return CounterMetricFamily(f"matchyard_{name}", help_text, value)
 
 
 def _labelled(
     kind: type[GaugeMetricFamily | CounterMetricFamily],
     name: str,
-    meaning: str,
+    help_text: str,
     labels: Labels,
     values: Mapping[Labels, float],
 ) -> Metric:
-    family = kind(f"matchyard_{name}", meaning, labels=labels)
+    family = kind(f"matchyard_{name}", help_text, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)
     return family
 
 
 class Demand:
-    """Queued jobs by their needs. Users choose those, so only so many get a label at a time.
+    """Counts queued jobs by their needs. Users choose the needs, so only `DEMANDS_MAX` of them get a label at a time.
 
-    A label stays for a while at 0, since an autoscaler takes a missing series for a fault.
+    A label stays at 0 for a while after its queue empties, because an autoscaler takes a missing series for a fault.
     """
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Demand:
                 known[key] = now
                 queued[key] += shape.queued
         self._last_queued = known
-        # Where the overview left some shapes out, those that it does not name may not be at 0.
+        # If the overview left some queues out, a label that it does not mention may still have jobs.
         idle = dict.fromkeys(known, 0) if len(farm.shapes) == farm.shapes_total else {}
         return {**idle, **queued, OTHER: farm.queued - queued.total()}
 
@@ -94,17 +94,17 @@ class Metrics:
             farm = await service_calls.ask(site, "Fleet.GetOverview", request, context.call, TIMEOUT_SECONDS)
         families = [
             _gauge("healthy", "1 if this server can reach the scheduler.", farm is not None and not site.trouble()),
-            *(self._of_farm(farm) if farm is not None else ()),
-            *_of_jobs(site),
-            *_of_storage(site),
-            *_of_calls(site),
+            *(self._farm_metrics(farm) if farm is not None else ()),
+            *_job_metrics(site),
+            *_storage_metrics(site),
+            *_rpc_metrics(site),
             *self._process.collect(),
         ]
         registry = CollectorRegistry()
         registry.register(_Scrape(families))
         return Response(generate_latest(registry), media_type=CONTENT_TYPE)
 
-    def _of_farm(self, farm: fleet_pb2.Overview) -> Iterator[Metric]:
+    def _farm_metrics(self, farm: fleet_pb2.Overview) -> Iterator[Metric]:
         now = time.time()
         yield _gauge("queued_jobs", "Jobs that wait for a bot.", farm.queued)
         yield _gauge("unmatched_jobs", "Queued jobs that no known bot could run.", farm.unmatched)
@@ -113,15 +113,15 @@ class Metrics:
         since = min((shape.waiting_since for shape in farm.shapes), default=now)
         yield _gauge("queue_age_seconds", "The age of the oldest job at the front of a queue.", max(now - since, 0))
         demand = self._demand.measure(farm, now)
-        meaning = "Queued jobs by what they need."
-        yield _labelled(GaugeMetricFamily, "unmet_demand_jobs", meaning, ("instance_name", "needs"), demand)
+        help_text = "Queued jobs by what they need."
+        yield _labelled(GaugeMetricFamily, "unmet_demand_jobs", help_text, ("instance_name", "needs"), demand)
         yield _gauge("slots", "Slots of live bots.", farm.slots)
         states = [name for name, state in fleet_pb2.Availability.items() if state]
         bots: dict[Labels, float] = {(name.lower(),): farm.bots.get(name, 0) for name in states}
         yield _labelled(GaugeMetricFamily, "bots", "Known bots.", ("state",), bots)
 
 
-def _of_jobs(site: Site) -> Iterator[Metric]:
+def _job_metrics(site: Site) -> Iterator[Metric]:
     counters = site.resources.counters
     waits = counters.queue_wait_seconds
     yield HistogramMetricFamily("matchyard_queue_wait_seconds", "From queueing to a lease.", waits.buckets(), waits.sum)
@@ -134,7 +134,7 @@ def _of_jobs(site: Site) -> Iterator[Metric]:
     yield _labelled(CounterMetricFamily, "cache_lookups", "Lookups in the action cache.", ("result",), lookups)
 
 
-def _of_storage(site: Site) -> Iterator[Metric]:
+def _storage_metrics(site: Site) -> Iterator[Metric]:
     usage = site.resources.storage.usage()
     yield _gauge("storage_blobs", "Blobs in the store.", usage.blobs)
     yield _gauge("storage_bytes", "The size of the store.", usage.bytes)
@@ -143,7 +143,7 @@ def _of_storage(site: Site) -> Iterator[Metric]:
     yield _counter("storage_evictions", "Blobs evicted to make room.", usage.evicted)
 
 
-def _of_calls(site: Site) -> Iterator[Metric]:
+def _rpc_metrics(site: Site) -> Iterator[Metric]:
     timings = site.timings
     ended: dict[Labels, float] = {(method, code.name): number for (method, code), number in timings.calls.items()}
     yield _labelled(CounterMetricFamily, "rpcs", "RPCs that have ended.", ("method", "code"), ended)

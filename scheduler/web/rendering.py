@@ -1,4 +1,4 @@
-"""Templates, and the filters that they show values with."""
+"""Renders the HTML templates, and defines the filters with which they format values."""
 
 import asyncio
 import re
@@ -20,34 +20,34 @@ T = TypeVar("T")
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 _SIZES = re.compile("memory|disk")
-# One thread, so that however many pages are open, they take turns and leave the default pool to storage.
+# All pages take turns on one thread, which leaves the default pool to storage however many are open.
 _THREAD = ThreadPoolExecutor(1, "render")
 
 
 def _finalize(value: object) -> object:
-    """No name can hold a control character, or turn the text beside it round."""
+    """Escapes the control characters in every printed string, so that none can reverse the text beside it."""
     return printable(value) if type(value) is str else value
 
 
 def _lines(text: str) -> Markup:
-    """Text for a <pre>, which keeps its line ends and tabs."""
+    """Escapes text for a <pre> element, keeping its line ends and tabs."""
     lines = text.replace("\r\n", "\n").split("\n")
     return escape("\n".join("\t".join(map(printable, line.split("\t"))) for line in lines))
 
 
 def _terminal(text: str) -> Markup:
-    """A log without its colours, and with only the last state of each line that was written over."""
+    """Removes a log's colours, and keeps only the last state of each line that was overwritten."""
     lines = _TERMINAL_CODES.sub("", text).split("\n")
     return _lines("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
 
 
 def _shell(words: Iterable[str]) -> str:
-    """As `shlex.join`, with the shorter of the two ways to write a quote within quotes."""
+    """Joins words as `shlex.join` does, but writes a quote within quotes in the shorter way."""
     return " ".join("'" + word.replace("'", r"'\''") + "'" if "'" in word else shlex.quote(word) for word in words)
 
 
 def _brief(seconds: float) -> str:
-    """For a time that is still growing, where fractions would only flicker."""
+    """Formats a duration that is still growing. It leaves out fractions of a second, which would only flicker."""
     return format_duration(round(seconds)) if seconds >= 1 else "0s"
 
 
@@ -89,5 +89,5 @@ async def in_render_thread(work: Callable[[], T]) -> T:
 
 
 async def render(template: str, **values: object) -> str:
-    """Off the event loop, so `values` must not change meanwhile."""
+    """Renders on another thread, so `values` must not change until this returns."""
     return await in_render_thread(lambda: _templates.get_template(template).render(values, now=time.time()))

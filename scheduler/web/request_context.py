@@ -1,4 +1,4 @@
-"""One HTTP request, with who made it: what every page is given."""
+"""Defines what every page is given: the request, its caller, and the means to call services and render a reply."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class RequestContext:
     site: Site
     samples: Samples
     request: Request
-    identity: Identity | None = None  # None while authentication is off, and before logging in.
+    identity: Identity | None = None  # It is None while authentication is off, and before logging in.
 
     @property
     def call(self) -> Call:
@@ -45,11 +45,11 @@ class RequestContext:
 
     @property
     def sees_all(self) -> bool:
-        """Whether figures that span every instance may be shown."""
+        """Says whether the caller may see figures that cover every instance."""
         return self.call.instances is None
 
     def check(self, rpc: str) -> None:
-        """Raises unless the visitor's role may make this call, written as "Jobs.ListJobs"."""
+        """Raises `Denied` unless the caller's role allows this RPC, which is written as "Jobs.ListJobs"."""
         if self.site.gate:
             assert self.identity, "a public route makes no calls"
             service, method = rpc.split(".")
@@ -75,7 +75,7 @@ class RequestContext:
         return whole_number(self.request.path_params["id"], "a job id")
 
     async def job(self) -> jobs_pb2.Job:
-        """The one that the path names."""
+        """Returns the job whose id is in the path."""
         found: jobs_pb2.JobList = await self.ask("Jobs.GetJobs", jobs_pb2.JobIds(ids=[self.job_id]))
         return found.jobs[0]
 
@@ -97,18 +97,18 @@ class RequestContext:
 
     @property
     def path(self) -> str:
-        """Without the prefix that a proxy serves the dashboard under."""
+        """Returns the request's path, without the prefix that a proxy serves the dashboard under."""
         path: str = self.request.scope["path"]
         prefix: str = self.request.scope["root_path"]
         return path.removeprefix(prefix) if path.startswith(prefix + "/") else path
 
     def url(self, route: str, /, **query: object) -> str:
-        """Empty values are left out."""
+        """Returns the URL of a route with this query. Empty values are left out."""
         text = urlencode({name: value for name, value in query.items() if value}, doseq=True)
         return f"{self.request.scope['root_path']}{route}{'?' if text else ''}{text}"
 
     def here(self, **changes: object) -> str:
-        """This page's URL with some of its query changed."""
+        """Returns this page's URL, with `changes` applied to its query."""
         return self.url(self.path, **{name: self.queries(name) for name in self.request.query_params} | changes)
 
     def redirect(self, route: str, /, **query: object) -> RedirectResponse:

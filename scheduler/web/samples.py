@@ -1,4 +1,4 @@
-"""The farm's recent past, for the charts, in a fixed amount of memory."""
+"""Samples the farm's totals every few seconds for the charts, and keeps them in a fixed amount of memory."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ PERIOD_SECONDS = 2.0
 
 @dataclass(slots=True)
 class Point:
-    """Sums over the samples that fell within one step of a chart."""
+    """Holds the sums of the samples that fell within one step of a chart."""
 
     at: float
     samples: int = 0
@@ -32,11 +32,11 @@ class Point:
 class Samples:
     def __init__(self) -> None:
         self.points = {span: deque[Point](maxlen=POINTS) for span in SPANS_SECONDS}
-        self._counted: tuple[int, int] | None = None
+        self._last_counts: tuple[int, int] | None = None
 
     def add(self, now: float, overview: fleet_pb2.Overview) -> None:
         counts = overview.cache_hits, overview.leases
-        before, self._counted = self._counted or counts, counts
+        before, self._last_counts = self._last_counts or counts, counts
         hits, leases = counts[0] - before[0], counts[1] - before[1]
         if hits < 0 or leases < 0:  # Another replica schedules now, and has counts of its own.
             hits = leases = 0
@@ -60,7 +60,7 @@ class Samples:
             try:
                 overview = await ask(site, "Fleet.GetOverview", fleet_pb2.GetOverviewRequest(), Call(user="dashboard"))
             except MatchyardError:
-                self._counted = None  # The charts show a gap.
+                self._last_counts = None  # The charts show a gap.
             else:
                 self.add(time.time(), overview)
             await asyncio.sleep(PERIOD_SECONDS)

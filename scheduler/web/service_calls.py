@@ -1,4 +1,4 @@
-"""Calling the server's own services from within it."""
+"""Calls the server's own gRPC services from inside the process, without going through the network."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -26,7 +26,7 @@ def _parsed(service: Any, method: str, reply: Message | bytes) -> Any:
 
 
 async def ask(site: Site, rpc: str, request: Message, call: Call, seconds: float = TIMEOUT_SECONDS) -> Any:
-    """`rpc` is written as "Jobs.ListJobs"."""
+    """Makes a call that has one reply, and waits up to `seconds` for it. `rpc` is written as "Jobs.ListJobs"."""
     name, method = rpc.split(".")
     service = site.services[name]
     try:

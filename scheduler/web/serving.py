@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 CONNECTIONS_MAX = 1000
-# Room for the largest token, as a header or in cookies, beside the cookies of other sites on the host.
+# This leaves room for the largest token, as a header or in cookies, beside the cookies of other sites on the host.
 HEADER_BYTES_MAX = 64 * KIB
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The process handles them."""
+        """Leaves signals alone, because the server's process has handlers of its own."""
         yield
 
 

@@ -1,4 +1,4 @@
-"""What the pages are made from."""
+"""Holds everything that the HTTP side needs from the rest of the server."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Site:
     resources: Resources
-    # The gRPC services by short name, such as "Jobs". Pages call them as a client would, so any replica can serve any.
+    # The keys are short names, such as "Jobs". Pages call the services as a client would, so they work on any replica.
     services: Mapping[str, Any]
-    trouble: Callable[[], str]  # Why the server cannot serve just now, or nothing.
+    trouble: Callable[[], str]  # It returns why the server cannot serve just now, or "" if it can.
     timings: RpcTimings
-    address: Address  # Where gRPC listens.
-    gate: "Authenticator | None" = None  # None while authentication is off.
-    tls: tuple[Path, Path] | None = None  # The certificate and its key.
-    http_host: str = ""  # The host named by --http.
+    address: Address  # The gRPC server listens here.
+    gate: "Authenticator | None" = None  # It is None while authentication is off.
+    tls: tuple[Path, Path] | None = None  # These are the certificate and its key.
+    http_host: str = ""  # This is the host that --http names.

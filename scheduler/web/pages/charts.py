@@ -1,4 +1,4 @@
-"""Samples as lines. A chart is 100 units square, and the page stretches it."""
+"""Turns samples into the SVG paths of the overview's charts. A chart is 100 units square, and the page stretches it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ class Chart(NamedTuple):
     area: str
     top: str
     start: str
-    # What to say when the pointer is at each x.
+    # Each reading is an x coordinate, and the text to show when the pointer is there.
     readings: list[tuple[float, str]]
 
 
 def hit_rate(points: Sequence[Point]) -> float | None:
-    """The percentage of actions that the cache answered, of those answered or started."""
+    """Returns cache hits as a percentage of the actions that were either answered from the cache or started."""
     hits, leases = sum(point.cache_hits for point in points), sum(point.leases for point in points)
     return 100 * hits / (hits + leases) if hits + leases else None
 
@@ -33,13 +33,13 @@ def utilisation(running: int, slots: int) -> float | None:
 
 
 def round_up(value: float, steps: Sequence[float] = (1, 2, 5, 10)) -> float:
-    """The next round number."""
+    """Returns the smallest number, at or above `value`, that is one of `steps` times a power of ten."""
     power = 10.0 ** math.floor(math.log10(value))
     return next((step * power for step in steps if step * power >= value), 10 * power)
 
 
 def charts(points: Sequence[Point], span: str, now: float) -> dict[str, Chart]:
-    """A young server's charts are as wide as its life, so that they are never mostly blank."""
+    """Returns each chart by name. They begin at the first sample, so a new server's charts are not mostly blank."""
     width = max(now - points[0].at if points else 0, WIDTH_SECONDS_MIN)
     gap = GAP_STEPS * max(SPANS_SECONDS[span] / POINTS, PERIOD_SECONDS)
 

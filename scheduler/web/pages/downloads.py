@@ -1,4 +1,4 @@
-"""Sending users' bytes in a way that no browser takes for a page."""
+"""Sends users' files and logs with headers that keep a browser from running them as a page."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from starlette.responses import Response, StreamingResponse
 
-_INERT = {"content-security-policy": "sandbox; default-src 'none'; frame-ancestors 'none'"}
+_SANDBOX_HEADERS = {"content-security-policy": "sandbox; default-src 'none'; frame-ancestors 'none'"}
 
 
 async def streamed(pieces: AsyncGenerator[bytes], media_type: str, headers: dict[str, str] | None = None) -> Response:
-    """Reads the first piece at once, while an error can still become a page."""
+    """Reads the first piece before it replies, so that an early failure can still become an error page."""
     first = await anext(pieces, b"")
 
     async def body() -> AsyncGenerator[bytes]:
@@ -19,7 +19,7 @@ async def streamed(pieces: AsyncGenerator[bytes], media_type: str, headers: dict
             async for piece in pieces:
                 yield bytes(piece)
 
-    return StreamingResponse(body(), media_type=media_type, headers=_INERT | (headers or {}))
+    return StreamingResponse(body(), media_type=media_type, headers=_SANDBOX_HEADERS | (headers or {}))
 
 
 async def attachment(pieces: AsyncGenerator[bytes], name: str, size: int) -> Response:

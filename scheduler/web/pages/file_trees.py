@@ -1,4 +1,4 @@
-"""Finding a path among a job's inputs or outputs."""
+"""Finds a file or a folder, by its path, among a job's inputs or outputs."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 
 class Entry(NamedTuple):
-    kind: str  # "folder", "file" or "link".
+    kind: str  # It is "folder", "file" or "link".
     name: str
-    digest: re_pb.Digest = re_pb.Digest()  # Of a file, or of a folder's Directory.
-    tree: re_pb.Digest | None = None  # In place of `digest`, for an output folder stored only as a Tree.
+    digest: re_pb.Digest = re_pb.Digest()  # It names a file's contents, or a folder's Directory.
+    tree: re_pb.Digest | None = None  # It replaces `digest` for an output folder that is stored only as a Tree.
     executable: bool = False
     target: str = ""
 
@@ -32,7 +32,7 @@ def action_digest(job: jobs_pb2.Job) -> Digest:
 
 
 def output_entries(result: re_pb.ActionResult) -> list[Entry]:
-    """Their names are whole paths."""
+    """Returns an entry for each output. Its name is the output's whole path."""
     entries = [
         Entry("folder", folder.path or ".", folder.root_directory_digest)
         if folder.HasField("root_directory_digest")
@@ -59,7 +59,7 @@ def _parse_tree(digest: Digest, data: bytes) -> tuple[re_pb.Directory, dict[Dige
 
 
 class FileFinder:
-    """One descent through a job's files."""
+    """Follows one path down through a job's files, and remembers the Tree that it has entered."""
 
     def __init__(self, storage: Storage, job: jobs_pb2.Job) -> None:
         self._storage, self._job, self._action = storage, job, action_digest(job)
@@ -69,7 +69,7 @@ class FileFinder:
         return Digest.from_proto(message, self._action.function)
 
     async def find(self, side: str, path: str) -> Entry | list[Entry]:
-        """The file or link at `path`, or what the folder there holds."""
+        """Returns the file or link at `path`, or the entries of the folder there. `side` is "inputs" or "outputs"."""
         if path.count("/") > TREE_DEPTH_MAX:
             raise BadRequest(f"the path is more than {TREE_DEPTH_MAX} directories deep")
         if side == "inputs":

@@ -1,4 +1,4 @@
-"""The pages of a job's inputs and outputs."""
+"""Serves the pages for browsing and downloading a job's inputs and outputs."""
 
 import codecs
 import posixpath
@@ -41,7 +41,7 @@ async def browse(context: RequestContext, side: str) -> Response:
 
 
 async def _preview(context: RequestContext, digest: Digest) -> str | None:
-    """None if the file is not text."""
+    """Returns the start of a file as text, or None if the file is not text."""
     data = b"".join([piece async for piece in context.site.resources.storage.stream(digest, 0, PREVIEW_BYTES)])
     try:
         return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data, len(data) == digest.size)

@@ -1,4 +1,4 @@
-"""From what is typed into the filter forms to the services' requests."""
+"""Parses what users type into the filter forms, and turns it into requests for the services."""
 
 import shlex
 from datetime import UTC
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 NEEDS_CHARS_MAX = 8192
 JOB_STATES = {name.lower(): state for name, state in jobs_pb2.JobState.items() if state}
-# By the flag of `job list`.
+# Maps each query parameter, which is named as the flag of `job list` is, to its field in `JobFilter`.
 _JOB_FIELDS = {
     "name": "names",
     "user": "users",
@@ -36,7 +36,7 @@ def choose(choices: dict[str, T], name: str, what: str) -> T:
 
 
 def parse_needs(text: str) -> re_pb.Platform:
-    """`os=linux xcode=>=15.2 "cpu-model=Apple M2"`: words as a shell splits them, with nothing else special."""
+    """Parses needs such as `os=linux xcode=>=15.2 "cpu-model=Apple M2"`. Words are split and quoted as in a shell."""
     if len(text) > NEEDS_CHARS_MAX:
         raise BadRequest(f"the needs are over {NEEDS_CHARS_MAX:,} characters")
     try:
@@ -55,7 +55,7 @@ def parse_needs(text: str) -> re_pb.Platform:
     return platform
 
 
-def _bound(text: str) -> float:
+def _timestamp(text: str) -> float:
     return parse_moment(text, zone=UTC).timestamp() if text.strip() else 0.0
 
 
@@ -64,8 +64,8 @@ def job_filter(context: RequestContext) -> jobs_pb2.JobFilter:
     chosen = jobs_pb2.JobFilter(
         ids=[whole_number(word, "a job id") for word in ids],
         states=[choose(JOB_STATES, name, "a job's state") for name in context.queries("state")],
-        since=_bound(context.query("since")),
-        until=_bound(context.query("until")),
+        since=_timestamp(context.query("since")),
+        until=_timestamp(context.query("until")),
     )
     for name, field in _JOB_FIELDS.items():
         getattr(chosen, field).extend(context.queries(name))

@@ -1,4 +1,4 @@
-"""The pages of the fleet and of one bot."""
+"""Serves the list of bots and each bot's page, with its buttons to drain, quarantine and resume."""
 
 from starlette.responses import Response
 

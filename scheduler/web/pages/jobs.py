@@ -1,4 +1,4 @@
-"""The pages of all jobs and of one."""
+"""Serves the list of jobs and each job's page, with its buttons to cancel and retry."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""A job's output: its end for the job's page, and all of it as plain text."""
+"""Reads the end of a job's output for the job's page, and serves the whole of it as plain text."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -29,7 +29,7 @@ class Tail:
 
     @property
     def text(self) -> str:
-        """From the first whole line."""
+        """Returns the text from its first whole line on."""
         data = (self.data.partition(b"\n")[2] if self.start else b"") or self.data
         return data.decode(errors="replace")
 
@@ -41,7 +41,7 @@ class Tails:
 
     @property
     def resume(self) -> dict[str, int]:
-        """The query that spares the page's next refresh from reading a running job's log from its start."""
+        """Returns the query with which the page's next refresh skips the part of the log that is no longer shown."""
         return {"attempt": self.attempt, "stdout": self.streams[0].start, "stderr": self.streams[1].start}
 
 

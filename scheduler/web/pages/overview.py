@@ -1,4 +1,4 @@
-"""The front page."""
+"""Serves the front page, which shows the charts, the longest queues and the latest jobs."""
 
 import time
 
@@ -39,7 +39,7 @@ async def show(context: RequestContext) -> Response:
 
 
 def _remote(context: RequestContext) -> str:
-    """The gRPC address as this visitor would reach it."""
+    """Returns the gRPC address by which this caller would reach the server."""
     address = context.site.address
     if address.port is None:
         return str(address)

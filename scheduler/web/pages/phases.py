@@ -1,4 +1,4 @@
-"""Where a job's time went."""
+"""Splits a job's life into phases: queued, fetching, running, uploading, and attempts that were lost."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ class Span(NamedTuple):
     phase: str
     start: float
     end: float
-    attempt: int | None = None  # An index into the job's attempts; None in the queue.
+    attempt: int | None = None  # This indexes the job's attempts. It is None for time in the queue.
 
 
 def _seconds(stamp: Timestamp) -> float:
@@ -24,7 +24,7 @@ def _seconds(stamp: Timestamp) -> float:
 
 
 def spans_of(job: jobs_pb2.Job, now: float | None = None) -> list[Span]:
-    """Back to back, from the job's submission to its end, on the server's clock."""
+    """Returns spans that cover the time from the job's submission to its end without gaps, on the server's clock."""
     spans, at = [], job.submitted_at
     over = max(job.ended_at or now or time.time(), at)
     for index, attempt in enumerate(job.attempts):
@@ -42,7 +42,7 @@ def spans_of(job: jobs_pb2.Job, now: float | None = None) -> list[Span]:
 
 
 def _split(timings: re_pb.ExecutedActionMetadata, start: float, end: float, attempt: int) -> Iterator[Span]:
-    """A bot's clock may be off, so only its durations are used."""
+    """Splits one attempt into its phases. The bot's clock may be wrong, so only its durations are used."""
     began, ended = _seconds(timings.execution_start_timestamp), _seconds(timings.execution_completed_timestamp)
     if not (began and ended):
         yield Span("run", start, end, attempt)

@@ -1,4 +1,4 @@
-"""The pages of recent builds and groups, and of one's timeline."""
+"""Serves the list of recent builds and job groups, and the timeline of each one."""
 
 import heapq
 import time
@@ -45,7 +45,7 @@ class Row(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """One attempt."""
+    """A bar in the timeline stands for one attempt at a job."""
 
     job: jobs_pb2.Job
     spans: list[Span]
@@ -53,7 +53,7 @@ class Bar(NamedTuple):
 
 class Timeline(NamedTuple):
     rows: list[Row]
-    lanes: dict[str, list[list[Bar]]]  # By bot.
+    lanes: dict[str, list[list[Bar]]]  # The keys are bot ids.
     start: float
     seconds: float
     ticks: list[float]
@@ -72,7 +72,7 @@ def _state(job: jobs_pb2.Job) -> str:
 
 
 async def _jobs(context: RequestContext, groups: list[str], limit: int) -> tuple[list[jobs_pb2.Job], str]:
-    """Newest first, in small calls so that the scheduler is never held up, with the token for those before."""
+    """Returns the newest jobs and a page token for older ones. Small calls keep the scheduler responsive."""
     request = jobs_pb2.ListJobsRequest(
         page_size=JOBS_PER_CALL, page_token=context.query("page"), with_timings=bool(groups)
     )
@@ -143,7 +143,7 @@ def lay_out(jobs: list[jobs_pb2.Job], now: float) -> Timeline:
 
 
 def _lanes(bars: list[Bar]) -> list[list[Bar]]:
-    """As few lanes as keep the bars apart, which is as many as the bot ran at once."""
+    """Spreads the bars over as few lanes as keep them apart, which is the most jobs that the bot ran at once."""
     lanes: list[list[Bar]] = []
     free_at: list[tuple[float, int]] = []
     for bar in sorted(bars, key=lambda bar: bar.spans[0].start):

@@ -32,7 +32,7 @@ function localiseTimes(within) {
   }
 }
 
-// What says that two nodes are one thing. A form that would do something else is never the same form.
+// Two nodes with the same key are treated as one node. A form's key includes its action, so no form changes its target.
 const keyOf = (node) => [node.nodeName, node.getAttribute?.("id"), node.getAttribute?.("action")].join(" ");
 
 function morph(old, fresh) {
@@ -89,7 +89,7 @@ let paused = false;
 
 async function refresh(main) {
   const reply = await fetch(main.dataset.live, { headers: { accept: "text/html" }, signal: AbortSignal.timeout(30000) });
-  if (reply.redirected) return location.reload(); // To the login page.
+  if (reply.redirected) return location.reload(); // The server has sent us to the login page.
   if (reply.status >= 500) throw new Error(reply.statusText);
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
   if (paused) return;
