@@ -2,7 +2,8 @@
 
 It has to, because gRPC gives its own failures status codes that a server could also have sent, with no type or detail
 to tell them apart. A failed name lookup, connection or TLS handshake is UNAVAILABLE. A proxy's HTTP 404 is
-UNIMPLEMENTED, and its HTTP 413 or a reset stream is UNKNOWN or INTERNAL.
+UNIMPLEMENTED, and its HTTP 413 or a reset stream is UNKNOWN or INTERNAL. A message that is too large is
+RESOURCE_EXHAUSTED, like a full disk.
 """
 
 import re
@@ -10,7 +11,7 @@ from http import HTTPStatus
 
 import grpc
 
-from ..common.errors import Code, MatchyardError, ProxyError, ProxyTooLarge, Unavailable, error_for
+from ..common.errors import Code, MatchyardError, MessageTooLarge, ProxyError, ProxyTooLarge, Unavailable, error_for
 from ..common.text import clip
 
 _HTTP_STATUS = re.compile(r"(?:Stream removed \()?Received http2 header with status: ([0-9]{3})")
@@ -29,6 +30,8 @@ def translate(address: str, error: grpc.RpcError) -> MatchyardError:
     code, details = error.code().value[0], error.details() or error.code().name
     if code == Code.UNAVAILABLE and ("failed to connect" in details or "resol" in details):
         return _connection_failure(clip(address), details)
+    if code == Code.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return MessageTooLarge(details)
     return _proxy_failure(clip(address), code, details) or error_for(code, details)
 
 

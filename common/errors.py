@@ -96,6 +96,10 @@ class SetupError(MatchyardError):
     """Something on this machine is wrong, such as a path, a port, a flag or a file. A server never sends this."""
 
 
+class MessageTooLarge(Exhausted):
+    """gRPC refused a message for its size, at the sender or at the receiver."""
+
+
 class ProxyError(Unavailable):
     """A proxy answered in the server's place, as one does while the server or its route is away."""
 
