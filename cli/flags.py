@@ -121,15 +121,23 @@ need_options = combine_options(
         "--platform-property",
         nargs=2,
         metavar="KEY VALUE",
-        help="A need. Repeatable.",
+        help="A property that the bot has to have. Repeatable.",
         callback=_gather_properties,
         **_NEED,
     ),
     click.option(
-        "--preset", metavar="NAME", help="Needs named in the server's configuration.", callback=_gather_need, **_NEED
+        "--preset",
+        metavar="NAME",
+        help="A named set of needs from the server's configuration.",
+        callback=_gather_need,
+        **_NEED,
     ),
     click.option(
-        "--pool", metavar="NAME", help="The need pool=NAME; several are alternatives.", callback=_gather_need, **_NEED
+        "--pool",
+        metavar="NAME",
+        help="Run in this pool. If repeated, any of the pools will do.",
+        callback=_gather_need,
+        **_NEED,
     ),
 )
 reporting_options = combine_options(json_option, connection_options, verbose_option)
@@ -150,15 +158,22 @@ run_options = combine_options(
 output_option = click.option(
     "--output", "outputs", multiple=True, metavar="PATH", help="A file or folder that the command makes. Repeatable."
 )
-cache_option = click.option("--cache", is_flag=True, help="Let an identical earlier run answer, and store this one.")
+cache_option = click.option(
+    "--cache", is_flag=True, help="Use the cached result of an identical earlier run, or else cache this one."
+)
 # Their names are the keywords of `JobOptions`.
 job_options = combine_options(
     click.option("--name", default="", metavar="NAME", help="What to call it in listings."),
     click.option("--group", default="", metavar="NAME", help="A group to list, wait for or cancel together."),
     click.option("--tag", "tags", multiple=True, metavar="TAG", help="A label to filter by. Repeatable."),
-    click.option("--account", default="", metavar="NAME", help="Whom to put it down to."),
+    click.option("--account", default="", metavar="NAME", help="An account to record the job under."),
     click.option("--deadline", type=DURATION, help="Fail a job that has not started within this long."),
-    click.option("--max-attempts", type=POSITIVE, metavar="N", help="Tries when a bot is lost or cannot launch it."),
+    click.option(
+        "--max-attempts",
+        type=POSITIVE,
+        metavar="N",
+        help="How many times to try if the bot is lost or cannot launch the job.",
+    ),
     click.option("--reservation", default="", metavar="NAME", help="Run on the bots of this reservation."),
     list_option("--bot", "bots", "ID", "Use only these bots. Repeatable."),
     click.option("--exclusive", is_flag=True, help="Take the whole bot."),

@@ -24,7 +24,7 @@ COMMANDS = {
     "execute": ("execute", "execute", "Run a command remotely and wait for it."),
     "explain": ("explain", "explain", "Show which bots fit some needs, and why the others do not."),
     "job": ("job", "job", "Submit, follow and manage jobs."),
-    "fleet": ("fleet", "fleet", "See and steer bots and their devices."),
+    "fleet": ("fleet", "fleet", "Inspect and manage bots and their devices."),
     "cas": ("cas", "cas", "Upload, download and check blobs."),
     "migrate": ("migrate", "migrate", "Move a server's data to PostgreSQL and S3."),
     "token": ("token", "token", "Create, list and revoke access tokens."),

@@ -1,9 +1,9 @@
 """Formats jobs, bots and explanations for a person to read."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ..common.text import count
 from ..common.units import format_duration, format_size
@@ -11,6 +11,8 @@ from .output import local_time, print_record, print_table, say
 
 if TYPE_CHECKING:
     from ..client import Attempt, Bot, Device, Explanation, History, Job, Output, Resource
+
+T = TypeVar("T")
 
 # A listing shows these last, so that it leads with what tells bots apart. `fleet show` has everything.
 _LONG_PROPERTIES = ("isa", "ISA", "Arch")
@@ -38,6 +40,14 @@ def outcome(job: "Job") -> str:
 
 def leased_devices(attempt: "Attempt") -> str:
     return " ".join(f"{label}={handle}" for label, handle in attempt.devices.items())
+
+
+def print_each(values: Iterable[T], print_one: Callable[[T], None]) -> None:
+    """Prints several records with an empty line between them."""
+    for index, value in enumerate(values):
+        if index:
+            say("")
+        print_one(value)
 
 
 def print_explanation(explanation: "Explanation") -> None:

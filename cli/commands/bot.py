@@ -92,7 +92,7 @@ _identity_options = combine_options(
     click.option("--id", type=Parsed("name", _parse_id), help="Its name in the fleet.  [default: the host's name]"),
     click.option("--parent", metavar="INSTANCE", help="The one instance to serve.  [default: every instance]"),
     click.option("--slots", type=click.IntRange(1, SLOTS_MAX), metavar="N", help="Jobs at once.  [default: cores]"),
-    click.option("--work-dir", type=NEW_FOLDER, metavar="FOLDER", help="For its cache and running jobs."),
+    click.option("--work-dir", type=NEW_FOLDER, metavar="FOLDER", help="The folder for its cache and running jobs."),
     click.option(
         "--max-storage", "storage_bytes_max", type=SIZE, default="20GiB", show_default=True, help="The cache's size."
     ),
@@ -105,7 +105,7 @@ _identity_options = combine_options(
         help="The most that one job may print, and the most that it may return in files.",
     ),
     click.option("--dummy", is_flag=True, help="Complete every job without running it."),
-    _duration_option("--update-period", "1s", "How often to call a server that answers at once."),
+    _duration_option("--update-period", "1s", "How often to poll a server that does not hold calls open."),
     _duration_option("--stop-timeout", "30s", "How long running jobs get to finish after SIGTERM.", DURATION),
     _duration_option(
         "--grace", "10s", "How long a stopped command has between SIGTERM and SIGKILL, unless its job says.", GRACE
@@ -123,7 +123,7 @@ _isolation_options = combine_options(
         "--sandbox-mount",
         "sandbox_mounts",
         type=click.Path(exists=True, path_type=Path),
-        help="More of the host for bwrap to show, read-only.",
+        help="A host path that jobs in the bwrap sandbox may also read.",
     ),
     click.option("--no-network", is_flag=True, help="Take no job that asks for the network."),
     _repeated_option(

@@ -19,7 +19,7 @@ from ..options import json_option
 )
 @json_option
 def verify(data_dir: Path | None, as_json: bool) -> None:
-    """Hash every blob of a stopped server, and drop the damaged.
+    """Hash every blob of a stopped server, and drop those that are damaged.
 
     Exits with 1 if any was damaged. Clients upload dropped blobs again by themselves.
     """

@@ -52,7 +52,7 @@ def _root_and_command(words: tuple[str, ...]) -> tuple[Path | None, tuple[str, .
     type=(str, bool),
     multiple=True,
     metavar="PATH EXECUTABLE",
-    help="A file that the command makes, and true or false for its executable bit here. Repeatable.",
+    help="A file that the command makes, and whether to make its download executable (true or false). Repeatable.",
 )
 @click.option("--output-directory", type=flags.NEW_FOLDER, default=".", help="Where outputs land.  [default: here]")
 @flags.run_options

@@ -10,8 +10,8 @@ from ..views import print_explanation
 
 @click.command()
 @flags.need_options
-@click.option("--reservation", default="", metavar="NAME", help="As for a job in this reservation.")
-@click.option("--exclusive", is_flag=True, help="As for a job that takes the whole bot.")
+@click.option("--reservation", default="", metavar="NAME", help="Explain a job in this reservation.")
+@click.option("--exclusive", is_flag=True, help="Explain a job that takes the whole bot.")
 @flags.reporting_options
 def explain(reservation: str, exclusive: bool, as_json: bool) -> None:
     """Show which bots fit some needs, and why the others do not. Nothing is run.

@@ -34,7 +34,7 @@ _device = click.option("--device", callback=_check_handle, metavar="HANDLE", hel
 @connection_options
 @verbose_option
 def fleet() -> None:
-    """See and steer bots and their devices."""
+    """Inspect and manage bots and their devices."""
 
 
 fleet.add_command(run)
@@ -62,11 +62,8 @@ def show(ids: tuple[str, ...], as_json: bool) -> None:
     bots = open_client().fleet.get_many(ids)
     if as_json:
         print_json(bots)
-        return
-    for index, bot in enumerate(bots):
-        if index:
-            say("")
-        views.print_bot(bot)
+    else:
+        views.print_each(bots, views.print_bot)
 
 
 @fleet.command()

@@ -99,11 +99,12 @@ def run(
 ) -> None:
     """Run SCRIPT once on every matching healthy bot.
 
-    Prints each failure's output, and exits with the worst code, or 1 if no bot matches. The jobs are a group on
+    Prints each failure's output, and exits with the highest exit code, or 1 if no bot matches. The jobs are a group on
     the server, and go on if this command is stopped.
 
-    SCRIPT needs no executable bit; .py and .zip run with python3. It may be the digest of a stored file to be
-    called --name, or of a stored folder that has the script --name; failing that, ARGS are the command.
+    SCRIPT needs no executable bit, and .py, .pyz and .zip files run with python3. SCRIPT may also be the digest of
+    a stored file or folder, with --name giving the script's file name. If the folder has no such file, ARGS are the
+    command.
 
     \b
     Example:

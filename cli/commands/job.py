@@ -43,7 +43,7 @@ job.add_command(submit)
 @flags.job_ids_option("--id", "id", "With this id.")
 @click.option("--name", multiple=True, metavar="NAME", help="With this name.")
 @click.option("--user", multiple=True, metavar="NAME", help="From this user.")
-@click.option("--account", multiple=True, metavar="NAME", help="On this account.")
+@click.option("--account", multiple=True, metavar="NAME", help="Recorded under this account.")
 @click.option("--group", multiple=True, metavar="NAME", help="In this group or build invocation.")
 @click.option("--tag", multiple=True, metavar="TAG", help="With this tag, and all others given.")
 @click.option("--pool", multiple=True, metavar="NAME", help="That asked for this pool.")
@@ -82,11 +82,8 @@ def show(ids: tuple[int, ...], as_json: bool) -> None:
     jobs = open_client().jobs.get_many(ids)
     if as_json:
         print_json(jobs)
-        return
-    for index, one in enumerate(jobs):
-        if index:
-            say("")
-        views.print_job(one)
+    else:
+        views.print_each(jobs, views.print_job)
 
 
 @job.command()
@@ -144,7 +141,7 @@ def _print_json_lines(chunks: Iterable["LogChunk"]) -> None:
 @click.option("--timeout", type=DURATION, help="Give up after this long, with exit code 1. The jobs go on.")
 @flags.reporting_options
 def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], timeout: float, as_json: bool) -> None:
-    """Wait for jobs to end, and exit with the worst of their codes.
+    """Wait for jobs to end, and exit with the highest of their exit codes.
 
     A job that timed out counts as 124; one that was cancelled or could not be run, as 1.
     """
@@ -164,7 +161,7 @@ def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], tim
 @job.command()
 @_one_job
 @click.argument("folder", type=flags.NEW_FOLDER, required=False, metavar="[DIR]")
-@click.option("--output-directory", type=flags.NEW_FOLDER, default=".", help="DIR, as `execute command` spells it.")
+@click.option("--output-directory", type=flags.NEW_FOLDER, default=".", help="The same as DIR.")
 @click.option("--list", "only_list", is_flag=True, help="Print their digests, and download nothing.")
 @flags.reporting_options
 def outputs(job_id: int, folder: Path | None, output_directory: Path, only_list: bool, as_json: bool) -> None:
@@ -187,7 +184,7 @@ def outputs(job_id: int, folder: Path | None, output_directory: Path, only_list:
 @_chosen_jobs
 @flags.reporting_options
 def cancel(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], as_json: bool) -> None:
-    """Cancel jobs, killing those that run, and print the ids of those cancelled."""
+    """Cancel jobs, stop those that are running, and print the ids of those cancelled."""
     if not (ids or group or tag):
         raise click.UsageError("say which jobs to cancel: by id, --group or --tag")
     cancelled = open_client().jobs.cancel(ids, group=group, tag=tag)
@@ -197,12 +194,13 @@ def cancel(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], a
 
 @job.command()
 @_some_jobs
-@click.option("--wait", "keep_waiting", is_flag=True, help="Wait for the end, and exit with the worst code.")
+@click.option("--wait", "keep_waiting", is_flag=True, help="Wait for the end, and exit with the highest exit code.")
 @flags.reporting_options
 def retry(ids: tuple[int, ...], keep_waiting: bool, as_json: bool) -> None:
     """Submit ended jobs again, without their dependencies, and print the new ids.
 
-    Given together, the jobs of a pair stay a pair, and those of a `fleet run` keep their turns.
+    If you retry both jobs of a --then pair together, they stay a pair. Jobs from one `fleet run` are retried in
+    their original order.
     """
     client = open_client()
     print_ids(new_ids := client.jobs.retry(ids), as_json)

@@ -40,7 +40,10 @@ def _split_words(text: str) -> list[str]:
 @flags.job_ids_option("--after", "after", "Start once this job has succeeded. Repeatable.")
 @flags.job_ids_option("--after-any", "after_any", "Start once this job has ended in any way. Repeatable.")
 @click.option(
-    "--each", default="", metavar="KEY", help="One job per value of this need: those given, else the fleet's."
+    "--each",
+    default="",
+    metavar="KEY",
+    help="Submit one job for each value of this need: the values given with -p, or else all that the fleet has.",
 )
 @click.option(
     "--then",
@@ -50,7 +53,7 @@ def _split_words(text: str) -> list[str]:
     help="A second job, run straight after on the same bot and devices.",
 )
 @flags.cache_option
-@click.option("--wait", is_flag=True, help="Wait for the end, and exit with the worst code.")
+@click.option("--wait", is_flag=True, help="Wait for the end, and exit with the highest exit code.")
 @flags.reporting_options
 def submit(
     arguments: tuple[str, ...],

@@ -45,7 +45,7 @@ data_dir_option = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     default=lambda: user_data_dir() / "server",
     metavar="FOLDER",
-    help="For jobs, the cache and blobs.  [default: matchyard/server in your data folder]",
+    help="The folder for jobs, the cache and blobs.  [default: matchyard/server in your data folder]",
 )
 store_option = click.option(
     "--store",
@@ -60,21 +60,23 @@ max_storage_option = _with_default(
 )
 
 _server_options = combine_options(
-    _with_default("--listen", "127.0.0.1:50051", "For clients and bots. Also unix:PATH.", metavar="HOST:PORT"),
-    _with_default("--http", "127.0.0.1:8980", "For the dashboard and metrics.", metavar="HOST:PORT|off"),
+    _with_default(
+        "--listen", "127.0.0.1:50051", "The address for clients and bots. Also unix:PATH.", metavar="HOST:PORT"
+    ),
+    _with_default("--http", "127.0.0.1:8980", "The address for the dashboard and metrics.", metavar="HOST:PORT|off"),
     click.option("--public-url", default="", metavar="URL", help="The dashboard as users reach it, if not at --http."),
     data_dir_option,
     _file("--config", "A TOML file of presets, aliases, caps, JWT issuers and certificates' roles."),
     max_storage_option,
     _timeout("--unmatched-timeout", "60s", "Fail an action that no known bot could run after this long."),
     _timeout("--unwatched-timeout", "60s", "Cancel an action whose client has been gone for this long."),
-    _timeout("--bot-timeout", "30s", "Take a bot for dead after this much silence."),
+    _timeout("--bot-timeout", "30s", "Treat a bot as dead after this much silence."),
     _timeout("--job-retention", "30d", "Forget jobs that ended this long ago."),
     click.option("--fsync", is_flag=True, help="Lose nothing even in a power cut, at a cost in speed."),
-    click.option("--auth", is_flag=True, help="Demand a token, a JWT or a client certificate of every caller."),
+    click.option("--auth", is_flag=True, help="Require a token, a JWT or a client certificate from every caller."),
     _file("--tls-cert", "Serve TLS, for gRPC and HTTP, with this certificate chain."),
     _file("--tls-key", "The private key of --tls-cert."),
-    _file("--tls-client-ca", "Demand of every gRPC caller a certificate that this authority signed."),
+    _file("--tls-client-ca", "Require a certificate signed by this authority from every gRPC caller."),
     click.option("--insecure", is_flag=True, help="Listen beyond this machine without both --auth and TLS."),
     store_option,
     blobs_option,
@@ -82,7 +84,7 @@ _server_options = combine_options(
         "--peer-listen",
         default="",
         metavar="HOST:PORT",
-        help="For the other replicas.  [default: any port on the host of --listen]",
+        help="The address for the other replicas.  [default: any port on the host of --listen]",
     ),
     click.option("--advertise", default="", metavar="HOST[:PORT]", help="Where other replicas reach --peer-listen."),
     log_format_option,
