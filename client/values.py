@@ -1,4 +1,4 @@
-"""What the API returns. The CLI's `--json` prints the same fields under the same names.
+"""These are the values that the API returns. The CLI's `--json` prints the same fields under the same names.
 
 A time is an aware `datetime`, or None if it has not come yet. Text that is not set is empty.
 """
@@ -13,11 +13,11 @@ from typing import Any, Literal, Self, TypeAlias
 
 from ..storage.digests import Digest
 
-# Each key with its values, for what a job needs and for what a bot or device has.
+# This maps each key to its values, both for what a job needs and for what a bot or device has.
 Properties: TypeAlias = Mapping[str, tuple[str, ...]]
 Stream: TypeAlias = Literal["stdout", "stderr"]
 
-# As timeout(1) has it.
+# This is the exit code that timeout(1) uses.
 EXIT_TIMED_OUT = 124
 
 
@@ -83,8 +83,8 @@ def _exit_status(exit_code: int | None, timed_out: bool) -> int:
     if exit_code is None:
         return EXIT_TIMED_OUT if timed_out else 1
     if -128 < exit_code < 0:
-        return 128 - exit_code  # Some bots report a signal so.
-    # A shell keeps eight bits, which must not turn a failure into success.
+        return 128 - exit_code  # Some bots report a signal as a negative code.
+    # A shell keeps only the low eight bits, so a code such as 256 would look like success.
     return exit_code if 0 <= exit_code <= 255 else 255
 
 
@@ -101,7 +101,7 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One lease of a job to a bot. One that was handed back does not count towards the limit."""
+    """One lease of a job to a bot. An attempt that the bot handed back does not count towards the limit."""
 
     bot: str
     started_at: datetime | None
@@ -117,13 +117,13 @@ class Job:
     name: str
     state: JobState
     reason: Reason | None
-    # What went wrong, if the system failed to run the command or stopped it.
+    # This says what went wrong, if the system failed to run the command or stopped it.
     message: str
-    # None unless the command ran to its end.
+    # This is None unless the command ran to its end.
     exit_code: int | None
     command: tuple[str, ...]
     needs: Properties
-    # Of the latest attempt.
+    # This is the bot of the latest attempt.
     bot: str
     attempts: tuple[Attempt, ...]
     user: str
@@ -138,7 +138,7 @@ class Job:
     after_any: tuple[int, ...]
     follows: int | None
     instance_name: str
-    # False for a build tool's action.
+    # This is False for a build tool's action.
     submitted: bool
     cached: bool
     submitted_at: datetime | None
@@ -150,7 +150,7 @@ class Job:
     outputs: tuple[Output, ...]
     stdout_digest: Digest | None
     stderr_digest: Digest | None
-    # Which of other servers' keys in `needs` were translated or ignored.
+    # These say which of other servers' keys in `needs` were translated or ignored.
     notes: tuple[str, ...] = ()
 
     @property
@@ -162,20 +162,20 @@ class Job:
 
     @property
     def exit_status(self) -> int:
-        """For a shell, once it has ended: the command's code, 124 after a timeout, else 1."""
+        """The status for a shell, once the job has ended: the command's exit code, 124 after a timeout, or else 1."""
         status = _exit_status(self.exit_code, self.reason is Reason.TIMEOUT)
         return status if self.state is JobState.COMPLETED else status or 1
 
 
 def worst_exit_status(jobs: Iterable[Job]) -> int:
-    """The highest. A cancelled job counts as 1, so it never hides a real failure's code."""
+    """Returns the highest status. A cancelled job counts as 1, so it never hides a real failure's code."""
     return max((job.exit_status for job in jobs), default=0)
 
 
 @dataclass(frozen=True, slots=True)
 class JobPage:
     jobs: tuple[Job, ...]
-    # Empty on the last page.
+    # This is empty on the last page.
     next_page: str
 
 
@@ -183,7 +183,7 @@ class JobPage:
 class LogChunk:
     stream: Stream
     data: bytes
-    # From 1. When it rises, the job has started again and so has its output.
+    # Attempts count from 1. When the number rises, the job has started again and so has its output.
     attempt: int
 
 
@@ -194,7 +194,7 @@ class Verdict:
     # "unknown" stands for any verdict that a newer server has added.
     verdict: Literal["fits", "busy", "unfit", "unknown"]
     count: int
-    # Completes "3 …", as in "have xcode=15.0, need >=15.2".
+    # The text follows the count, as in "3 have xcode=15.0, need >=15.2".
     text: str
     key: str
     example_bots: tuple[str, ...]
@@ -210,7 +210,7 @@ class Explanation:
     job_id: int | None
     state: JobState | None
     reason: Reason | None
-    # As in `Job`.
+    # These are the same notes as in `Job`.
     notes: tuple[str, ...] = ()
 
 
@@ -218,24 +218,24 @@ class Explanation:
 class Result:
     """How `Client.execute` ended."""
 
-    # None if it timed out.
+    # This is None if the command timed out.
     exit_code: int | None
     timed_out: bool
-    # Empty if they went to `on_output`.
+    # These two are empty if the output went to `on_output`.
     stdout: bytes
     stderr: bytes
     outputs: tuple[Output, ...]
     downloaded: tuple[Path, ...]
     bot: str
     cached: bool
-    # None from a server that is not Matchyard.
+    # This is None if the server is not Matchyard.
     job_id: int | None
     operation: str
     action_digest: Digest
 
     @property
     def exit_status(self) -> int:
-        """For a shell: the command's code, or 124 after a timeout."""
+        """The status for a shell: the command's exit code, or 124 after a timeout."""
         return _exit_status(self.exit_code, self.timed_out)
 
 
@@ -269,7 +269,7 @@ class Resource:
 class Bot:
     id: str
     state: Availability
-    # Why it is draining, quarantined or dead.
+    # This says why the bot is draining, quarantined or dead.
     reason: str
     slots: int
     job_ids: tuple[int, ...]
@@ -278,11 +278,11 @@ class Bot:
     devices: tuple[Device, ...]
     reservation: str
     reserved_until: datetime | None
-    # Empty if it serves all.
+    # This is empty if the bot serves every instance.
     instance_name: str
     last_seen_at: datetime | None
     version: str
-    # When another bot with this id was last refused, if that was in the last 15 minutes.
+    # This is when another bot with this id was last refused, if that was in the last 15 minutes.
     clashed_at: datetime | None = None
 
 
@@ -295,7 +295,7 @@ class BotEvent:
 
 @dataclass(frozen=True, slots=True)
 class History:
-    """Oldest first."""
+    """The jobs that ran on a bot and the events that happened to it, both oldest first."""
 
     jobs: tuple[Job, ...]
     events: tuple[BotEvent, ...]
@@ -308,5 +308,5 @@ class Rollout:
     group: str
     job_ids: tuple[int, ...]
     bots: tuple[Bot, ...]
-    # They match, but are draining, quarantined, dead or reserved for others, or the devices that fit are not at work.
+    # These bots match, but are draining, quarantined, dead or reserved for others, or have no working device that fits.
     skipped: tuple[Bot, ...]

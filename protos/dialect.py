@@ -1,42 +1,45 @@
-"""The names that our server and our bot agree on within the Bots API.
+"""These are the names that Matchyard's server and bot agree on within the Bots API.
 
 Each is optional: a bot that uses none of them gets one lease at a time, for SHA-256 actions.
 """
 
-from ..common.needs.run_settings import wants_network as wants_network  # Released under this name.
+from ..common.needs.run_settings import wants_network as wants_network  # Programs may import it from here.
 
-# Worker.configs, from the bot.
-CAPACITY = "capacity"  # How many leases it runs at once.
-DIGEST_FUNCTION = "digest-function"  # Repeated; lower case, as in "blake3". Also in each lease.
-HOLD_WHILE_BUSY = "hold-while-busy"  # "true": its updates may be held open while it has leases.
-CARRY_BLOBS = "carry-blobs"  # "true": its leases may hold `CarriedBlobs`. Also in each lease, if the server agrees.
-VERSION = "version"  # In place of `BotSession.version`, which BuildGrid reads as a number.
-UPDATE_PERIOD = "update-period"  # The most seconds between a reply and its next update.
-WORK_LOCK = "work-lock"  # Names its lock on its work folder, which no two running bots can share.
-UNHEALTHY_REASON = "unhealthy-reason"  # Why its status is UNHEALTHY.
-REVISION = "matchyard-revision"  # CURRENT_REVISION if it reads translated needs and stops commands with a grace.
+# A bot sends these in Worker.configs.
+CAPACITY = "capacity"  # The number of leases that the bot runs at once.
+# The bot repeats this for each function that it supports, as in "blake3". Each lease names its own function with it.
+DIGEST_FUNCTION = "digest-function"
+HOLD_WHILE_BUSY = "hold-while-busy"  # If "true", the server may hold an update open while the bot has leases.
+# If "true", the bot's leases may hold `CarriedBlobs`. A server that agrees repeats it in each lease.
+CARRY_BLOBS = "carry-blobs"
+VERSION = "version"  # This replaces `BotSession.version`, which BuildGrid reads as a number.
+UPDATE_PERIOD = "update-period"  # The most seconds between a reply and the bot's next update.
+WORK_LOCK = "work-lock"  # This names the bot's lock on its work folder, which no two running bots can share.
+UNHEALTHY_REASON = "unhealthy-reason"  # This says why the bot's status is UNHEALTHY.
+# A bot sends CURRENT_REVISION if it reads translated needs and gives stopped commands a grace period.
+REVISION = "matchyard-revision"
 CURRENT_REVISION = "2"
-SANDBOX = "sandbox"  # What an action that names no image runs in: "none", "bwrap" or "rootfs".
+SANDBOX = "sandbox"  # An action that names no image runs in this: "none", "bwrap" or "rootfs".
 
-# Device properties, from the bot.
-OUT_OF_SERVICE = "out-of-service"  # On an attached device: why it must not be leased.
-NETWORK = "network"  # On the host: NETWORK_FORBIDDEN if actions may not have the network.
+# A bot sends these as properties of its devices.
+OUT_OF_SERVICE = "out-of-service"  # This says why an attached device must not be leased.
+NETWORK = "network"  # The host has NETWORK_FORBIDDEN here if actions may not use the network.
 NETWORK_FORBIDDEN = "off"
 
-# Lease.requirements.configs, from the server.
+# The server sends these in Lease.requirements.configs.
 INSTANCE = "instance"
 JOB_ID = "job-id"
-ACTION_DIGEST = "action-digest"  # HASH/SIZE
-SUBMITTED = "submitted"  # "true" for a job from SubmitJobs, which sees its job and bot ids.
-# "true": `Lease.requirements.properties` say how to run the command, in place of the action's platform.
+ACTION_DIGEST = "action-digest"  # It is written HASH/SIZE.
+SUBMITTED = "submitted"  # This is "true" for a job from SubmitJobs, which sees its job and bot ids.
+# If "true", `Lease.requirements.properties` say how to run the command, in place of the action's platform.
 NEEDS_RESOLVED = "needs-resolved"
 IMAGE_KEY = "image-key"  # The key under which this bot reported the image, if that was an alias.
 
-# Lease.requirements.devices, from the server: `handle` is the job's label, and this property
+# In the server's Lease.requirements.devices, `handle` is the job's label, and this property
 # is the handle that the bot reported.
 DEVICE_ID = "id"
 
-# gRPC metadata.
+# These are keys of gRPC metadata.
 REQUEST_METADATA_HEADER = "build.bazel.remote.execution.v2.requestmetadata-bin"
-USER_HEADER = "matchyard-user-bin"  # UTF-8. Believed only while authentication is off.
-DETACHED_HEADER = "matchyard-detached"  # On Execute: do not cancel it for want of a watcher.
+USER_HEADER = "matchyard-user-bin"  # It is UTF-8, and the server believes it only while authentication is off.
+DETACHED_HEADER = "matchyard-detached"  # An Execute with this is not cancelled when nobody watches it.

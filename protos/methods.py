@@ -22,7 +22,7 @@ class Method(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """As gRPC's own names spell it, such as "unary_stream"."""
+        """The kind of RPC as gRPC's function names spell it, such as "unary_stream"."""
         return "_".join("stream" if streams else "unary" for streams in (self.streams_requests, self.streams_responses))
 
 
