@@ -11,20 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..client.connection import Connection
 from ..common.text import count
-from ..protos import bots_pb2, dialect
-from ..storage.digests import FUNCTIONS_BY_NAME
-from .abilities import ability_configs
-from .checked_action import read_secret
-from .devices.attached import Devices
+from .devices.attached import AttachedDevices
 from .devices.probes import check_pairs
+from .execution.selection import Executors
 from .outputs.live_logs import LiveLogs
 from .runner import Runner
-from .session.conversation import Description, Session
-from .session.description import identity_configs, with_standard_keys
-from .session.held_lease import Task
+from .secret_variables import read_secret
+from .session.conversation import Session
+from .session.description import Describer, with_standard_keys
+from .session.health import Health
+from .session.held_lease import HeldLease
 from .session.host_properties import host_properties
-from .settings import Pairs, Settings
-from .system.processes import HookFailed, kill_hooks, run_hook
+from .settings import Settings
+from .system.hooks import kill_hooks
 from .system.work_folder import WorkDir
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,6 @@ class Bot:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._host = with_standard_keys(host_properties(settings))
-        self._complaint = ""
         self._closing = threading.Event()
         check_pairs(self._host)
         for name, path in settings.secrets.items():
@@ -58,10 +56,11 @@ class Bot:
             stack.callback(kill_hooks)
             stack.callback(self._closing.set)
             self._session = session = Session(settings, connection)
-            self._devices = Devices(settings, len(self._host), session.describe_again)
-            runner = Runner(settings, work_dir, cas, self._devices, LiveLogs(connection))
-            stack.callback(runner.close)
-            self._configs = [*identity_configs(settings), *ability_configs(runner.sandboxes)]
+            self._devices = AttachedDevices(settings, len(self._host), session.describe_again)
+            self._health = Health(settings, self._closing, session.describe_again)
+            executors = stack.enter_context(contextlib.closing(Executors(settings, work_dir)))
+            runner = Runner(settings, work_dir, cas, executors, self._devices, LiveLogs(connection))
+            describer = Describer(settings, self._host, executors.default.name)
             slots = stack.enter_context(ThreadPoolExecutor(settings.slots, "slot"))
             self._start_watching()
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -69,18 +68,18 @@ class Bot:
             if exit_with_stdin:
                 threading.Thread(target=self._leave_with_stdin, name="stdin", daemon=True).start()
 
-            def start(task: Task) -> None:
-                slots.submit(runner.run, task).add_done_callback(session.wake)
+            def start(lease: HeldLease) -> None:
+                slots.submit(runner.run, lease).add_done_callback(session.wake)
 
-            how = "running nothing (--dummy)" if settings.dummy else f"sandbox {runner.sandboxes.default.name}"
+            how = "running nothing (--dummy)" if settings.dummy else f"sandbox {executors.default.name}"
             log.info("starting with %s, %s", count(settings.slots, "slot"), how)
-            session.run(self._describe, start)
+            session.run(lambda: describer.describe(self._devices.reported(), self._health.complaint), start)
 
     def _start_watching(self) -> None:
         settings = self._settings
         if settings.health_command:
-            self._check_health()
-            self._every(settings.health_period, self._check_health)
+            self._health.check_health()
+            self._every(settings.health_period, self._health.check_health)
         if settings.device_probes:
             self._every(settings.probe_period, self._devices.probe)
         if settings.before_lease or settings.after_lease:
@@ -96,42 +95,12 @@ class Bot:
 
         threading.Thread(target=repeat, name=chore.__name__, daemon=True).start()
 
-    def _check_health(self) -> None:
-        settings, complaint = self._settings, ""
-        try:
-            run_hook(settings.health_command, settings.hook_timeout, {"MATCHYARD_BOT_ID": settings.id})
-        except HookFailed as error:
-            complaint = f"health command {error}"
-        if complaint != self._complaint and not self._closing.is_set():
-            if complaint:
-                log.warning("taking no work: the %s", complaint)
-            else:
-                log.info("healthy again")
-            self._complaint = complaint
-            self._session.describe_again()
-
     def _leave_with_stdin(self) -> None:
         """Any input asks it to stop. With none, the parent was killed, and its successor will want the results."""
         is_asked = False
         with contextlib.suppress(OSError):
             is_asked = bool(os.read(0, 1))
         self._session.leave(at_once=is_asked)
-
-    def _describe(self) -> Description:
-        def device(handle: str, pairs: Pairs) -> bots_pb2.Device:
-            properties = [bots_pb2.Device.Property(key=key, value=value) for key, value in pairs]
-            return bots_pb2.Device(handle=handle, properties=properties)
-
-        complaint = self._complaint
-        configs = [(dialect.CAPACITY, str(self._settings.slots)), (dialect.HOLD_WHILE_BUSY, "true"), *self._configs]
-        configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTIONS_BY_NAME]
-        configs += [(dialect.CARRY_BLOBS, "true")] if self._settings.remote_cas is None else []
-        configs += [(dialect.UNHEALTHY_REASON, complaint)] if complaint else []
-        worker = bots_pb2.Worker(
-            devices=[device(self._settings.id, self._host), *(device(*d) for d in self._devices.reported().items())],
-            configs=[bots_pb2.Worker.Config(key=key, value=value) for key, value in configs],
-        )
-        return Description(worker, complaint)
 
 
 def _allow_open_files(wanted: int) -> None:

@@ -14,7 +14,8 @@ import pytest
 from matchyard.common.errors import Code, NotReady, SetupError
 from matchyard.common.needs.run_settings import read_run_settings
 from matchyard.worker.execution import bubblewrap
-from matchyard.worker.execution.executor import Sandbox
+from matchyard.worker.execution.launcher_pool import LauncherPool
+from matchyard.worker.execution.plain import PlainExecutor
 from tests.harness import program
 from tests.worker.rig import Yard, busybox_image, busybox_root, need_bwrap
 
@@ -146,11 +147,13 @@ ONLY_IN_A_SANDBOX = [
 @pytest.mark.parametrize(("key", "value", "_"), ONLY_IN_A_SANDBOX)
 def test_a_bot_with_no_sandbox_refuses_what_only_a_sandbox_can_give(key, value, _):
     with pytest.raises(NotReady, match=f"{key}.* but this bot has no sandbox"):
-        Sandbox().admit(read_run_settings([(key, value)]))
+        PlainExecutor(LauncherPool(1)).admit(read_run_settings([(key, value)]))
 
 
 def test_a_bot_with_no_sandbox_admits_its_own_user_and_ignores_unix_ids():
-    Sandbox().admit(read_run_settings([("dockerUser", str(os.geteuid())), ("unixUID", "77"), ("unixGID", "88")]))
+    PlainExecutor(LauncherPool(1)).admit(
+        read_run_settings([("dockerUser", str(os.geteuid())), ("unixUID", "77"), ("unixGID", "88")])
+    )
 
 
 def test_a_wrapper_is_told_what_the_action_asks_or_the_action_is_refused(yard):
@@ -201,6 +204,6 @@ def test_apparmor_is_named_with_the_cure_when_it_restricts_user_namespaces(tmp_p
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(bubblewrap, "APPARMOR_RESTRICTION", tmp_path / "setting")
     with pytest.raises(SetupError, match="uid map") as refused:
-        bubblewrap.Tool(None)
+        bubblewrap.Bubblewrap(None)
     cure = f"profile bwrap {tmp_path}/bwrap flags=(unconfined) {{ userns, }}"
     assert ("AppArmor" in str(refused.value), cure in str(refused.value)) == (restricted, restricted)

@@ -4,7 +4,7 @@ from matchyard.common.errors import Code, ProxyTooLarge
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.worker.session.held_lease import hand_back, status
-from matchyard.worker.session.lease_table import Leases
+from matchyard.worker.session.lease_table import LeaseTable
 
 
 def reply(ids, **fields):
@@ -17,7 +17,7 @@ def update(leases):
 
 
 def test_only_a_result_that_is_too_large_by_itself_fails():
-    leases, codes = Leases(), {}
+    leases, codes = LeaseTable(), {}
     sizes = {"a": 700, "b": 700, "huge": 1100, "c": 700}
     for task in leases.take(reply(sizes), reply([]), "", ""):
         task.finish(status(Code.OK, ""), re_pb.ActionResult(stdout_raw=bytes(sizes[task.id])))
@@ -31,7 +31,7 @@ def test_only_a_result_that_is_too_large_by_itself_fails():
 
 
 def test_a_job_is_handed_back_to_buildgrid_with_a_code_that_it_retries():
-    leases = Leases()
+    leases = LeaseTable()
     [task] = leases.take(reply(["a"], worker={}), reply([]), "", "")
     task.finish(hand_back("the bot is stopping"), None)
     assert update(leases).leases[0].status.code == Code.UNAVAILABLE

@@ -14,7 +14,7 @@ from matchyard.common.errors import BadRequest, Code
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
-from matchyard.worker.session.held_lease import Task
+from matchyard.worker.session.held_lease import HeldLease
 from tests.harness import MATCHYARD, free_port, wait_until
 from tests.worker.rig import Yard, sleepers, unique_sleep
 
@@ -64,10 +64,10 @@ def test_a_lease_may_carry_the_actions_digest(yard):
     lease = bots_pb2.Lease(id="1")
     for payload in (action, digest.to_proto()):
         lease.payload.Pack(payload)
-        assert Task(lease, "", "").action(blobs) == action
+        assert HeldLease(lease, "", "").read_action(blobs) == action
     lease.payload.Pack(re_pb.Command())
     with pytest.raises(BadRequest):
-        Task(lease, "", "").action(blobs)
+        HeldLease(lease, "", "").read_action(blobs)
 
 
 def test_a_submitted_job_sees_its_ids_and_its_output_is_live(yard):

@@ -14,10 +14,11 @@ from matchyard.common.errors import BadRequest, Code
 from matchyard.protos import bots_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
-from matchyard.worker.devices.attached import Devices
+from matchyard.worker.devices.attached import AttachedDevices
+from matchyard.worker.execution.selection import Executors
 from matchyard.worker.outputs.live_logs import LiveLogs
 from matchyard.worker.runner import Runner
-from matchyard.worker.session.held_lease import Task
+from matchyard.worker.session.held_lease import HeldLease
 from matchyard.worker.settings import Settings
 from matchyard.worker.system.work_folder import WorkDir
 from tests.harness import wait_until
@@ -45,8 +46,11 @@ class Slot:
             self.needs = [("container-image", "i")]
         settings = Settings(remote=Remote(yard.farm.address), id="b", work_dir=folder / "work", grace=grace, **options)
         self.work_dir = WorkDir(settings.work_dir)
-        devices = Devices(settings, 0, lambda: None)
-        self.runner = Runner(settings, self.work_dir, self.connection, devices, LiveLogs(self.connection))
+        devices = AttachedDevices(settings, 0, lambda: None)
+        self.executors = Executors(settings, self.work_dir)
+        self.runner = Runner(
+            settings, self.work_dir, self.connection, self.executors, devices, LiveLogs(self.connection)
+        )
 
     def stop(self, script, needs=()):
         """Stops `script` once it has started its `sleep {}`. Returns the exit code, stdout and the file `o`."""
@@ -55,7 +59,7 @@ class Slot:
         command = Command(arguments, inputs=self.folder / "image", outputs=["o"], needs=[*self.needs, *needs])
         lease.payload.Pack(upload.add(command).to_proto())
         upload.send()
-        task = Task(lease, "", "")
+        task = HeldLease(lease, "", "")
         threading.Thread(target=self.runner.run, args=[task], daemon=True).start()
         wait_until(lambda: sleepers(seconds) or task.report, "the command to start")
         task.stop("the test says so")
@@ -68,7 +72,7 @@ class Slot:
         return result.exit_code, *(blobs.read(Digest.from_proto(digest)) for digest in digests)
 
     def close(self):
-        self.runner.close()
+        self.executors.close()
         self.work_dir.close()
 
 

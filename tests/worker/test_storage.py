@@ -14,8 +14,9 @@ from matchyard.common.errors import BadRequest, Code, SetupError
 from matchyard.common.limits import MIB, TREE_DEPTH_MAX
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import EMPTY, SHA256, Digest, MissingBlobs
-from matchyard.worker.inputs.blob_cache import Cache
-from matchyard.worker.inputs.directories import Listings
+from matchyard.worker.inputs.blob_cache import BlobCache
+from matchyard.worker.inputs.directories import DirectoryCache
+from matchyard.worker.inputs.disk_budget import DiskBudget
 from matchyard.worker.inputs.staged_tree import WATCHED_ENTRIES_MIN
 from matchyard.worker.system.work_folder import WorkDir
 from tests.harness import lacking, wait_until
@@ -230,7 +231,7 @@ def test_names_are_utf8_whatever_the_bots_locale(yard):
 
 def test_the_cache_evicts_what_was_least_recently_used(tmp_path):
     (folder := tmp_path / "cache").mkdir()
-    cache = Cache(folder, 3 * 4096)
+    cache = BlobCache(folder, DiskBudget(3 * 4096))
 
     def add(data):
         (tmp_path / "new").write_bytes(data)
@@ -245,9 +246,9 @@ def test_the_cache_evicts_what_was_least_recently_used(tmp_path):
         add(data)
     assert has(cache, b"a")
     add(b"d")
-    for reader in (cache, Cache(folder, 3 * 4096)):
+    for reader in (cache, BlobCache(folder, DiskBudget(3 * 4096))):
         assert [has(reader, data) for data in (b"a", b"b", b"c", b"d")] == [True, False, True, True]
-    Cache(folder, 4096)
+    BlobCache(folder, DiskBudget(4096))
     assert len(files_in(folder)) == 1
 
 
@@ -263,9 +264,9 @@ def store_chain(blobs, depth, width):
 
 def test_the_bot_checks_trees_itself(yard):
     """Our server refuses these first; another may not."""
-    blobs, listings = Blobs(yard.client.connection), Listings()
+    blobs, listings = Blobs(yard.client.connection), DirectoryCache()
     assert listings.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX, 1), [], {})[0].entries == TREE_DEPTH_MAX
-    for reader in (listings, Listings()):
+    for reader in (listings, DirectoryCache()):
         with pytest.raises(BadRequest, match="folders deep"):
             reader.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX + 1, 1), [], {})
     with pytest.raises(BadRequest, match="more than 2,000,000"):

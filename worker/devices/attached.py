@@ -1,25 +1,21 @@
 """The attached devices: which are here, which are out of service, and lending them to a lease."""
 
 import contextlib
-import fcntl
-import hashlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import BadRequest, SetupError
 from ...common.limits import DEVICES_PER_BOT_MAX, PROPERTIES_PER_BOT_MAX
-from ...common.paths import user_data_dir
 from ...common.text import clip
 from ...protos import dialect
-from ..session.held_lease import Task
+from ..session.held_lease import HeldLease
 from ..settings import Settings
-from ..system.processes import HookFailed, run_hook
-from .probes import ANDROID, KIND, NODE, NVIDIA, Found, add_device, probe_for
+from ..system.hooks import HookFailed, run_hook
+from .locks import DeviceLocks
+from .probes import ANDROID, KIND, NODE, NVIDIA, PropertiesByHandle, add_device, probe_for
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +24,7 @@ _NVIDIA_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 _RESERVED_PROPERTIES = 8
 
 
-class Loan(NamedTuple):
+class DeviceLoan(NamedTuple):
     """What an action needs to use its devices."""
 
     env: dict[str, str]
@@ -48,7 +44,7 @@ def variable_name(prefix: str, name: str) -> str:
     return prefix + name.upper().replace("-", "_")
 
 
-class Devices:
+class AttachedDevices:
     """Thread-safe. `on_change` is called whenever `reported` may have a new answer."""
 
     def __init__(self, settings: Settings, host_properties: int, on_change: Callable[[], None]) -> None:
@@ -56,21 +52,22 @@ class Devices:
         self._on_change = on_change
         self._properties_max = PROPERTIES_PER_BOT_MAX - host_properties - _RESERVED_PROPERTIES
         self._probes = {command: probe_for(command, settings.hook_timeout) for command in settings.device_probes}
+        self._locks = DeviceLocks(settings.work_dir)
         self._probing = threading.Lock()
         self._complaints: dict[str, str] = {}
-        self._by_source: dict[str, Found] = {"": {}}
+        self._by_source: dict[str, PropertiesByHandle] = {"": {}}
         for handle, pairs in settings.devices:
             add_device(self._by_source[""], handle, pairs)
         self._lock = threading.Lock()
         self._present = self._merged(self._by_source)
         self._faults: dict[str, _Fault] = {}
-        self._borrowers: dict[str, Task] = {}
+        self._borrowers: dict[str, HeldLease] = {}
         self._away_since: dict[str, float] = {}
         self.probe()
         if self._complaints:
             raise SetupError(next(iter(self._complaints.values())))
 
-    def reported(self) -> Found:
+    def reported(self) -> PropertiesByHandle:
         with self._lock:
             return {
                 handle: [*pairs, (dialect.OUT_OF_SERVICE, fault.reason)]
@@ -79,9 +76,9 @@ class Devices:
                 for handle, pairs in self._present.items()
             }
 
-    def _merged(self, by_source: Mapping[str, Found]) -> Found:
+    def _merged(self, by_source: Mapping[str, PropertiesByHandle]) -> PropertiesByHandle:
         """A handle that two sources list has the properties of both."""
-        merged: Found = {}
+        merged: PropertiesByHandle = {}
         for found in by_source.values():
             for handle, pairs in found.items():
                 merged[handle] = list(dict.fromkeys([*merged.get(handle, ()), *pairs]))
@@ -106,9 +103,9 @@ class Devices:
                 else:
                     self._by_source = by_source
                     self._complaints.pop(command, None)
-            self._take_stock(self._merged(self._by_source))
+            self._update_present(self._merged(self._by_source))
 
-    def _take_stock(self, present: Found) -> None:
+    def _update_present(self, present: PropertiesByHandle) -> None:
         with self._lock:
             before, self._present = self._present, present
             for handle in present.keys() ^ before.keys():
@@ -125,50 +122,52 @@ class Devices:
     def _is_here(self, handle: str) -> bool:
         return handle in self._present and all(key != dialect.OUT_OF_SERVICE for key, _ in self._present[handle])
 
-    def blame(self, task: Task) -> None:
+    def stop_if_device_vanished(self, lease: HeldLease) -> None:
         """After a command has failed: stops the task, so that it is retried, if one of its devices has just gone."""
-        if task.devices and self._probes:
+        if lease.devices and self._probes:
             self.probe()
             with self._lock:
-                for handle in task.devices.values():
+                for handle in lease.devices.values():
                     if not self._is_here(handle):
-                        task.stop(_vanished(handle))
+                        lease.stop(_vanished(handle))
 
     @contextlib.contextmanager
-    def lend(self, task: Task) -> Iterator[Loan]:
+    def lend(self, lease: HeldLease) -> Iterator[DeviceLoan]:
         """Locks and resets the task's devices. Hands the task back if one is not fit for it."""
-        if not task.devices:
+        if not lease.devices:
             yield self._loan({}, [])
             return
         with contextlib.ExitStack() as stack:
             # In one order for everyone, so that two bots never wait for each other.
-            locks = [stack.enter_context(self._locked(handle, task)) for handle in sorted(set(task.devices.values()))]
-            self._check_fit(task)
-            for label, handle in task.devices.items():
-                if self._reset(self._settings.before_lease, "before-lease", label, handle):
-                    stack.callback(self._reset, self._settings.after_lease, "after-lease", label, handle)
-                self._check_fit(task)
-            stack.callback(self._forget_borrower, task)
+            locks = [
+                stack.enter_context(self._locks.hold(handle, lease)) for handle in sorted(set(lease.devices.values()))
+            ]
+            self._check_fit(lease)
+            for label, handle in lease.devices.items():
+                if self._run_lease_command(self._settings.before_lease, "before-lease", label, handle):
+                    stack.callback(self._run_lease_command, self._settings.after_lease, "after-lease", label, handle)
+                self._check_fit(lease)
+            stack.callback(self._forget_borrower, lease)
             with self._lock:
-                self._borrowers |= dict.fromkeys(task.devices.values(), task)
-            yield self._loan(task.devices, locks)
+                self._borrowers |= dict.fromkeys(lease.devices.values(), lease)
+            yield self._loan(lease.devices, locks)
 
-    def _forget_borrower(self, task: Task) -> None:
+    def _forget_borrower(self, lease: HeldLease) -> None:
         with self._lock:
-            for handle in task.devices.values():
+            for handle in lease.devices.values():
                 self._borrowers.pop(handle, None)
                 self._away_since.pop(handle, None)
 
-    def _check_fit(self, task: Task) -> None:
+    def _check_fit(self, lease: HeldLease) -> None:
         with self._lock:
-            for handle in task.devices.values():
+            for handle in lease.devices.values():
                 if fault := self._faults.get(handle):
-                    task.stop(f"device {clip(handle)} is out of service: {fault.reason}")
+                    lease.stop(f"device {clip(handle)} is out of service: {fault.reason}")
                 elif not self._is_here(handle):
-                    task.stop(_vanished(handle))
-        task.check()
+                    lease.stop(_vanished(handle))
+        lease.check()
 
-    def _loan(self, handles: Mapping[str, str], locks: list[int]) -> Loan:
+    def _loan(self, handles: Mapping[str, str], locks: list[int]) -> DeviceLoan:
         present = self._present
         env = {variable_name("MATCHYARD_DEVICE_", label): handle for label, handle in handles.items()}
         lent = {handles[label]: present.get(handles[label], ()) for label in sorted(handles)}
@@ -180,9 +179,9 @@ class Devices:
         if any((KIND, NVIDIA) in pairs for pairs in present.values()):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         nodes = [value for pairs in lent.values() for key, value in pairs if key == NODE and value.startswith("/dev/")]
-        return Loan(env, [*nodes, *(_NVIDIA_NODES if gpus else ())], bool(phones), locks)
+        return DeviceLoan(env, [*nodes, *(_NVIDIA_NODES if gpus else ())], bool(phones), locks)
 
-    def _reset(self, command: str, what: str, label: str, handle: str) -> bool:
+    def _run_lease_command(self, command: str, what: str, label: str, handle: str) -> bool:
         """Runs a before-lease or after-lease command for one device, whose lock the caller holds."""
         try:
             if command:
@@ -204,38 +203,12 @@ class Devices:
             due = time.monotonic() - self._settings.recovery_period
             faults = {handle: f for handle, f in self._faults.items() if f.since <= due and handle in self._present}
         for handle, fault in faults.items():
-            with contextlib.suppress(BlockingIOError), self._locked(handle, None):
-                if self._reset(commands[fault.command], fault.command, fault.label, handle):
+            with contextlib.suppress(BlockingIOError), self._locks.hold(handle, None):
+                if self._run_lease_command(commands[fault.command], fault.command, fault.label, handle):
                     log.info("device %s is back in service", clip(handle))
                     with self._lock:
                         del self._faults[handle]
                     self._on_change()
-
-    @contextlib.contextmanager
-    def _locked(self, handle: str, waiter: Task | None) -> Iterator[int]:
-        """Keeps out this user's other bots, and waits for a launcher that an earlier run left."""
-        lock = os.open(self._lock_folder() / hashlib.sha256(handle.encode()).hexdigest(), os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if waiter is None:
-                        raise
-                    waiter.stopping.wait(0.05)
-                    waiter.check()
-            yield lock
-        finally:
-            os.close(lock)
-
-    def _lock_folder(self) -> Path:
-        try:
-            (folder := user_data_dir() / "device-locks").mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError):
-            # A service's account may have no home.
-            (folder := self._settings.work_dir / "device-locks").mkdir(exist_ok=True)
-        return folder
 
 
 def _vanished(handle: str) -> str:

@@ -12,9 +12,9 @@ from ...common.limits import KEY_CHARS_MAX, NAME_CHARS_MAX, VALUE_CHARS_MAX
 from ...common.text import checked_text, clip
 from ...protos import dialect
 from ..settings import Pairs
-from ..system.processes import HookFailed, run_hook
+from ..system.hooks import HookFailed, run_hook
 
-Found = dict[str, Pairs]
+PropertiesByHandle = dict[str, Pairs]
 
 # Properties that mean something to the bot itself.
 KIND, ANDROID, NVIDIA = "kind", "android", "nvidia"
@@ -41,7 +41,7 @@ def check_pairs(pairs: Pairs) -> None:
             raise BadRequest(f"the value of '{clip(key)}' is over {VALUE_CHARS_MAX} characters")
 
 
-def add_device(found: Found, handle: str, pairs: Pairs) -> None:
+def add_device(found: PropertiesByHandle, handle: str, pairs: Pairs) -> None:
     """Refuses here what the server would, since there it would cost the bot its session."""
     if not 0 < len(checked_text(handle)) <= NAME_CHARS_MAX:
         raise BadRequest(f"a device's handle has 1 to {NAME_CHARS_MAX} characters, unlike '{clip(handle)}'")
@@ -51,7 +51,7 @@ def add_device(found: Found, handle: str, pairs: Pairs) -> None:
     found[handle] = pairs
 
 
-def probe_for(command: str, timeout: float) -> Callable[[], Found]:
+def probe_for(command: str, timeout: float) -> Callable[[], PropertiesByHandle]:
     """The probe raises HookFailed or BadRequest."""
     if command == "adb":
         return _Adb().probe
@@ -67,7 +67,7 @@ def _object(members: list[tuple[str, object]]) -> dict[str, object]:
     return named
 
 
-def parse_devices(text: str) -> Found:
+def parse_devices(text: str) -> PropertiesByHandle:
     if "\N{REPLACEMENT CHARACTER}" in text:
         raise BadRequest("its output is not UTF-8")
     try:
@@ -77,7 +77,7 @@ def parse_devices(text: str) -> Found:
         raise BadRequest(f"its output is not JSON ({clip(str(error))}); print {_JSON_FORM}") from None
     if not isinstance(listed, list):
         raise BadRequest(f"its output is not a list; print {_JSON_FORM}")
-    found: Found = {}
+    found: PropertiesByHandle = {}
     for device in listed:
         fields = device if isinstance(device, dict) else {}
         handle, properties = fields.get("handle"), fields.get("properties", {})
@@ -103,10 +103,10 @@ class _Adb:
     """Asks each phone about itself once, and again after it has been away."""
 
     def __init__(self) -> None:
-        self._known: Found = {}
+        self._known: PropertiesByHandle = {}
 
-    def probe(self) -> Found:
-        found: Found = {}
+    def probe(self) -> PropertiesByHandle:
+        found: PropertiesByHandle = {}
         known, self._known = self._known, {}
         for line in run_hook(["adb", "devices"], _ADB_TIMEOUT_SECONDS).splitlines():
             serial, tab, state = line.strip().partition("\t")
@@ -132,8 +132,8 @@ class _Adb:
         return [(KIND, ANDROID), *pairs, *abis]
 
 
-def _nvidia(timeout: float) -> Found:
-    found: Found = {}
+def _nvidia(timeout: float) -> PropertiesByHandle:
+    found: PropertiesByHandle = {}
     for line in run_hook(["nvidia-smi", _NVIDIA_QUERY, "--format=csv,noheader,nounits"], timeout).splitlines():
         fields = [field.strip() for field in line.split(",", 6)]
         if len(fields) < 7 or not fields[0].startswith("GPU-"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...common.errors import NotReady
 from ...common.limits import MIB
 from ...common.text import clip
-from ..system.tree_paths import Escape, View
+from ..system.tree_paths import SymlinkEscape, TreeView
 
 # The same on every bot, so that an owner's name in an output does not depend on where it was made.
 DEFAULT_ID, DEFAULT_NAME = 1000, b"matchyard"
@@ -70,8 +70,8 @@ class Accounts:
 def _entries(root: bytes, name: bytes, usual: list[bytes], numbers: list[int]) -> list[Entry]:
     """The well-formed lines of a file in `etc`, then those of `usual` whose names it lacks."""
     lines: list[bytes] = []
-    with contextlib.suppress(Escape, OSError):
-        if os.path.isfile(path := View(root, b"").resolve((b"etc", name))):
+    with contextlib.suppress(SymlinkEscape, OSError):
+        if os.path.isfile(path := TreeView(root, b"").resolve((b"etc", name))):
             with open(path, "rb") as file:
                 lines = file.read(_FILE_BYTES_MAX).splitlines()
     entries: dict[bytes, Entry] = {}

@@ -1,75 +1,127 @@
-"""What a way of running a command has to provide, and the plainest one: directly on the host."""
+"""The interface between the runner and every way of running a command.
 
-import errno
-import os
-from collections.abc import Iterable, Sequence
+An executor takes a `Run`, in which everything has been decided, and returns an `Ending`. To add a way of running
+commands, implement `Executor` and have `selection.py` choose it. If it starts one process for each command, extend
+`LaunchingExecutor` in `launching.py`, which already enforces the limits and stops the process.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
 
-from ...common.errors import BadRequest, MatchyardError, NotReady
-from ...common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
+from ...common.errors import MatchyardError, NotReady
+from ...common.needs.run_settings import ROOT_PATH, USER, RunSettings
 from ...common.text import clip
-from ..system.tree_paths import View, shown
-from .accounts import Accounts
-from .launcher import UNSTARTED, Ending
-
-DEFAULT_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_NO_SANDBOX = "this bot has no sandbox: start it with --sandbox bwrap, or remove the property"
+from ..system.tree_paths import TreeView
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
-    """One command, ready to start. Paths are the host's."""
+class Limits:
+    timeout_seconds: float
+    # How long a stopped command has between SIGTERM and SIGKILL.
+    grace_seconds: float
+    # Zero means no limit. An executor that does not isolate the command ignores this limit.
+    memory_bytes: int
+    # The limit for stdout and stderr together.
+    output_bytes: int
 
-    arguments: list[bytes]
-    # Without the defaults, which depend on the sandbox.
-    env: dict[bytes, bytes]
-    view: View
-    cwd: bytes
-    # This attempt's own folder, which holds `tmp`, `stdout` and `stderr`.
-    scratch: bytes
-    settings: RunSettings
-    device_nodes: Sequence[str]
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceAccess:
+    """What a command needs in order to reach the devices that it has leased."""
+
+    nodes: Sequence[str]
     needs_adb: bool
+    # These open files lock the devices. They must stay open until the command's last process has gone.
+    locks: Sequence[int]
 
 
-class Spawn(NamedTuple):
-    """The launcher's part of a `Launch`."""
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One command that is ready to start. All paths are paths on the host."""
 
-    program: bytes
     arguments: list[bytes]
+    # The executor adds its own defaults, such as PATH and HOME.
     env: dict[bytes, bytes]
+    view: TreeView
     cwd: bytes
-    files: Sequence[tuple[int, bytes, int]] = ()
-    in_bubblewrap: bool = False
+    # A folder for this run alone. It holds the folder `tmp` and the empty files `stdout` and `stderr`.
+    scratch: bytes
+    # The image, the network and the user that the action asks for.
+    settings: RunSettings
+    limits: Limits
+    devices: DeviceAccess
+
+    @property
+    def stdout(self) -> bytes:
+        return self.scratch + b"/stdout"
+
+    @property
+    def stderr(self) -> bytes:
+        return self.scratch + b"/stderr"
 
 
-def environment(launch: Launch, tmp: bytes) -> dict[bytes, bytes]:
-    return {b"PATH": DEFAULT_PATH, b"HOME": tmp, b"TMPDIR": tmp} | launch.env
+class Cause(enum.Enum):
+    """Why a run ended."""
+
+    EXITED = enum.auto()
+    TIMED_OUT = enum.auto()
+    STOPPED = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    TOO_MUCH_OUTPUT = enum.auto()
+    # The command never started, or what it printed could not be saved. `Ending.error` says why.
+    FAILED = enum.auto()
 
 
-def is_program(path: bytes) -> bool:
-    return os.access(path, os.X_OK) and os.path.isfile(path)
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What the command used, not counting the executor's own preparations."""
+
+    wall_seconds: float
 
 
-def candidates(launch: Launch) -> Iterable[bytes]:
-    """Where on its PATH the action would find a bare name. A relative entry is from its working directory."""
-    for folder in launch.env.get(b"PATH", DEFAULT_PATH).split(b":"):
-        yield os.path.join(folder or b".", launch.arguments[0])
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    cause: Cause
+    usage: Usage
+    exit_code: int = 0
+    error: MatchyardError | OSError | None = None
+    # True if a process of the command may still be alive, and so may still write to the input tree.
+    may_have_survivors: bool = False
 
 
-def cannot_start(launch: Launch, number: int) -> MatchyardError:
-    """Final if the command is at fault; otherwise another bot may do better."""
-    name = shown(launch.arguments[0])
-    if number == errno.ENOENT:
-        where = "" if "/" in name else f" on the PATH {shown(launch.env.get(b'PATH', DEFAULT_PATH))}"
-        return NotReady(f"cannot run '{name}': the program, or its interpreter, was not found{where}")
-    message = f"cannot run '{name}': {os.strerror(number)}"
-    if number in (errno.E2BIG, errno.ENAMETOOLONG):
-        return BadRequest(message)
-    if number in (errno.EACCES, errno.ENOEXEC, errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
-        return NotReady(message)
-    return MatchyardError(message)
+class RunControl(Protocol):
+    """How an executor lets another thread stop its command. The lease that the run belongs to implements it."""
+
+    def start_command(self, start: Callable[[], None], stop: Callable[[], None], grace: float) -> None:
+        """Calls `start`, or raises if the run has been stopped. From then on, stopping the run calls `stop`."""
+
+    def end_command(self) -> None:
+        """Records that the command has ended, so that `stop` is no longer called."""
+
+
+class Executor(ABC):
+    """One way of running commands. All slots share an executor, so it must be thread-safe."""
+
+    # The bot reports this name to the server.
+    name: str
+
+    @abstractmethod
+    def admit(self, settings: RunSettings) -> None:
+        """Raises if the action asks for something that this executor cannot give. No input has been staged yet."""
+
+    def view(self, root: bytes, root_path: bytes) -> TreeView:
+        """Says where the command will see the tree at `root`. `root_path` is the action's own choice, or empty."""
+        return TreeView(root, root_path or root)
+
+    @abstractmethod
+    def execute(self, run: Run, control: RunControl) -> Ending:
+        """Runs the command, appends what it prints to `run.stdout` and `run.stderr`, and returns when it has ended.
+
+        If this raises, nothing is known about the command's processes, so the input tree is not used again.
+        """
 
 
 def refusal(settings: RunSettings, key: str, why: str) -> NotReady:
@@ -79,40 +131,3 @@ def refusal(settings: RunSettings, key: str, why: str) -> NotReady:
         USER: f"the user {settings.user} ({USER} or dockerRunAsRoot)",
     }
     return NotReady(f"the action asks for {asked.get(key, key)}, but {why}")
-
-
-class Sandbox:
-    """No isolation. The others override what differs."""
-
-    name = "none"
-    caps_memory = False
-    # Whether the command runs below the launcher, which can then be sure that it has gone.
-    is_supervised = True
-    grace_seconds_min = 0.0
-
-    def admit(self, settings: RunSettings) -> None:
-        """Raises if the action asks for what this sandbox cannot give."""
-        if settings.root_path:
-            raise refusal(settings, ROOT_PATH, _NO_SANDBOX)
-        if settings.must_block_network:
-            raise refusal(settings, BLOCK_NETWORK, _NO_SANDBOX)
-        if settings.user:
-            account = Accounts(b"").choose(settings.user)
-            if account.uid != os.geteuid() or (":" in settings.user and account.gid != os.getegid()):
-                raise refusal(settings, USER, _NO_SANDBOX)
-
-    def view(self, root: bytes, root_path: bytes) -> View:
-        """`root_path` is where the action has to see `root`, or empty if that is ours to choose."""
-        return View(root, root_path or root)
-
-    def prepare(self, launch: Launch) -> Spawn:
-        program = launch.arguments[0]
-        if b"/" not in program:
-            found = (path for path in candidates(launch) if is_program(os.path.join(launch.cwd, path)))
-            program = next(found, b"./" + program)
-        return Spawn(program, launch.arguments, environment(launch, launch.scratch + b"/tmp"), launch.cwd)
-
-    def conclude(self, launch: Launch, ending: Ending) -> None:
-        """Raises if the command never ran."""
-        if ending.cause == UNSTARTED:
-            raise cannot_start(launch, ending.number)

@@ -1,58 +1,54 @@
-"""Which sandbox an action gets: its `container-image`'s, else the bot's own."""
+"""Where container images come from.
 
-import logging
+A provider says which images it serves, and supplies an executor that runs commands inside one of them. To add a source
+of images, implement `ImageProvider` and list it in `selection.py`.
+"""
 
-from ...client.blobs import local_errors
-from ...common.errors import NotReady, SetupError
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
 from ...common.needs.vocabulary import IMAGE
-from ...common.text import clip
-from ..settings import Settings
-from ..system import work_folder as disk
-from .adb_relay import AdbRelay
-from .bubblewrap import Hosted, Rootfs, Tool
-from .executor import Sandbox
-from .wrapper import Wrapper
-
-log = logging.getLogger(__name__)
+from ..settings import Pairs
+from .executor import Executor
 
 ANY_IMAGE = "*"
 
 
-class Sandboxes:
-    def __init__(self, settings: Settings, work_dir: disk.WorkDir) -> None:
-        self.default = Sandbox()
-        self._properties = settings.properties
-        self._by_image: dict[str, Sandbox] = {name: Wrapper(line) for name, line in settings.image_wrappers.items()}
-        if settings.dummy or (settings.sandbox == "none" and not settings.image_folders):
-            return
-        try:
-            tool = Tool(AdbRelay(work_dir))
-        except SetupError as error:
-            if settings.image_folders:
-                raise SetupError(f"--image cannot be served: {error}") from None
-            if settings.sandbox != "auto":
-                raise SetupError(f"{error}. Mend that, or use --sandbox none") from None
-            log.warning("actions will run without a sandbox: %s", error)
-            return
-        private = settings.private_paths()
-        if settings.sandbox == "rootfs":
-            self.default = Rootfs(tool)
-        elif settings.sandbox != "none":
-            self.default = Hosted(tool, None, settings.sandbox_mounts, private)
-        for name, folder in settings.image_folders.items():
-            with local_errors("read the image", folder):
-                self._by_image[name] = Hosted(tool, folder, (), private)
+class ImageProvider(Protocol):
+    def serves(self, image: str, image_key: str) -> bool:
+        """`image_key` is the key under which the bot reported the image. The server may have an alias for it."""
 
-    def for_image(self, image: str, image_key: str) -> Sandbox:
-        """`image_key` is the key under which this bot reported the image, which may be an alias of the server's."""
-        if not image:
-            return self.default
-        if served := self._by_image.get(image) or self._by_image.get(ANY_IMAGE):
-            return served
-        # An image that is only claimed with `-w` is the operator's word that the host will do.
-        if any(key in (IMAGE, image_key) and value in (image, ANY_IMAGE) for key, value in self._properties):
-            return self.default
-        raise NotReady(
-            f"the action asks for the image {clip(image)}, which this bot does not serve: "
-            f"give it --image or --image-wrapper with that name, or claim it with -w {IMAGE}"
-        )
+    def open(self, image: str, check: Callable[[], None]) -> AbstractContextManager[Executor]:
+        """Makes the image ready, and keeps it so until the context ends.
+
+        A provider that takes long calls `check` often, which raises once the lease has been stopped.
+        """
+
+
+class ConfiguredImage:
+    """An image that the operator set up with `--image` or `--image-wrapper`. The name `*` stands for every image."""
+
+    def __init__(self, name: str, executor: Executor) -> None:
+        self._name = name
+        self._executor = executor
+
+    def serves(self, image: str, image_key: str) -> bool:
+        return self._name in (image, ANY_IMAGE)
+
+    def open(self, image: str, check: Callable[[], None]) -> AbstractContextManager[Executor]:
+        return nullcontext(self._executor)
+
+
+class ClaimedImages:
+    """The images that the operator claims with `-w`. That is a promise that the host's own tools will do instead."""
+
+    def __init__(self, properties: Pairs, host_executor: Executor) -> None:
+        self._properties = properties
+        self._host_executor = host_executor
+
+    def serves(self, image: str, image_key: str) -> bool:
+        return any(key in (IMAGE, image_key) and value in (image, ANY_IMAGE) for key, value in self._properties)
+
+    def open(self, image: str, check: Callable[[], None]) -> AbstractContextManager[Executor]:
+        return nullcontext(self._host_executor)

@@ -26,7 +26,7 @@ Request = namedtuple(
     "Request", "program arguments env cwd stdout stderr files in_bubblewrap timeout grace memory_max output_max"
 )
 # `cause` is one of those below. `number` is the exit code, or the errno of UNSTARTED and UNWRITABLE.
-Ending = namedtuple("Ending", "cause number seconds survivors")
+Report = namedtuple("Report", "cause number seconds survivors")
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
 DESCRIPTORS_MAX = 128
@@ -115,7 +115,7 @@ def _groups_of(pids: list[int]) -> list[int]:
     return groups
 
 
-class _Run:
+class _Supervisor:
     def __init__(self, request: Request, wakeup: int) -> None:
         self._request = request
         self._wakeup = wakeup
@@ -128,12 +128,12 @@ class _Run:
         self._write_errno: int | None = None
         self._measure_at = time.monotonic() + MEMORY_CHECK_SECONDS
 
-    def run(self, channel: socket.socket) -> Ending:
+    def run(self, channel: socket.socket) -> Report:
         try:
             try:
                 self._start()
             except OSError as error:
-                return Ending(UNSTARTED, error.errno, 0.0, False)
+                return Report(UNSTARTED, error.errno, 0.0, False)
             started = time.monotonic()
             try:
                 cause = self._watch(channel, started + self._request.timeout)
@@ -142,7 +142,7 @@ class _Run:
             finally:
                 seconds = time.monotonic() - started
                 survivors = not self._kill_all()
-            return Ending(*self._drain(cause), seconds, survivors)
+            return Report(*self._drain(cause), seconds, survivors)
         finally:
             for pipe, file in self._files_by_pipe.items():
                 os.close(pipe)
@@ -340,10 +340,10 @@ def main() -> None:
             if message:
                 for lock in locks:
                     os.set_inheritable(lock, False)
-                ending = _Run(Request(*message), wakeup).run(channel)
+                report = _Supervisor(Request(*message), wakeup).run(channel)
                 for lock in locks:
                     os.close(lock)
-                send(channel, ending, [])
+                send(channel, report, [])
 
 
 if __name__ == "__main__":

@@ -9,10 +9,12 @@ from ...common.errors import BadRequest, MatchyardError, SetupError
 from ...common.limits import KIB
 from ...common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSettings
 from ...common.text import clip
-from ..system import work_folder as disk
+from ..system import files
 from ..system.tree_paths import shown
-from .executor import Launch, Sandbox, Spawn, refusal
-from .launcher import EXITED, UNSTARTED, Ending
+from .executor import Run, refusal
+from .launcher import EXITED, UNSTARTED, Report
+from .launcher_pool import LauncherPool
+from .launching import LaunchingExecutor, Spawn
 
 # How podman and docker say that they, not the command, failed.
 WRAPPER_FAILED = 125
@@ -28,7 +30,7 @@ _is_image_name = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*").fullmatch
 _is_mount_point = re.compile(r"/[\w./@+-]+", re.ASCII).fullmatch
 
 
-class Wrapper(Sandbox):
+class WrapperExecutor(LaunchingExecutor):
     """Hands the command to a program of the operator's, which does the isolating."""
 
     name = "wrapper"
@@ -36,7 +38,8 @@ class Wrapper(Sandbox):
     # Killed before it has passed SIGTERM on, it would leave its container running.
     grace_seconds_min = 2.0
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, launchers: LauncherPool, template: str) -> None:
+        super().__init__(launchers)
         try:
             words = shlex.split(template)
         except ValueError as error:
@@ -59,38 +62,38 @@ class Wrapper(Sandbox):
         if settings.root_path and not _is_mount_point(settings.root_path):
             raise BadRequest(f"{ROOT_PATH}={clip(settings.root_path)} cannot be a mount point in a container")
 
-    def prepare(self, launch: Launch) -> Spawn:
-        image = launch.settings.image.removeprefix("docker://")
+    def prepare(self, run: Run) -> Spawn:
+        image = run.settings.image.removeprefix("docker://")
         if not _is_image_name(image):
-            raise BadRequest(f"container-image '{clip(launch.settings.image)}' is not an image's name")
-        for name, value in launch.env.items():
+            raise BadRequest(f"container-image '{clip(run.settings.image)}' is not an image's name")
+        for name, value in run.env.items():
             if re.search(rb"\s|^#|\*$", name) or b"\n" in value or b"\r" in value:
                 raise BadRequest(f"the variable '{shown(name)}' cannot be passed to a container in an env file")
-        disk.write_file(launch.scratch + b"/env", b"".join(b"%s=%s\n" % pair for pair in launch.env.items()))
+        files.write_file(run.scratch + b"/env", b"".join(b"%s=%s\n" % pair for pair in run.env.items()))
         values = {
             b"image": image.encode(),
-            b"root": launch.view.root,
-            b"root-inside": launch.view.seen_as,
-            b"workdir": launch.view.inside(launch.cwd),
-            b"user": _user(launch.settings).encode(),
-            b"env-file": launch.scratch + b"/env",
-            b"network": b"host" if launch.settings.network else b"none",
+            b"root": run.view.root,
+            b"root-inside": run.view.seen_as,
+            b"workdir": run.view.inside(run.cwd),
+            b"user": _user(run.settings).encode(),
+            b"env-file": run.scratch + b"/env",
+            b"network": b"host" if run.settings.network else b"none",
         }
         words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self._words]
         # The wrapper runs on the host, so the action has no say in its environment.
         env = {name: os.environb[name] for name in _WRAPPER_VARIABLES if name in os.environb}
-        return Spawn(self._program, words + launch.arguments, env, launch.scratch)
+        return Spawn(self._program, words + run.arguments, env, run.scratch)
 
-    def conclude(self, launch: Launch, ending: Ending) -> None:
-        if ending.cause == UNSTARTED:
-            raise MatchyardError(f"cannot start the wrapper {shown(self._program)}: {os.strerror(ending.number)}")
-        if ending.cause != EXITED or ending.number not in (WRAPPER_FAILED, _DENIED):
+    def conclude(self, run: Run, report: Report) -> None:
+        if report.cause == UNSTARTED:
+            raise MatchyardError(f"cannot start the wrapper {shown(self._program)}: {os.strerror(report.number)}")
+        if report.cause != EXITED or report.number not in (WRAPPER_FAILED, _DENIED):
             return
-        complaint = _complaint(launch.scratch + b"/stderr")
-        has_printed = os.path.getsize(launch.scratch + b"/stdout")
-        if ending.number == WRAPPER_FAILED or (_SOCKET_DENIED.search(complaint) and not has_printed):
+        complaint = _complaint(run.stderr)
+        has_printed = os.path.getsize(run.stdout)
+        if report.number == WRAPPER_FAILED or (_SOCKET_DENIED.search(complaint) and not has_printed):
             last_line = clip(complaint.rpartition("\n")[2], 300)
-            raise MatchyardError(f"the wrapper for {clip(launch.settings.image)} failed: {last_line}")
+            raise MatchyardError(f"the wrapper for {clip(run.settings.image)} failed: {last_line}")
 
 
 def _user(settings: RunSettings) -> str:

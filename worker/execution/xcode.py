@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...common.errors import NotReady
 from ...common.text import clip, natural_key
-from ..system.processes import HookFailed, run_hook
+from ..system.hooks import HookFailed, run_hook
 
 _TOOL_SECONDS_MAX = 60.0
 _SDKS_REMEMBERED_MAX = 100

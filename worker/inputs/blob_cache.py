@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ...common.limits import MIB
 from ...storage.digests import FUNCTION_NAMES, FUNCTIONS_BY_NAME, Digest, new_hasher
-from ..system import work_folder as disk
+from ..system import files
+from .disk_budget import DiskBudget, Store
 
 # Bounds the index's memory, at about 350 bytes each.
 BLOBS_MAX = 500_000
@@ -20,22 +21,21 @@ _NAME = re.compile(rb"(sha256|blake3)-([0-9a-f]{64})-([0-9]{1,18})")
 _UNVERIFIED = 0
 
 
-class Cache:
+class BlobCache:
     """Least recently used goes first. Thread-safe.
 
     A file is hashed before it is used if its ctime is not the one that we last saw, which covers
     all that an earlier run left. Others may `reserve` up to half of the room for files of their own.
     """
 
-    def __init__(self, folder: Path, bytes_max: int) -> None:
+    def __init__(self, folder: Path, budget: DiskBudget) -> None:
         self._folder = os.fsencode(folder)
-        self._bytes_max = bytes_max
-        self.reservable_bytes = bytes_max // 2
+        self._budget = budget
         self._lock = threading.Lock()
         self._ctimes: OrderedDict[Digest, int] = OrderedDict()
-        self._bytes = self._reserved = 0
         self._downloads: dict[Digest, threading.Event] = {}
         self._numbers = itertools.count()
+        budget.register(Store.BLOB_CACHE, self._evict_oldest)
         self._load()
 
     def _load(self) -> None:
@@ -46,11 +46,11 @@ class Cache:
                 digest = Digest(match[2].decode(), status.st_size, FUNCTIONS_BY_NAME[match[1].decode()])
                 found.append((max(status.st_atime_ns, status.st_ctime_ns), digest))
             else:
-                disk.remove(entry.path)
+                files.remove(entry.path)
         for _, digest in sorted(found):
             self._ctimes[digest] = _UNVERIFIED
-            self._bytes += disk.footprint(digest.size)
-        self._evict(self._bytes_max)
+            self._budget.charge(Store.BLOB_CACHE, files.footprint(digest.size))
+        self._trim()
 
     def _path(self, digest: Digest) -> bytes:
         return self._folder + f"/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}".encode()
@@ -86,7 +86,7 @@ class Cache:
 
     def wants(self, digest: Digest) -> bool:
         """One blob may not push out more than half of the others."""
-        return 0 < disk.footprint(digest.size) <= self._bytes_max // 2 and digest not in self._ctimes
+        return digest.size > 0 and self._budget.allows(files.footprint(digest.size)) and digest not in self._ctimes
 
     def add(self, digest: Digest, source: int) -> None:
         """Keeps a copy of an open file, if there is room."""
@@ -94,16 +94,16 @@ class Cache:
             return
         path = b"%s/new-%d" % (self._folder, next(self._numbers))
         try:
-            target = disk.create(path)
+            target = files.create(path)
             try:
-                disk.copy(source, target, digest.size)
+                files.copy(source, target, digest.size)
             finally:
                 os.close(target)
         except OSError:
-            disk.remove(path)
+            files.remove(path)
         else:
             if not self.adopt(digest, path):
-                disk.remove(path)
+                files.remove(path)
 
     def adopt(self, digest: Digest, path: bytes) -> bool:
         """Moves in a file that nothing else will write to, if there is room."""
@@ -115,8 +115,8 @@ class Cache:
                 self._ctimes[digest] = os.lstat(kept).st_ctime_ns
             except OSError:
                 return False
-            self._bytes += disk.footprint(digest.size)
-            self._evict(self._bytes_max)
+            self._budget.charge(Store.BLOB_CACHE, files.footprint(digest.size))
+        self._trim()
         return True
 
     @contextlib.contextmanager
@@ -134,28 +134,19 @@ class Cache:
                         del self._downloads[digest]
             done.set()
 
-    def reserve(self, size: int) -> bool:
+    def _trim(self) -> None:
+        self._budget.trim()
+        while len(self._ctimes) > BLOBS_MAX:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> bool:
         with self._lock:
-            if self._reserved + size > self.reservable_bytes:
+            if not self._ctimes:
                 return False
-            self._reserved += size
-            self._evict(self._bytes_max)
-        return True
-
-    def release(self, size: int) -> None:
-        with self._lock:
-            self._reserved -= size
-
-    def halve(self) -> None:
-        """For when the disk fills up before the cache does."""
-        with self._lock:
-            self._evict(self._reserved + self._bytes // 2)
-
-    def _evict(self, bytes_max: int) -> None:
-        while self._ctimes and (self._bytes + self._reserved > bytes_max or len(self._ctimes) > BLOBS_MAX):
             self._drop(next(iter(self._ctimes)))
+        return True
 
     def _drop(self, digest: Digest) -> None:
         if self._ctimes.pop(digest, None) is not None:
-            self._bytes -= disk.footprint(digest.size)
-            disk.remove(self._path(digest))
+            self._budget.release(Store.BLOB_CACHE, files.footprint(digest.size))
+            files.remove(self._path(digest))

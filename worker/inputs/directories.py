@@ -12,7 +12,7 @@ from ...common.text import clip
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import Digest, Function
 from ...storage.trees import parse_directory
-from ..system.work_folder import footprint
+from ..system.files import footprint
 
 ENTRIES_REMEMBERED_MAX = 200_000
 # The Directory messages of one level are in memory together.
@@ -23,14 +23,14 @@ MTIMES_NS = range(-62_135_596_800 * 10**9, 253_402_300_800 * 10**9)
 FIXED_MTIME_NS = 946_684_800 * 10**9
 
 
-class File(NamedTuple):
+class InputFile(NamedTuple):
     digest: Digest
     mode: int
     mtime_ns: int
 
 
-class Listing(NamedTuple):
-    files: dict[bytes, File]
+class ParsedDirectory(NamedTuple):
+    files: dict[bytes, InputFile]
     links: dict[bytes, bytes]
     folders: dict[bytes, Digest]
     # Of each link, and under "." of the folder itself.
@@ -42,15 +42,15 @@ class Listing(NamedTuple):
         return len(self.files) + len(self.links) + len(self.folders)
 
 
-class Inputs(NamedTuple):
+class InputTree(NamedTuple):
     root: Digest
-    listings: dict[Digest, Listing]
+    directories: dict[Digest, ParsedDirectory]
     # Once expanded.
     entries: int
     disk_bytes: int
 
 
-def _file(node: re_pb.FileNode, function: Function) -> File:
+def _file(node: re_pb.FileNode, function: Function) -> InputFile:
     digest = Digest.from_proto(node.digest, function)
     if digest.size > BLOB_BYTES_MAX:
         raise BadRequest(f"input '{clip(node.name)}' is over the limit of {BLOB_BYTES_MAX // GIB} GiB for one file")
@@ -60,7 +60,7 @@ def _file(node: re_pb.FileNode, function: Function) -> File:
         if properties.HasField("unix_mode"):
             mode = properties.unix_mode.value & 0o777
         mtime_ns = _mtime_ns(properties, node.name)
-    return File(digest, mode, mtime_ns)
+    return InputFile(digest, mode, mtime_ns)
 
 
 def _mtime_ns(properties: re_pb.NodeProperties, name: str) -> int:
@@ -71,13 +71,13 @@ def _mtime_ns(properties: re_pb.NodeProperties, name: str) -> int:
     return mtime_ns
 
 
-def _parse(data: bytes, path: str, function: Function) -> Listing:
+def _parse(data: bytes, path: str, function: Function) -> ParsedDirectory:
     directory = parse_directory(data, path)
     for link in directory.symlinks:
         if not link.target or "\0" in link.target:
             raise BadRequest(f"input symlink '{clip(_join(path, link.name))}' has no usable target")
     files = {node.name.encode(): _file(node, function) for node in directory.files}
-    return Listing(
+    return ParsedDirectory(
         files,
         {node.name.encode(): node.target.encode() for node in directory.symlinks},
         {node.name.encode(): Digest.from_proto(node.digest, function) for node in directory.directories},
@@ -100,37 +100,40 @@ def _too_many() -> BadRequest:
     return BadRequest(f"the input tree has more than {TREE_ENTRIES_MAX:,} files and folders")
 
 
-class Listings:
+class DirectoryCache:
     """Thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: OrderedDict[Digest, Listing] = OrderedDict()
+        self._known: OrderedDict[Digest, ParsedDirectory] = OrderedDict()
         self._entries = 0
 
     def fetch(
         self, blobs: Blobs, root: Digest, also: Sequence[Digest], at_hand: Mapping[Digest, bytes]
-    ) -> tuple[Inputs, dict[Digest, bytes]]:
+    ) -> tuple[InputTree, dict[Digest, bytes]]:
         """One round trip for each level that has something new and not `at_hand`. `also` goes with the first."""
-        listings: dict[Digest, Listing] = {}
+        directories: dict[Digest, ParsedDirectory] = {}
         others: dict[Digest, bytes] = {}
-        unknown = self._descend({root: ""}, listings)
+        unknown = self._descend({root: ""}, directories)
         for _ in range(TREE_DEPTH_MAX + 2):
             if not (unknown or also):
-                return Inputs(root, listings, *_measure(root, listings, {}, 0)[:2]), others
+                return InputTree(root, directories, *_measure(root, directories, {}, 0)[:2]), others
             if sum(digest.size for digest in unknown) > LEVEL_BYTES_MAX:
                 raise BadRequest(f"the input tree's Directory messages are over {LEVEL_BYTES_MAX // MIB} MiB")
             found = {**at_hand, **blobs.read_many(digest for digest in (*also, *unknown) if digest not in at_hand)}
             others |= {digest: found[digest] for digest in also}
             fresh = {digest: _parse(found[digest], path, digest.function) for digest, path in unknown.items()}
-            unknown, also = self._descend(unknown, listings, fresh), ()
+            unknown, also = self._descend(unknown, directories, fresh), ()
             self._remember(fresh)
-            if sum(listing.entries for listing in listings.values()) > TREE_ENTRIES_MAX:
+            if sum(directory.entries for directory in directories.values()) > TREE_ENTRIES_MAX:
                 raise _too_many()
         raise _too_deep()
 
     def _descend(
-        self, paths: dict[Digest, str], listings: dict[Digest, Listing], fresh: dict[Digest, Listing] | None = None
+        self,
+        paths: dict[Digest, str],
+        directories: dict[Digest, ParsedDirectory],
+        fresh: dict[Digest, ParsedDirectory] | None = None,
     ) -> dict[Digest, str]:
         """Adds to `listings` all that is known at or below `paths`. Returns where it had to stop."""
         unknown: dict[Digest, str] = {}
@@ -138,37 +141,37 @@ class Listings:
         with self._lock:
             while pending:
                 digest, path = pending.pop()
-                if digest in listings:
+                if digest in directories:
                     continue
-                if listing := self._known.get(digest):
+                if directory := self._known.get(digest):
                     self._known.move_to_end(digest)
-                elif not (listing := (fresh or {}).get(digest)):
+                elif not (directory := (fresh or {}).get(digest)):
                     unknown[digest] = path
                     continue
-                listings[digest] = listing
-                pending += [(child, _join(path, name.decode())) for name, child in listing.folders.items()]
+                directories[digest] = directory
+                pending += [(child, _join(path, name.decode())) for name, child in directory.folders.items()]
         return unknown
 
-    def _remember(self, fresh: dict[Digest, Listing]) -> None:
+    def _remember(self, fresh: dict[Digest, ParsedDirectory]) -> None:
         with self._lock:
-            for digest, listing in fresh.items():
-                if self._known.setdefault(digest, listing) is listing:
-                    self._entries += listing.entries + 2
+            for digest, directory in fresh.items():
+                if self._known.setdefault(digest, directory) is directory:
+                    self._entries += directory.entries + 2
             while self._entries > ENTRIES_REMEMBERED_MAX:
                 self._entries -= self._known.popitem(last=False)[1].entries + 2
 
 
 def _measure(
-    digest: Digest, listings: dict[Digest, Listing], measured: dict[Digest, tuple[int, int, int]], depth: int
+    digest: Digest, directories: dict[Digest, ParsedDirectory], measured: dict[Digest, tuple[int, int, int]], depth: int
 ) -> tuple[int, int, int]:
     """Entries, bytes and height once expanded, without expanding: a few shared Directories can stand for billions."""
     if depth > TREE_DEPTH_MAX:
         raise _too_deep()
     if digest not in measured:
-        listing = listings[digest]
-        entries, size, height = listing.entries, listing.disk_bytes, 0
-        for child in listing.folders.values():
-            below = _measure(child, listings, measured, depth + 1)
+        directory = directories[digest]
+        entries, size, height = directory.entries, directory.disk_bytes, 0
+        for child in directory.folders.values():
+            below = _measure(child, directories, measured, depth + 1)
             entries, size, height = entries + below[0], size + below[1], max(height, below[2] + 1)
         if entries > TREE_ENTRIES_MAX:
             raise _too_many()

@@ -48,13 +48,13 @@ def _libc() -> ctypes.CDLL:
 _allowance = _Allowance()
 
 
-class Watches(Generic[T]):
+class FileWatcher(Generic[T]):
     """Groups of files, each of which is either known to be untouched or has to be looked at."""
 
     def __init__(self) -> None:
         self._descriptor = -1
         self._groups: dict[int, T] = {}
-        self._quiet: set[T] = set()
+        self._untouched: set[T] = set()
 
     def watch(self, group: T, paths: Collection[bytes]) -> None:
         """The group is quiet from now until one of the files is touched, if the system can tell us of that."""
@@ -70,23 +70,23 @@ class Watches(Generic[T]):
                 self._groups[number] = group
         _allowance.take(len(self._groups) - before - len(paths))
         if -1 not in numbers:
-            self._quiet.add(group)
+            self._untouched.add(group)
 
-    def is_quiet(self, group: T) -> bool:
+    def is_untouched(self, group: T) -> bool:
         """As of the last `listen`."""
-        return group in self._quiet
+        return group in self._untouched
 
-    def doubt(self, group: T) -> None:
-        self._quiet.discard(group)
+    def mark_touched(self, group: T) -> None:
+        self._untouched.discard(group)
 
-    def listen(self) -> None:
+    def read_events(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while self._descriptor >= 0:
                 for number, mask, _, _ in _EVENT.iter_unpack(os.read(self._descriptor, 4096 * _EVENT.size)):
                     if mask & _OVERFLOW:
                         return self.close()
                     if number in self._groups:
-                        self.doubt(self._groups[number])
+                        self.mark_touched(self._groups[number])
                         if mask & _REMOVED:
                             del self._groups[number]
                             _allowance.take(-1)
@@ -97,4 +97,4 @@ class Watches(Generic[T]):
         if self._descriptor >= 0:
             os.close(self._descriptor)
         _allowance.take(-len(self._groups))
-        self._descriptor, self._groups, self._quiet = -1, {}, set()
+        self._descriptor, self._groups, self._untouched = -1, {}, set()

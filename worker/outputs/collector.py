@@ -5,76 +5,26 @@ import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from ...client.blobs import CHUNK_BYTES, Source
-from ...common.errors import BadRequest, NotReady
+from ...common.errors import NotReady
 from ...common.limits import BLOB_BYTES_MAX, KIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
 from ...common.text import clip
 from ...common.units import format_size
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import EMPTY, Digest, Function, new_hasher
-from ..inputs.blob_cache import Cache
+from ..inputs.blob_cache import BlobCache
 from ..inputs.directories import MTIMES_NS
-from ..system.tree_paths import Escape, Parts, View, normalize, shown
-from ..system.work_folder import Stamp, stamp_of
+from ..system.files import Stamp, stamp_of
+from ..system.tree_paths import SymlinkEscape, TreeView, shown
+from .declared import ANY, EITHER, FILE, FOLDER, Output
 
-NODE_PROPERTIES = ("mtime", "unix_mode")
 # Small files are read once, and held until they are uploaded.
 HELD_FILE_BYTES_MAX = 64 * KIB
 HELD_BYTES_MAX = 8 * MIB
 
-ANY, FILE, FOLDER = "output", "output file", "output directory"
-# In both of the old fields, which is how a client that uses them says that it does not know the kind.
-EITHER = "output file or directory"
 
-
-class Output(NamedTuple):
-    path: str  # As it was asked for.
-    parts: Parts
-    kind: str
-
-
-def declared_outputs(command: re_pb.Command, working_directory: Parts) -> list[Output]:
-    for name in command.output_node_properties:
-        if name not in NODE_PROPERTIES:
-            raise BadRequest(f"the output node property '{clip(name)}' is not supported: use mtime or unix_mode")
-    if not (kinds := dict.fromkeys(command.output_paths, ANY)):
-        kinds = dict.fromkeys(command.output_files, FILE)
-        kinds |= {path: EITHER if path in kinds else FOLDER for path in command.output_directories}
-    return [Output(path, normalize(working_directory, path, kind), kind) for path, kind in kinds.items()]
-
-
-def make_folder(view: View, parts: Parts, what: str) -> bytes:
-    try:
-        path = view.resolve(parts)
-        if not os.path.isdir(path):
-            if len(view.parts_of(path)) > TREE_DEPTH_MAX:
-                raise BadRequest(f"{what} is more than {TREE_DEPTH_MAX} folders deep")
-            _make_unnoticed(path)
-    except Escape:
-        raise BadRequest(f"{what} '{shown(b'/'.join(parts))}' leads out of the input root by a symlink") from None
-    except (FileExistsError, NotADirectoryError):
-        raise BadRequest(f"{what} '{shown(b'/'.join(parts))}' cannot be made: an input file is in the way") from None
-    return path
-
-
-def _make_unnoticed(path: bytes) -> None:
-    """Makes a folder and its parents, which take the mtime of the folder that they are in. That keeps its own."""
-    if not os.path.lexists(parent := os.path.dirname(path)):
-        _make_unnoticed(parent)
-    before = os.lstat(parent)
-    os.mkdir(path, 0o755)
-    for folder in (path, parent):
-        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def make_parents(view: View, outputs: list[Output]) -> None:
-    for parts in {output.parts[:-1] for output in outputs} - {()}:
-        make_folder(view, parts, "an output's folder")
-
-
-class Collector:
+class OutputCollector:
     """Fills in one ActionResult, and gathers the blobs that it names. Nothing may be writing to the files."""
 
     def __init__(self, command: re_pb.Command, function: Function, bytes_max: int, check: Callable[[], None]) -> None:
@@ -92,7 +42,7 @@ class Collector:
         size = os.lstat(path).st_size
         return (self._hash(path, size) if size else EMPTY[self._function]).to_proto()
 
-    def add_outputs(self, view: View, outputs: list[Output], result: re_pb.ActionResult) -> None:
+    def add_outputs(self, view: TreeView, outputs: list[Output], result: re_pb.ActionResult) -> None:
         self._root = view.root
         if not os.path.lexists(view.root):
             return
@@ -102,7 +52,7 @@ class Collector:
             try:
                 path = b"/".join([view.resolve(output.parts[:-1]), *output.parts[-1:]])
                 status = _status(path)
-            except Escape:
+            except SymlinkEscape:
                 raise NotReady(f"output '{clip(output.path)}' leads out of the input root by a symlink") from None
             except (FileNotFoundError, NotADirectoryError):
                 continue
@@ -115,7 +65,7 @@ class Collector:
             else:
                 raise _wrong_kind(output, status.st_mode)
 
-    def offer_to(self, cache: Cache) -> None:
+    def offer_to(self, cache: BlobCache) -> None:
         """The next action often reads what this one wrote. Takes the files out of the tree."""
         for digest, (path, stamp) in self._files.items():
             # Something outside the action, such as a container's daemon, may have gone on writing.
@@ -123,10 +73,10 @@ class Collector:
                 if cache.wants(digest) and stamp_of(os.lstat(path)) == stamp:
                     cache.adopt(digest, path)
 
-    def _add_link(self, view: View, output: Output, path: bytes, result: re_pb.ActionResult) -> None:
+    def _add_link(self, view: TreeView, output: Output, path: bytes, result: re_pb.ActionResult) -> None:
         link = re_pb.OutputSymlink(path=output.path, target=self._text(os.readlink(path), path))
         mode = None
-        with contextlib.suppress(Escape, OSError):
+        with contextlib.suppress(SymlinkEscape, OSError):
             mode = os.lstat(view.resolve(output.parts)).st_mode
         is_folder = output.kind == FOLDER if mode is None else stat.S_ISDIR(mode)
         if output.kind == ANY:

@@ -11,7 +11,7 @@ from ...client.connection import Connection
 from ...common.errors import MatchyardError, NotFound, ProxyTooLarge, Unimplemented
 from ...common.limits import KIB, LOG_CHUNK_BYTES_MAX
 from ...protos import jobs_pb2, reports_pb2
-from ..session.held_lease import Task
+from ..session.held_lease import HeldLease
 
 # Most actions end sooner, and cost no call at all.
 QUIET_SECONDS = 0.3
@@ -22,8 +22,8 @@ _LOGS = reports_pb2.DESCRIPTOR.services_by_name["Logs"]
 
 
 @dataclass(eq=False)
-class _Tail:
-    task: Task
+class _FollowedFile:
+    lease: HeldLease
     stream: "jobs_pb2.LogStream.ValueType"
     path: bytes
     due: float
@@ -33,15 +33,15 @@ class _Tail:
 class LiveLogs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._tails: set[_Tail] = set()
+        self._tails: set[_FollowedFile] = set()
         self._piece_bytes = LOG_CHUNK_BYTES_MAX  # Less once a proxy has refused that much.
         self._wanted = threading.Event()
         threading.Thread(target=self._run, name="live-logs", daemon=True).start()
 
     @contextlib.contextmanager
-    def following(self, task: Task, stdout: bytes, stderr: bytes) -> Iterator[None]:
+    def following(self, lease: HeldLease, stdout: bytes, stderr: bytes) -> Iterator[None]:
         due = time.monotonic() + QUIET_SECONDS
-        tails = {_Tail(task, jobs_pb2.STDOUT, stdout, due), _Tail(task, jobs_pb2.STDERR, stderr, due)}
+        tails = {_FollowedFile(lease, jobs_pb2.STDOUT, stdout, due), _FollowedFile(lease, jobs_pb2.STDERR, stderr, due)}
         self._tails |= tails
         self._wanted.set()
         try:
@@ -62,15 +62,15 @@ class LiveLogs:
                 if self._tails:
                     self._wanted.set()
 
-    def _send(self, tail: _Tail) -> None:
+    def _send(self, tail: _FollowedFile) -> None:
         try:
             if os.stat(tail.path).st_size <= tail.offset:
                 return
             with open(tail.path, "rb") as file:
                 data = os.pread(file.fileno(), self._piece_bytes, tail.offset)
             request = reports_pb2.AppendLogRequest(
-                session_name=tail.task.session_name,
-                lease_id=tail.task.id,
+                session_name=tail.lease.session_name,
+                lease_id=tail.lease.id,
                 stream=tail.stream,
                 offset=tail.offset,
                 data=data,

@@ -4,7 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...client.connection import Connection
 from ...client.threads import Wakeup
@@ -12,8 +12,9 @@ from ...common.errors import Code, Exhausted, MatchyardError, ProxyError, ProxyT
 from ...common.text import clip, count
 from ...protos import bots_pb2
 from ..settings import Settings
-from .held_lease import Task
-from .lease_table import Leases
+from .description import Description
+from .held_lease import HeldLease
+from .lease_table import LeaseTable
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,6 @@ _SESSION_UNKNOWN = (Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.DATA_LOSS)
 _BOTS = bots_pb2.DESCRIPTOR.services_by_name["Bots"]
 
 
-class Description(NamedTuple):
-    worker: bots_pb2.Worker
-    # Empty for a healthy bot.
-    complaint: str
-
-
 class Session:
     """`run` owns the state. Other threads, and signal handlers, call only `wake`, `describe_again` and `leave`."""
 
@@ -41,8 +36,8 @@ class Session:
         self._connection = connection
         self._wakeup = Wakeup()
         self._name = ""
-        self._leases = Leases()
-        self._tasks = self._leases.tasks
+        self._leases = LeaseTable()
+        self._held = self._leases.held
         # BuildGrid counts a session's changes in `version`, and holds an update open only if it has the latest.
         self._version = ""
         self._description = Description(bots_pb2.Worker(), "")
@@ -68,7 +63,7 @@ class Session:
         self._leave_by = time.monotonic() + (self._settings.stop_timeout if patient else 0)
         self.wake()
 
-    def run(self, describe: Callable[[], Description], start: Callable[[Task], None]) -> None:
+    def run(self, describe: Callable[[], Description], start: Callable[[HeldLease], None]) -> None:
         """Returns when the bot has left. No task is running once it has returned or raised."""
         self._describe, self._start = describe, start
         try:
@@ -78,14 +73,14 @@ class Session:
                 except MatchyardError as error:
                     self._recover(error)
         finally:
-            self._abandon_tasks()
+            self._abandon_leases()
 
     def _status(self) -> "bots_pb2.BotStatus.ValueType":
         if self._is_leaving:
             return bots_pb2.BOT_TERMINATING
         return bots_pb2.UNHEALTHY if self._description.complaint else bots_pb2.OK
 
-    def _tend(self) -> None:
+    def _apply_changes(self) -> None:
         """Acts on what other threads have changed."""
         if self._is_stale:
             self._is_stale = False
@@ -98,20 +93,20 @@ class Session:
         if self._status() != bots_pb2.OK:
             is_late = self._leave_by is not None and now >= self._leave_by
             reason = "the bot is stopping" if self._is_leaving else f"the bot's {self._description.complaint}"
-            for task in self._tasks.values():
-                task.stop(reason, only_if_unstarted=not is_late)
+            for held in self._held.values():
+                held.stop(reason, only_if_unstarted=not is_late)
 
     def _has_left(self) -> bool:
-        self._tend()
+        self._apply_changes()
         if self._leave_by is None or not self._is_leaving:
             return False
-        if not self._name or (not self._tasks and self._told_status == bots_pb2.BOT_TERMINATING):
+        if not self._name or (not self._held and self._told_status == bots_pb2.BOT_TERMINATING):
             return True
         if self._leases.count_unfinished():
             return False
         # Results are worth waiting for the server as long as their commands were.
         self._idle_since = self._idle_since or time.monotonic()
-        return time.monotonic() > max(self._idle_since + FAREWELL_SECONDS, self._leave_by if self._tasks else 0)
+        return time.monotonic() > max(self._idle_since + FAREWELL_SECONDS, self._leave_by if self._held else 0)
 
     def _has_news(self) -> bool:
         return (
@@ -159,7 +154,7 @@ class Session:
         session.name, session.bot_id, session.version = self._name, self._settings.id, self._version
         has_results = self._leases.list_in(session)
         # After the leases: a device that one of them broke has to be reported no later than its end.
-        self._tend()
+        self._apply_changes()
         worker, session.status = self._description.worker, self._status()
         request.update_mask.paths.extend(["status", "leases"])
         if worker is not self._told_worker or self._leases.is_other_server:
@@ -181,7 +176,7 @@ class Session:
             return
         self._told_worker, self._told_status = worker, session.status
         has_new_work = self._take(reply, session)
-        if len(self._tasks) >= self._settings.slots and (has_news or has_new_work):
+        if len(self._held) >= self._settings.slots and (has_news or has_new_work):
             self._wait(self._has_news, min(FULL_BOT_DELAY_SECONDS, self._period))
         elif not (has_news or has_new_work):
             self._wait(self._has_news, sent_at + self._period - time.monotonic())
@@ -192,9 +187,9 @@ class Session:
             self._period = min(self._settings.update_period, max(left / 3, 0.1))
         self._version = reply.version
         new = self._leases.take(reply, sent, self._name, self._settings.parent)
-        self._tend()
-        for task in new:
-            self._start(task)
+        self._apply_changes()
+        for held in new:
+            self._start(held)
         return bool(new)
 
     def _recover(self, error: MatchyardError) -> None:
@@ -211,7 +206,7 @@ class Session:
             raise SetupError(f"{address} refused this bot: {error}") from None
         if self._name and error.code in _SESSION_UNKNOWN:
             log.warning("the session has ended, so its work is stopped: %s", error)
-            self._abandon_tasks()
+            self._abandon_leases()
             self._name = ""
         elif not self._backoff:
             is_doubtful = not self._name and isinstance(error, ProxyError)
@@ -219,7 +214,7 @@ class Session:
         self._backoff = min(max(2 * self._backoff, BACKOFF_SECONDS_MIN), BACKOFF_SECONDS_MAX)
         self._wait(lambda: False, self._backoff * random.uniform(0.5, 1))
 
-    def _abandon_tasks(self) -> None:
+    def _abandon_leases(self) -> None:
         self._leases.abandon()
         while self._leases.count_unfinished():
             self._wakeup.wait()

@@ -39,7 +39,7 @@ def not_run() -> status_pb2.Status:
     return pretended
 
 
-class Task:
+class HeldLease:
     def __init__(self, lease: bots_pb2.Lease, session_name: str, parent: str) -> None:
         self.id = lease.id
         self.session_name = session_name
@@ -64,8 +64,8 @@ class Task:
             if entry.key == dialect.DEVICE_ID
         }
         self._carries_blobs = configs.get(dialect.CARRY_BLOBS) == "true"
-        self._brought = lease.inline_assignment
-        self._taken_along: list[bytes] = []
+        self._inline_assignment = lease.inline_assignment
+        self._blobs_for_report: list[bytes] = []
         self.log_fields = {"lease": self.id} | ({"job": self.job_id} if self.job_id else {})
 
         # Set by the session: the server has cancelled the lease, or no longer knows it.
@@ -78,9 +78,9 @@ class Task:
         self.stopping = threading.Event()
         self._lock = threading.Lock()
         self._has_started = False
-        self._kill: Callable[[], None] | None = None
+        self._stop_command: Callable[[], None] | None = None
 
-    def action(self, blobs: Blobs) -> re_pb.Action:
+    def read_action(self, blobs: Blobs) -> re_pb.Action:
         with contextlib.suppress(DecodeError):
             if self._payload.Is(re_pb.Action.DESCRIPTOR):
                 return re_pb.Action.FromString(self._payload.value)
@@ -90,19 +90,19 @@ class Task:
                     return re_pb.Action.FromString(blobs.read(digest))
         raise BadRequest("the lease's payload is neither an Action nor the Digest of one")
 
-    def brought(self, function: Function) -> dict[Digest, bytes]:
+    def carried_blobs(self, function: Function) -> dict[Digest, bytes]:
         """The blobs that came with the lease."""
         carried = reports_pb2.CarriedBlobs()
         with contextlib.suppress(DecodeError):
-            self._brought.Unpack(carried)
+            self._inline_assignment.Unpack(carried)
         return {Digest.of(data, function): data for data in carried.blobs}
 
-    def take_along(self, sources: Mapping[Digest, Source]) -> bool:
+    def carry_in_report(self, sources: Mapping[Digest, Source]) -> bool:
         """Puts the blobs into the report, if the server allows that and they are few and small."""
         blobs = [source for source in sources.values() if isinstance(source, bytes)]
         if self._carries_blobs and len(sources) == len(blobs) <= CARRIED_BLOBS_MAX:
-            self._taken_along = blobs if sum(map(len, blobs)) <= CARRIED_BYTES_MAX else []
-        return bool(self._taken_along)
+            self._blobs_for_report = blobs if sum(map(len, blobs)) <= CARRIED_BYTES_MAX else []
+        return bool(self._blobs_for_report)
 
     def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
         """Has the job run elsewhere. From any thread. A command that has started gets SIGTERM and its grace."""
@@ -111,29 +111,29 @@ class Task:
                 return
             self.stop_status = status(Code.UNAVAILABLE, reason) if self._has_started else hand_back(reason)
             self.stopping.set()
-            if self._kill:
-                self._kill()
+            if self._stop_command:
+                self._stop_command()
 
     def check(self) -> None:
         if self.stop_status is not None:
             raise Stopped
 
-    def launch(self, start: Callable[[], None], kill: Callable[[], None], grace: float) -> None:
+    def start_command(self, start: Callable[[], None], stop: Callable[[], None], grace: float) -> None:
         """Either the command never starts, or a later `stop` reaches it."""
         with self._lock:
             self.check()
             start()
-            self._has_started, self._kill = True, kill
+            self._has_started, self._stop_command = True, stop
             self.running = time.monotonic(), grace
 
-    def landed(self) -> None:
+    def end_command(self) -> None:
         with self._lock:
-            self._kill = self.running = None
+            self._stop_command = self.running = None
 
     def finish(self, outcome: status_pb2.Status, result: re_pb.ActionResult | None) -> None:
         report = bots_pb2.Lease(id=self.id, state=bots_pb2.COMPLETED, status=outcome)
         if result is not None:
             report.result.Pack(result)
-            if self._taken_along:
-                report.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=self._taken_along))
+            if self._blobs_for_report:
+                report.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=self._blobs_for_report))
         self.report = report

@@ -6,53 +6,53 @@ import time
 from ...common.errors import Code, MatchyardError
 from ...common.limits import MESSAGE_BYTES_MAX
 from ...protos import bots_pb2, dialect, reports_pb2
-from .held_lease import Task, status
+from .held_lease import HeldLease, status
 
 log = logging.getLogger(__name__)
 
 _LIVE = (bots_pb2.PENDING, bots_pb2.ACTIVE)
 
 
-class Leases:
+class LeaseTable:
     def __init__(self) -> None:
-        self.tasks: dict[str, Task] = {}
+        self.held: dict[str, HeldLease] = {}
         # Another project's server, which keeps no description of its bots and takes each update as the whole state.
         self.is_other_server = False
         # Still stopping, though that server has dropped them. It closes the session of a bot that reports on one.
-        self._dropped: list[Task] = []
+        self._dropped: list[HeldLease] = []
         self._report_bytes_max = MESSAGE_BYTES_MAX * 3 // 4
 
     def count_unfinished(self) -> int:
-        return sum(task.report is None for task in (*self.tasks.values(), *self._dropped))
+        return sum(held.report is None for held in (*self.held.values(), *self._dropped))
 
     def has_reports(self) -> bool:
-        return any(task.report is not None for task in self.tasks.values())
+        return any(held.report is not None for held in self.held.values())
 
     def list_in(self, session: bots_pb2.BotSession) -> bool:
         """Returns whether any has ended. A result that does not fit this message goes in the next."""
         has_ended, size = False, 0
-        for task in self.tasks.values():
-            report = task.report
+        for held in self.held.values():
+            report = held.report
             size += report.ByteSize() if report else 0
             if report is None or (has_ended and size > self._report_bytes_max):
-                _add_active(session, task)
+                _add_active(session, held)
             else:
-                self._add_ended(session, task, report)
+                self._add_ended(session, held, report)
                 has_ended = True
         return has_ended
 
-    def _add_ended(self, session: bots_pb2.BotSession, task: Task, report: bots_pb2.Lease) -> None:
+    def _add_ended(self, session: bots_pb2.BotSession, held: HeldLease, report: bots_pb2.Lease) -> None:
         lease = session.leases.add()
         lease.CopyFrom(report)
-        if task.is_withdrawn:
+        if held.is_withdrawn:
             lease.state = bots_pb2.CANCELLED
             lease.ClearField("status")
         elif self.is_other_server and lease.status.code == Code.ABORTED:
             # BuildGrid would end the job, where we mean that it should run elsewhere.
             lease.status.code = Code.UNAVAILABLE
-        if task.stop_status is not None and task.job_id:
+        if held.stop_status is not None and held.job_id:
             # A server that has restarted since it cancelled the lease knows only the job.
-            lease.requirements.configs.add(key=dialect.JOB_ID, value=task.job_id)
+            lease.requirements.configs.add(key=dialect.JOB_ID, value=held.job_id)
 
     def send_less(self, refused: bots_pb2.BotSession, error: MatchyardError) -> None:
         """A server or proxy with a lower message limit than ours would refuse the same update for ever."""
@@ -61,44 +61,46 @@ class Leases:
             self._report_bytes_max = sum(lease.ByteSize() for lease in ended) // 2
         elif ended:
             # A code that is not retried, since another run would give as large a result.
-            self.tasks[ended[0].id].finish(status(Code.FAILED_PRECONDITION, f"the result was refused: {error}"), None)
+            self.held[ended[0].id].finish(status(Code.FAILED_PRECONDITION, f"the result was refused: {error}"), None)
 
-    def take(self, reply: bots_pb2.BotSession, sent: bots_pb2.BotSession, session_name: str, parent: str) -> list[Task]:
+    def take(
+        self, reply: bots_pb2.BotSession, sent: bots_pb2.BotSession, session_name: str, parent: str
+    ) -> list[HeldLease]:
         """Returns the new tasks, which are still to be started."""
         self.is_other_server = reply.HasField("worker")
         ended = {lease.id for lease in sent.leases if lease.state != bots_pb2.ACTIVE}
         for lease_id in ended:
-            del self.tasks[lease_id]
+            del self.held[lease_id]
         states = {lease.id: lease.state for lease in reply.leases}
         new = [
-            Task(lease, session_name, parent)
+            HeldLease(lease, session_name, parent)
             for lease in reply.leases
-            if lease.id not in self.tasks
+            if lease.id not in self.held
             # BuildGrid gives a retried job the lease id that has just ended.
             and (lease.state in _LIVE or (lease.state == bots_pb2.CANCELLED and lease.id not in ended))
         ]
-        self.tasks |= {task.id: task for task in new}
-        self._dropped = [task for task in self._dropped if task.report is None]
-        for task in list(self.tasks.values()):
-            if states.get(task.id) not in _LIVE and not task.is_withdrawn:
-                log.info("the server has withdrawn a lease", extra=task.log_fields)
-                task.is_withdrawn = True
-                task.stop("the lease was withdrawn")
-            if task.id not in states and self.is_other_server:
-                self._dropped.append(self.tasks.pop(task.id))
+        self.held |= {held.id: held for held in new}
+        self._dropped = [held for held in self._dropped if held.report is None]
+        for held in list(self.held.values()):
+            if states.get(held.id) not in _LIVE and not held.is_withdrawn:
+                log.info("the server has withdrawn a lease", extra=held.log_fields)
+                held.is_withdrawn = True
+                held.stop("the lease was withdrawn")
+            if held.id not in states and self.is_other_server:
+                self._dropped.append(self.held.pop(held.id))
         return new
 
     def abandon(self) -> None:
         """Stops them all, with nobody left to tell. They count as unfinished until their processes are gone."""
-        for task in self.tasks.values():
-            task.is_withdrawn = True
-            task.stop("the session has ended")
-        self._dropped += self.tasks.values()
-        self.tasks.clear()
+        for held in self.held.values():
+            held.is_withdrawn = True
+            held.stop("the session has ended")
+        self._dropped += self.held.values()
+        self.held.clear()
 
 
-def _add_active(session: bots_pb2.BotSession, task: Task) -> None:
-    lease = session.leases.add(id=task.id, state=bots_pb2.ACTIVE)
-    if running := task.running:
+def _add_active(session: bots_pb2.BotSession, held: HeldLease) -> None:
+    lease = session.leases.add(id=held.id, state=bots_pb2.ACTIVE)
+    if running := held.running:
         started_at, grace = running
         lease.inline_assignment.Pack(reports_pb2.Running(seconds=time.monotonic() - started_at, grace_seconds=grace))

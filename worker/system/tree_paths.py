@@ -9,14 +9,14 @@ from ...common.text import clip
 
 LINKS_FOLLOWED_MAX = 40
 
-Parts = tuple[bytes, ...]
+PathParts = tuple[bytes, ...]
 
 
-class Escape(Exception):
+class SymlinkEscape(Exception):
     """A symlink leads out of the tree, or round in a circle."""
 
 
-def normalize(base: Parts, path: str, what: str) -> Parts:
+def normalize(base: PathParts, path: str, what: str) -> PathParts:
     """`path`, taken from the folder `base`, as names below the input root."""
     if path.startswith("/") or "\0" in path:
         raise BadRequest(f"{what} '{clip(path)}' has to be a relative path, with no NUL")
@@ -35,13 +35,13 @@ def shown(path: bytes) -> str:
     return clip(path.decode(errors="backslashreplace"), 200)
 
 
-class View(NamedTuple):
+class TreeView(NamedTuple):
     """A tree, and the path at which the action sees it: empty if that is `/`."""
 
     root: bytes
     seen_as: bytes
 
-    def resolve(self, parts: Parts) -> bytes:
+    def resolve(self, parts: PathParts) -> bytes:
         """Follows symlinks as the action would. The result, which may not exist, has none in it."""
         done: list[bytes] = []
         pending, followed = list(reversed(parts)), 0
@@ -49,7 +49,7 @@ class View(NamedTuple):
             part = pending.pop()
             if part == b"..":
                 if not done and self.seen_as:
-                    raise Escape
+                    raise SymlinkEscape
                 del done[-1:]
             elif part not in (b"", b"."):
                 path = b"/".join([self.root, *done, part])
@@ -58,15 +58,15 @@ class View(NamedTuple):
                     continue
                 target, followed = os.readlink(path), followed + 1
                 if followed > LINKS_FOLLOWED_MAX:
-                    raise Escape
+                    raise SymlinkEscape
                 if target.startswith(b"/"):
                     if not (target + b"/").startswith(self.seen_as + b"/"):
-                        raise Escape
+                        raise SymlinkEscape
                     target, done = target[len(self.seen_as) :], []
                 pending += reversed(target.split(b"/"))
         return b"/".join([self.root, *done])
 
-    def parts_of(self, path: bytes) -> Parts:
+    def parts_of(self, path: bytes) -> PathParts:
         return tuple(path[len(self.root) :].split(b"/")[1:])
 
     def inside(self, path: bytes) -> bytes:

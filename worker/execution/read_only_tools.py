@@ -1,0 +1,131 @@
+"""x"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...common.errors import SetupError
+from ...common.needs.run_settings import ROOT_PATH, RunSettings
+from ..system import files
+from ..system.tree_paths import TreeView
+from .accounts import Account, Accounts
+from .bubblewrap import Bubblewrap, BubblewrapExecutor, has_program_in
+from .executor import Run, refusal
+from .launcher_pool import LauncherPool
+from .launching import is_program
+from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
+
+# One path for every action on every bot, so that paths in outputs are reproducible.
+MOUNT_POINT = b"/matchyard"
+HOST_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc", "opt", "nix/store", "gnu/store", "snap")
+_NOT_FROM_IMAGES = {b"dev", b"proc", b"sys", b"tmp", MOUNT_POINT[1:]}
+_NAME_SERVICE_FILES = (b"/etc/resolv.conf", b"/etc/hosts")
+# What runtimes and allocators read to size themselves.
+_SYS_FOLDERS = (
+    b"/sys/devices/system/cpu",
+    b"/sys/devices/system/node",
+    b"/sys/kernel/mm/hugepages",
+    b"/sys/kernel/mm/transparent_hugepage",
+)
+
+
+class ReadOnlyToolsExecutor(BubblewrapExecutor):
+    """Read-only tools, the host's or an image's, with the input root at MOUNT_POINT unless the action says."""
+
+    name = "bwrap"
+
+    def __init__(
+        self,
+        launchers: LauncherPool,
+        bubblewrap: Bubblewrap,
+        image: Path | None,
+        extra: Sequence[Path],
+        private: Sequence[Path],
+    ) -> None:
+        super().__init__(launchers, bubblewrap)
+        self._tools_root = os.fsencode(os.path.realpath(image)) if image else b""
+        names = set(os.listdir(self._tools_root)) - _NOT_FROM_IMAGES if image else set(map(os.fsencode, HOST_FOLDERS))
+        self._links: dict[bytes, bytes] = {}
+        # From where the action sees a folder to where it really is.
+        self._sources: dict[bytes, bytes] = {}
+        for name in sorted(names):
+            if os.path.islink(source := self._tools_root + b"/" + name):
+                self._links[b"/" + name] = os.readlink(source)
+            elif os.path.exists(source):
+                self._sources[b"/" + name] = os.path.realpath(source)
+        self._has_var_tmp = b"var" not in names and all(path.absolute().parts[1:2] != ("var",) for path in extra)
+        self._sources |= {os.fsencode(os.path.abspath(path)): os.fsencode(os.path.realpath(path)) for path in extra}
+        if taken := self._sources.keys() & {b"/", b"/dev", b"/proc", b"/tmp", MOUNT_POINT}:
+            raise SetupError(f"a sandbox has its own {min(taken).decode()}: give --sandbox-mount a folder within it")
+        self._private = [os.fsencode(os.path.abspath(path)) for path in private]
+        self._root_only = [] if image or os.geteuid() else list(_readable_only_by_root(b"/etc", 2))
+
+    def admit(self, settings: RunSettings) -> None:
+        path = settings.root_path.encode()
+        if path in (b"/", b"/tmp") or any(is_within(path, folder) for folder in KERNEL_FOLDERS):
+            raise refusal(settings, ROOT_PATH, "a sandbox has its own: name another folder")
+
+    def view(self, root: bytes, root_path: bytes) -> TreeView:
+        return TreeView(root, root_path or MOUNT_POINT)
+
+    def _accounts(self, run: Run) -> Accounts:
+        return Accounts(self._tools_root)
+
+    def _has_program(self, run: Run, path: bytes) -> bool:
+        if is_within(path, run.view.seen_as):
+            return has_program_in(run.view, path)
+        return has_program_in(TreeView(self._tools_root, b""), path) if self._tools_root else is_program(path)
+
+    def _mounts(self, run: Run, accounts: Accounts, account: Account) -> list[bytes]:
+        root_path, tmp = run.view.seen_as, run.scratch + b"/tmp"
+        read_only = Mounts(self._sources, self._links)
+        for path, source in self._files_for_etc(run, accounts, account).items():
+            # An image whose /etc is a symlink keeps its own files.
+            with contextlib.suppress(NoRoom):
+                read_only.show_file(source, path)
+        try:
+            read_only.make_room(root_path)
+        except NoRoom as error:
+            raise refusal(run.settings, ROOT_PATH, f"{error}: name another folder") from None
+        mounts = [b"--proc", b"/proc", b"--dev", b"/dev", b"--bind", tmp, b"/tmp"]
+        if self._has_var_tmp:
+            mounts += [b"--bind", tmp, b"/var/tmp"]
+        for folder in (b"/sys",) if run.devices.nodes else _SYS_FOLDERS:
+            mounts += [b"--ro-bind-try", folder, folder]
+        mounts += read_only.options()
+        # Looked up each time, since a rotated secret may be a link to a new place.
+        hidden = {*map(os.path.realpath, self._private), *self._root_only}
+        for path in sorted(hidden, reverse=True):
+            for seen in self._places_of(path):
+                if os.path.isdir(path):
+                    mounts += [b"--tmpfs", seen]
+                elif os.path.exists(path):
+                    mounts += [b"--ro-bind", b"/dev/null", seen]
+        return [*mounts, b"--bind", run.view.root, root_path, b"--remount-ro", b"/"]
+
+    def _places_of(self, path: bytes) -> list[bytes]:
+        return [seen + path[len(real) :] for seen, real in self._sources.items() if is_within(path, real)]
+
+    def _files_for_etc(self, run: Run, accounts: Accounts, account: Account) -> dict[bytes, bytes]:
+        """From where the action finds a file to where it is. The password file's home is the action's HOME."""
+        home = run.env.get(b"HOME", b"")
+        home = home if re.fullmatch(rb"/[^:\n]*", home) else b"/tmp"
+        sources = {b"/etc/passwd": run.scratch + b"/passwd", b"/etc/group": run.scratch + b"/group"}
+        files.write_file(sources[b"/etc/passwd"], accounts.password_file(account, home))
+        files.write_file(sources[b"/etc/group"], accounts.group_file(account))
+        if run.settings.network:
+            sources |= {path: os.path.realpath(path) for path in _NAME_SERVICE_FILES if os.path.isfile(path)}
+        return sources
+
+
+def _readable_only_by_root(folder: bytes, depth: int) -> Iterator[bytes]:
+    """What an action of a bot that runs as root could read only because it is root's: /etc/shadow, host keys."""
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            status = entry.stat(follow_symlinks=False)
+            if not status.st_mode & 0o004 and status.st_size:
+                yield entry.path
+            elif depth > 1 and entry.is_dir(follow_symlinks=False):
+                yield from _readable_only_by_root(entry.path, depth - 1)

@@ -1,0 +1,116 @@
+"""x"""
+
+import contextlib
+import errno
+import logging
+import mmap
+import os
+import stat
+import time
+import uuid
+from collections.abc import Callable
+from operator import attrgetter
+
+from ...common.limits import GIB, MIB
+
+log = logging.getLogger(__name__)
+
+# Far enough under every system's limit on a path that one more name always fits.
+_PATH_BYTES_MAX = 700
+_BLOCK_BYTES = 4096
+_CLOCK_TICK_SECONDS_MAX = 0.02
+
+# Any write, chmod, link or rename moves a file's ctime, and no program can set it back.
+Stamp = tuple[int, int, int]
+
+
+stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ctime_ns", "st_ino", "st_size")
+
+
+def stamps_show_every_write(path: bytes) -> bool:
+    """Tries it on a new file at `path`. Some file systems, such as tmpfs, miss a write through a memory mapping."""
+    try:
+        write_file(path, b"0")
+        before = stamp_of(os.lstat(path))
+        time.sleep(_CLOCK_TICK_SECONDS_MAX)
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
+            pages[0] += 1
+        return stamp_of(os.lstat(path)) != before
+    except OSError:
+        return False
+    finally:
+        remove(path)
+
+
+def footprint(size: int) -> int:
+    """What a file of this size takes of a disk."""
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def remove(path: bytes) -> bool:
+    """Deletes whatever is there, however deep or unreadable, and follows no link. Never raises."""
+    try:
+        status = os.lstat(path)
+        if stat.S_ISDIR(status.st_mode):
+            _remove_folder(path, os.lstat(os.path.dirname(path)).st_dev)
+        else:
+            os.unlink(path)
+    except OSError as error:
+        if os.path.lexists(path):
+            log.warning("cannot remove %s: %s", os.fsdecode(error.filename or path), error.strerror)
+            return False
+    return True
+
+
+def _remove_folder(top: bytes, device: int) -> None:
+    folders = [top]
+    for index, folder in enumerate(folders):
+        status = os.lstat(folder)
+        if status.st_dev != device and os.path.ismount(folder):
+            raise OSError(errno.EBUSY, "something is mounted there", folder)
+        if status.st_mode & 0o700 != 0o700:
+            os.chmod(folder, 0o700)
+        if index and len(folder) > _PATH_BYTES_MAX:
+            folders[index] = top + b"/" + uuid.uuid4().hex.encode()
+            os.rename(folder, folders[index])
+        with os.scandir(folders[index]) as entries:
+            for entry in list(entries):
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    os.unlink(entry.path)
+    for folder in reversed(folders):
+        os.rmdir(folder)
+
+
+def create(path: bytes, mode: int = 0o600) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, data[written:])
+
+
+def write_file(path: bytes, data: bytes) -> None:
+    descriptor = create(path)
+    try:
+        write_all(descriptor, data)
+    finally:
+        os.close(descriptor)
+
+
+def copy(source: int, target: int, size: int) -> None:
+    """From the start of `source`. File systems that can share blocks between files do."""
+    offset = 0
+    if hasattr(os, "copy_file_range"):
+        # Whatever is wrong beyond a lack of support, the plain way meets it too.
+        with contextlib.suppress(OSError):
+            while offset < size and (copied := os.copy_file_range(source, target, min(size - offset, GIB), offset)):
+                offset += copied
+    while offset < size:
+        if not (data := os.pread(source, min(size - offset, MIB), offset)):
+            raise OSError(errno.EIO, "a file became shorter while it was being copied")
+        write_all(target, data)
+        offset += len(data)
