@@ -1,17 +1,17 @@
 """An input tree's Directory messages: fetched, checked against the limits, and remembered in parsed form."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...client.blobs import Blobs
 from ...common.errors import BadRequest
 from ...common.limits import BLOB_BYTES_MAX, GIB, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ...common.lru import LruCache
 from ...common.text import clip
 from ...protos import remote_execution_pb2 as re_pb
 from ...storage.digests import Digest, Function
-from ...storage.trees import parse_directory
+from ...storage.trees import measure_tree, parse_directory
 from ..system.files import footprint
 
 ENTRIES_REMEMBERED_MAX = 200_000
@@ -105,8 +105,7 @@ class DirectoryCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: OrderedDict[Digest, ParsedDirectory] = OrderedDict()
-        self._entries = 0
+        self._known: LruCache[Digest, ParsedDirectory] = LruCache(ENTRIES_REMEMBERED_MAX)
 
     def fetch(
         self, blobs: Blobs, root: Digest, also: Sequence[Digest], at_hand: Mapping[Digest, bytes]
@@ -117,7 +116,7 @@ class DirectoryCache:
         unknown = self._descend({root: ""}, directories)
         for _ in range(TREE_DEPTH_MAX + 2):
             if not (unknown or also):
-                return InputTree(root, directories, *_measure(root, directories, {}, 0)[:2]), others
+                return _measured(root, directories), others
             if sum(digest.size for digest in unknown) > LEVEL_BYTES_MAX:
                 raise BadRequest(f"the input tree's Directory messages are over {LEVEL_BYTES_MAX // MIB} MiB")
             found = {**at_hand, **blobs.read_many(digest for digest in (*also, *unknown) if digest not in at_hand)}
@@ -143,9 +142,7 @@ class DirectoryCache:
                 digest, path = pending.pop()
                 if digest in directories:
                     continue
-                if directory := self._known.get(digest):
-                    self._known.move_to_end(digest)
-                elif not (directory := (fresh or {}).get(digest)):
+                if not (directory := self._known.get(digest) or (fresh or {}).get(digest)):
                     unknown[digest] = path
                     continue
                 directories[digest] = directory
@@ -155,27 +152,13 @@ class DirectoryCache:
     def _remember(self, fresh: dict[Digest, ParsedDirectory]) -> None:
         with self._lock:
             for digest, directory in fresh.items():
-                if self._known.setdefault(digest, directory) is directory:
-                    self._entries += directory.entries + 2
-            while self._entries > ENTRIES_REMEMBERED_MAX:
-                self._entries -= self._known.popitem(last=False)[1].entries + 2
+                self._known.put(digest, directory, directory.entries + 2)
 
 
-def _measure(
-    digest: Digest, directories: dict[Digest, ParsedDirectory], measured: dict[Digest, tuple[int, int, int]], depth: int
-) -> tuple[int, int, int]:
-    """Entries, bytes and height once expanded, without expanding: a few shared Directories can stand for billions."""
-    if depth > TREE_DEPTH_MAX:
-        raise _too_deep()
-    if digest not in measured:
+def _measured(root: Digest, directories: dict[Digest, ParsedDirectory]) -> InputTree:
+    def contents(digest: Digest) -> tuple[int, int, Iterable[Digest]]:
         directory = directories[digest]
-        entries, size, height = directory.entries, directory.disk_bytes, 0
-        for child in directory.folders.values():
-            below = _measure(child, directories, measured, depth + 1)
-            entries, size, height = entries + below[0], size + below[1], max(height, below[2] + 1)
-        if entries > TREE_ENTRIES_MAX:
-            raise _too_many()
-        measured[digest] = entries, size, height
-    if depth + measured[digest][2] > TREE_DEPTH_MAX:
-        raise _too_deep()
-    return measured[digest]
+        return directory.entries, directory.disk_bytes, directory.folders.values()
+
+    size = measure_tree(root, contents, too_deep=_too_deep, too_large=_too_many)
+    return InputTree(root, directories, size.entries, size.bytes)

@@ -12,6 +12,7 @@ from ...common.limits import BLOB_BYTES_MAX, KIB, MIB, TREE_DEPTH_MAX, TREE_ENTR
 from ...common.text import clip
 from ...common.units import format_size
 from ...protos import remote_execution_pb2 as re_pb
+from ...protos.field_encoding import encode_field
 from ...storage.digests import EMPTY, Digest, Function, new_hasher
 from ..inputs.blob_cache import BlobCache
 from ..inputs.directories import MTIMES_NS
@@ -90,7 +91,7 @@ class OutputCollector:
         # Children come before their parents here, so the reverse is the order that a Tree promises.
         directories: dict[Digest, bytes] = {}
         root = self._scan(path, status, directories, 0)
-        records = (_record(1 if digest == root else 2, data) for digest, data in reversed(directories.items()))
+        records = (encode_field(1 if digest == root else 2, data) for digest, data in reversed(directories.items()))
         tree = b"".join(records)
         self.sources[digest := Digest.of(tree, self._function)] = tree
         entry.tree_digest.CopyFrom(digest.to_proto())
@@ -181,12 +182,3 @@ def _status(path: bytes) -> os.stat_result:
 def _wrong_kind(output: Output, mode: int, prefix: str = "") -> NotReady:
     found = "a directory" if stat.S_ISDIR(mode) else "a file" if stat.S_ISREG(mode) else "a FIFO, socket or device"
     return NotReady(f"{output.kind} '{clip(output.path)}' is {prefix}{found}")
-
-
-def _record(field_number: int, data: bytes) -> bytes:
-    """One length-delimited protobuf field, so that a Directory is not parsed only to be written again."""
-    header, size = bytearray([field_number << 3 | 2]), len(data)
-    while size > 0x7F:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*header, size]) + data

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...client.connection import Connection
 from ...client.threads import Wakeup
-from ...common.errors import Code, Exhausted, MatchyardError, ProxyError, ProxyTooLarge, SetupError
+from ...common.errors import Code, MatchyardError, MessageTooLarge, ProxyError, ProxyTooLarge, SetupError
 from ...common.text import clip, count
 from ...protos import bots_pb2
 from ..settings import Settings
@@ -168,9 +168,8 @@ class Session:
         # Only an update that says nothing may be overtaken by the next.
         try:
             reply = self._call("UpdateBotSession", request, lambda: not has_news and self._has_news())
-        except (Exhausted, ProxyTooLarge) as error:
-            if isinstance(error, ProxyTooLarge) or "larger than max" in str(error):
-                self._leases.send_less(session, error)
+        except (MessageTooLarge, ProxyTooLarge) as error:
+            self._leases.send_less(session, error)
             raise
         if reply is None:
             return
