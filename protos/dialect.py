@@ -20,6 +20,7 @@ UNHEALTHY_REASON = "unhealthy-reason"  # This says why the bot's status is UNHEA
 REVISION = "matchyard-revision"
 CURRENT_REVISION = "2"
 SANDBOX = "sandbox"  # An action that names no image runs in this: "none", "bwrap" or "rootfs".
+SERVED_IMAGE = "served-image"  # One for each --image and --image-wrapper name, as spelled, whatever -w says.
 
 # A bot sends these as properties of its devices.
 OUT_OF_SERVICE = "out-of-service"  # This says why an attached device must not be leased.

@@ -32,6 +32,8 @@ class Describer:
             # With these two, the server gives the bot only actions whose settings it can honour.
             (dialect.REVISION, dialect.CURRENT_REVISION),
             (dialect.SANDBOX, sandbox_name),
+            # `-w container-image` replaces these names among the properties, but the server still has to know them.
+            *((dialect.SERVED_IMAGE, name) for name in {**settings.image_folders, **settings.image_wrappers}),
             *((dialect.DIGEST_FUNCTION, name) for name in FUNCTIONS_BY_NAME),
         ]
         if settings.remote_cas is None:
