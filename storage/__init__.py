@@ -1,1 +1,4 @@
-"""Digests, trees, compression and blobs at rest. Used by both the server and the bot."""
+"""What the server, the bot and the client all know about blobs: digests, trees, resource names and compression.
+
+Keeping blobs is the job of `storage.server`, which only the server imports.
+"""

@@ -1,4 +1,4 @@
-"""zstd, in bounded memory whatever the sender claims."""
+"""Compresses and decompresses zstd. Decompression uses bounded memory, whatever the sender claims."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ WINDOW_BYTES_MAX = 128 * MIB
 
 
 def compressor() -> zstandard.ZstdCompressor:
-    """For one thread at a time."""
+    """Returns a compressor, which only one thread at a time may use."""
     return zstandard.ZstdCompressor(level=1)
 
 
@@ -28,7 +28,7 @@ class _Sink:
 
 
 class Decoder:
-    """Hands `take` the plain bytes of one or more frames, a piece at a time, and stops once past `size`."""
+    """Decompresses one or more frames, and calls `take` with each piece. It refuses to produce more than `size`."""
 
     def __init__(self, take: Callable[[bytes], object], size: int) -> None:
         # Frames that decode to nothing must not go on for ever.

@@ -1,4 +1,4 @@
-"""ByteStream resource names, read and written.
+"""Parses and builds ByteStream resource names, which have these forms.
 
     [INSTANCE/]blobs/[FUNCTION/]HASH/SIZE
     [INSTANCE/]compressed-blobs/zstd/[FUNCTION/]HASH/SIZE
@@ -87,7 +87,7 @@ def _split_instance(name: str) -> tuple[str, list[str]]:
 
 
 def _parse_blob(name: str, rest: list[str], form: str) -> tuple[Digest, bool, list[str]]:
-    """Reads from `blobs` or `compressed-blobs` on. Also returns the segments after the size."""
+    """Parses the segments from `blobs` or `compressed-blobs` on. It also returns the segments after the size."""
     if len(rest) < 3 or rest[0] not in ("blobs", "compressed-blobs"):
         raise _malformed(name, "it has no blobs/HASH/SIZE", form)
     compressed = rest[0] == "compressed-blobs"

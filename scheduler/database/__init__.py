@@ -1,1 +1,1 @@
-"""Jobs, bots and the action cache at rest."""
+"""The scheduler's database, in SQLite or PostgreSQL. It holds jobs, bots, tokens and the action cache's table."""

@@ -1,4 +1,4 @@
-"""The table that holds the action cache."""
+"""Reads and writes the table that holds the action cache's entries."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from .connections import Database, Session, insert
 
 KEYS_PER_PAGE = 2000
-# How stale an entry's time of last use may be. Sparing these writes is what keeps hits cheap.
+# An entry's time of last use is updated at most this often, so that nearly all hits need no write.
 USE_NOTED_EVERY_SECONDS = 3600.0
 
 

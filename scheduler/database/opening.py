@@ -1,4 +1,4 @@
-"""Choosing between the embedded database and PostgreSQL."""
+"""Opens the scheduler's database, which is either embedded or in PostgreSQL."""
 
 import re
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ from .sqlite import Sqlite
 
 @asynccontextmanager
 async def open_database(data_dir: Path, url: str = "", *, fsync: bool = False) -> AsyncIterator[Database]:
-    """The one at `url`, or else the one in `data_dir`. Either is created or upgraded as needed."""
+    """Opens the database at `url`, or else the one in `data_dir`, and creates or upgrades its tables as needed."""
     database: Database
     if not url:
         database = await Sqlite.open(data_dir, fsync=fsync)

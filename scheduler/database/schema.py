@@ -1,9 +1,9 @@
-"""The tables, in SQL that SQLite and PostgreSQL both read, and their version."""
+"""Defines and upgrades the scheduler's tables, in SQL that both SQLite and PostgreSQL accept."""
 
 from ...common.errors import SetupError
 from .connections import Session
 
-# Step N brings version N - 1 to version N. A released step is never edited: add one.
+# Step N brings version N - 1 to version N. Never edit a released step. Add a new one instead.
 _STEPS = [
     [
         # Each change is appended here, then folded into the tables below.
@@ -40,7 +40,7 @@ def check_version(found: int, place: str) -> None:
 
 
 def upgrade(session: Session, found: int, types: dict[str, str]) -> None:
-    """Within one transaction, which also records the new version."""
+    """Upgrades from version `found`. The caller runs this in a transaction that also records the new version."""
     for step in _STEPS[found:]:
         for statement in step:
             session.execute(statement.format(time="DOUBLE PRECISION NOT NULL", **types))

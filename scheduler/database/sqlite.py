@@ -1,4 +1,4 @@
-"""The embedded database: one SQLite file in WAL mode."""
+"""The scheduler's embedded database, which is one SQLite file in WAL mode."""
 
 import asyncio
 import sqlite3
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...common.errors import Exhausted, MatchyardError, SetupError, Unavailable
-from ...storage.sqlite_support import check_sqlite
+from ...common.sql.sqlite import check_sqlite
+from ...common.sql.threads import ConnectionThreads
 from . import schema
-from .connections import Session, Threads
+from .connections import Session
 
 T = TypeVar("T")
 FILE_NAME = "matchyard.sqlite"
@@ -80,9 +81,11 @@ def _connect(path: Path, fsync: bool) -> list[_Connection]:
 
 
 class Sqlite:
+    """A `Database` with one thread that writes and several that read."""
+
     def __init__(self, connections: Sequence[_Connection]) -> None:
-        self._writer = Threads("store-writer", connections[:1])
-        self._readers = Threads("store-reader", connections[1:])
+        self._writer = ConnectionThreads("store-writer", connections[:1])
+        self._readers = ConnectionThreads("store-reader", connections[1:])
 
     @classmethod
     async def open(cls, folder: Path, *, fsync: bool = False) -> "Sqlite":

@@ -1,4 +1,4 @@
-"""Tokens at rest. Only their hashes are kept."""
+"""Reads and writes the table of access tokens. It holds the hash of each token, never the token itself."""
 
 import json
 from typing import NamedTuple
@@ -44,5 +44,5 @@ def read_all(session: Session) -> list[Token]:
 
 
 def fingerprint(session: Session) -> object:
-    """Changes when a token is added or removed, and is much cheaper than reading them all."""
+    """Returns a value that changes when a token is added or removed. This is much cheaper than reading them all."""
     return session.execute("SELECT count(*), max(created_at), sum(created_at) FROM tokens")

@@ -1,4 +1,4 @@
-"""The action cache. A cached result counts only while all of its blobs are in the store."""
+"""The action cache maps an action to its result. A result is a hit only while all of its blobs are present."""
 
 from hashlib import sha256
 
@@ -9,7 +9,7 @@ from .storage import Storage
 
 
 def cache_key(instance: str, action: Digest) -> bytes:
-    """This is part of the stored format."""
+    """Returns the key of an action's entry. This is part of the stored format."""
     return sha256(f"{action} {instance}".encode()).digest()
 
 

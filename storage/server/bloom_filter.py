@@ -1,15 +1,15 @@
-"""Which keys the action cache certainly lacks. Most lookups in a build miss, and this spares them a query."""
+"""Tells which keys the action cache certainly lacks. Most lookups in a build miss, and this spares them a query."""
 
 from collections.abc import Iterable
 
 from ...common.limits import MIB
 
-# At a million keys, one absent key in 300 gets through. A fuller sieve only lets more through.
+# At a million keys, one absent key in 300 gets through. A fuller filter lets more through, but is never wrong.
 SIZE_BYTES = 4 * MIB
 
 
 class BloomFilter:
-    """A Bloom filter over keys that are already hashes."""
+    """A Bloom filter over keys that are already hashes. It rules nothing out until `is_complete` is set."""
 
     def __init__(self) -> None:
         self.is_complete = False

@@ -1,10 +1,10 @@
-"""The action cache's entries, with what is known of them in memory. Lookups that arrive together share one query."""
+"""Looks up and stores the action cache's entries, and answers from memory when it can."""
 
-import asyncio
 import contextlib
 from collections.abc import Sequence
 from typing import Protocol
 
+from ...common.batching import Batcher
 from ...common.errors import MatchyardError
 from .bloom_filter import BloomFilter
 
@@ -12,27 +12,29 @@ KEYS_PER_QUERY_MAX = 256
 
 
 class ResultTable(Protocol):
-    """Where entries rest. That is the scheduler's database, so that a job's end and its entry are one commit."""
+    """Holds the entries. The caller supplies it, so that it can commit an entry together with data of its own."""
 
     async def look_up(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        """Those that exist. This counts as a use of them."""
+        """Returns the entries that exist. This counts as a use of them."""
 
     async def store(self, key: bytes, result: bytes) -> None: ...
 
     async def keys_after(self, last: bytes) -> list[bytes]:
-        """The next page of all keys, in order."""
+        """Returns the next page of all keys, in order."""
 
 
 class CachedResults:
+    """The table's owner may commit an entry to a journal first, and fold it into the table later."""
+
     def __init__(self, table: ResultTable) -> None:
         self._table = table
-        self._unfolded: dict[bytes, bytes] = {}  # In the journal, and not yet in the table.
+        self._unfolded: dict[bytes, bytes] = {}  # These are in the journal, and not yet in the table.
         self._filter = BloomFilter()
-        self._asked: list[tuple[bytes, asyncio.Future[bytes | None]]] = []
-        self._task: asyncio.Task[None] | None = None
+        # Lookups that arrive together share one query.
+        self._lookups: Batcher[tuple[bytes], dict[bytes, bytes]] = Batcher(self._look_up_all, KEYS_PER_QUERY_MAX)
 
     async def load_keys(self) -> None:
-        """Learns every key, after which a miss needs no query. Only for a table that no other process writes."""
+        """Reads every key, after which a miss needs no query. Call this only if no other process writes the table."""
         with contextlib.suppress(MatchyardError):
             last = b""
             while keys := await self._table.keys_after(last):
@@ -41,10 +43,12 @@ class CachedResults:
             self._filter.is_complete = True
 
     def note_journalled(self, results: dict[bytes, bytes]) -> None:
+        """Serves these entries from memory until `note_folded` is called."""
         self._unfolded |= results
         self._filter.add(results)
 
     def note_folded(self) -> None:
+        """Says that every journalled entry is now in the table."""
         self._unfolded.clear()
 
     async def get(self, key: bytes) -> bytes | None:
@@ -52,27 +56,12 @@ class CachedResults:
             return None
         if key in self._unfolded:
             return self._unfolded[key]
-        future: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
-        self._asked.append((key, future))
-        self._task = self._task or asyncio.create_task(self._answer())
-        return await future
+        return (await self._lookups.submit((key,))).get(key)
 
     async def put(self, key: bytes, result: bytes) -> None:
         self._filter.add([key])
         await self._table.store(key, result)
         self._unfolded.pop(key, None)
 
-    async def _answer(self) -> None:
-        while asked := self._asked[:KEYS_PER_QUERY_MAX]:
-            del self._asked[:KEYS_PER_QUERY_MAX]
-            try:
-                found = await self._table.look_up([key for key, _ in asked])
-            except Exception as error:
-                for _, future in asked:
-                    if not future.done():
-                        future.set_exception(error)
-                continue
-            for key, future in asked:
-                if not future.done():
-                    future.set_result(found.get(key))
-        self._task = None
+    async def _look_up_all(self, requests: list[tuple[bytes]]) -> dict[bytes, bytes]:
+        return await self._table.look_up([key for (key,) in requests])

@@ -1,4 +1,4 @@
-"""Moving an installation's blobs from one store to another."""
+"""Copies an installation's blobs from one store to another, such as from its disk to S3."""
 
 import asyncio
 import contextlib
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ...common.errors import BadRequest
 from ...common.limits import MIB
+from ..batches import batches_by_size
 from ..digests import Digest, MissingBlobs
-from ..spool import Spool
-from ..store import batches, now
+from .catalog.interface import now
 from .storage import Storage
 
 _BATCH_BYTES = 8 * MIB
@@ -17,7 +17,7 @@ _BATCH_BYTES = 8 * MIB
 
 @dataclass(slots=True)
 class Copied:
-    """Counts of blobs."""
+    """Says how many blobs met each fate."""
 
     copied: int = 0
     already_there: int = 0
@@ -27,17 +27,15 @@ class Copied:
 async def copy_blobs(
     source: Storage, target: Storage, progress: Callable[[int, int], object] = lambda done, total: None
 ) -> Copied:
-    """Copies what `target` lacks, verified, least recently used first. After an interruption, run it again.
+    """Verifies and copies what `target` lacks, least recently used first. After an interruption, run it again.
 
-    Nothing else may be using `source`. `progress` gets the number of blobs done, and of all.
+    Nothing else may be using `source`. `progress` is called with the number of blobs done and the total.
     """
     counts, total, started = Copied(), source.usage().blobs, now()
-    last = None
-    while page := await source.store.oldest(last):
-        last = page[-1]
+    async for page in source.blobs_by_use():
         # Reading a blob moves it to the end of the order, where it comes up again.
         first_seen = {entry.digest for entry in page if entry.used < started}
-        for batch in batches((entry.digest for entry in page), _BATCH_BYTES):
+        for batch in batches_by_size((entry.digest for entry in page), _BATCH_BYTES):
             absent = await target.missing(batch)
             intact = await _copy(source, target, absent) if absent else 0
             counts.copied += intact
@@ -58,16 +56,16 @@ async def _copy(source: Storage, target: Storage, digests: list[Digest]) -> int:
 
 
 async def _copy_large(source: Storage, target: Storage, digest: Digest) -> int:
-    spool = Spool(digest, target.store.incoming)
+    blob = target.new_incoming(digest)
     try:
         async with contextlib.aclosing(source.stream(digest)) as chunks:
             async for chunk in chunks:
-                await asyncio.to_thread(spool.write, chunk)
-        spool.verify()
-        await target.commit(spool)
+                await asyncio.to_thread(blob.write, chunk)
+        blob.verify()
+        await target.write_incoming(blob)
     except (MissingBlobs, BadRequest):
         await source.check([digest])
         return 0
     finally:
-        await asyncio.to_thread(spool.discard)
+        await asyncio.to_thread(blob.discard)
     return 1

@@ -1,34 +1,33 @@
-"""Opening and closing the server's blobs."""
+"""Opens the server's storage on the store that its settings name, and closes it again."""
 
 import contextlib
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from ..batching import background
-from ..local import open_local
-from ..remote import open_remote
-from ..store import Store
+from ...common.tasks import background
 from .storage import Storage
+from .stores.disk import open_disk_store
+from .stores.interface import BlobStore
+from .stores.s3 import open_s3_store
 
 
 @contextlib.asynccontextmanager
 async def open_storage(
     folder: Path, *, max_bytes: int, fsync: bool, remote: str | None = None, ledger: str | None = None
 ) -> AsyncIterator[Storage]:
-    """Blobs are in `folder`, or in `remote` (s3://…) with a cache in `folder`.
+    """Keeps blobs in `folder`, or in the bucket `remote` (s3://…) with a cache in `folder`.
 
-    Servers share `remote` by sharing `ledger` (postgresql://…), which without it is not used.
-    Raises SetupError, or Unavailable if either is away.
+    `ledger` (postgresql://…) says where the catalog of that bucket is, so that several servers can share both. It is
+    ignored without `remote`. A mistake in the settings raises `SetupError`, and an outage raises `Unavailable`.
     """
-    opening: contextlib.AbstractAsyncContextManager[Store]
+    opening: contextlib.AbstractAsyncContextManager[BlobStore]
     if remote is None:
-        opening = open_local(folder, max_bytes=max_bytes, fsync=fsync)
+        opening = open_disk_store(folder, max_bytes=max_bytes, fsync=fsync)
     else:
-        opening = open_remote(folder, remote, ledger, max_bytes=max_bytes, fsync=fsync)
-    async with opening as store:
-        content = Storage(store, max_bytes)
-        try:
-            async with background(content.maintain()):
-                yield content
-        finally:
-            await content.uploads.close()
+        opening = open_s3_store(folder, remote, ledger, max_bytes=max_bytes, fsync=fsync)
+    async with (
+        opening as store,
+        contextlib.aclosing(Storage(store, max_bytes)) as storage,
+        background(storage.maintain()),
+    ):
+        yield storage

@@ -1,8 +1,8 @@
-"""The one door to the server's blobs."""
+"""Defines `Storage`, through which the services, the pages and the scheduler use the server's blobs."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,28 +10,31 @@ from google.protobuf.message import DecodeError
 
 from ...common.errors import BadRequest, OutOfRange
 from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, MIB
+from ...common.lru import LruCache
+from ...common.tasks import background
 from ...common.units import format_size
 from ...protos import remote_execution_pb2 as re_pb
-from ..batching import background
 from ..digests import EMPTY, Digest, Function, MissingBlobs, digests_from_protos
-from ..eviction import Evictor
-from ..recent import Recent
-from ..spool import Spool
-from ..store import SMALL_BYTES_MAX, Store
-from .listings import Messages
+from ..resources import Resource
+from .blobs.incoming import IncomingBlob
+from .blobs.sizes import SMALL_BYTES_MAX
+from .catalog.eviction import Evictor
+from .catalog.interface import CatalogEntry, pages_by_use
+from .messages import MessageReader
 from .pins import Pin, Pins
-from .uploads import Uploads
+from .stores.interface import BlobStore, put_incoming
+from .uploads import Upload, Uploads
 
 T = TypeVar("T")
 
 OUTPUTS_KEPT_SECONDS = 15 * 60
-# The rest is for outputs and for uploads.
+# Pins may fill this share of the store. The rest is left for outputs and uploads.
 PINNED_SHARE_MAX = 0.9
 
 
 @dataclass(frozen=True, slots=True)
 class OpenAction:
-    """`command` is shared between actions: do not change it."""
+    """Holds an Action and its Command. `command` is shared between actions, so do not change it."""
 
     digest: Digest
     action: re_pb.Action
@@ -49,24 +52,25 @@ class Usage:
 
 
 def _stored(digests: Iterable[Digest]) -> list[Digest]:
+    """Leaves out the empty blob, which is never stored."""
     return [digest for digest in digests if digest.size or not digest.is_empty]
 
 
-def _action(digest: Digest, data: bytes) -> tuple[re_pb.Action, bytes]:
+def _parse_action(digest: Digest, data: bytes) -> tuple[re_pb.Action, bytes]:
     try:
         return re_pb.Action.FromString(data), data
     except DecodeError:
         raise BadRequest(f"blob {digest} is not an Action message") from None
 
 
-def _command(digest: Digest, data: bytes) -> re_pb.Command:
+def _parse_command(digest: Digest, data: bytes) -> re_pb.Command:
     try:
         return re_pb.Command.FromString(data)
     except DecodeError:
         raise BadRequest(f"blob {digest} is not a Command message") from None
 
 
-def _part(action: re_pb.Action, field: str, function: Function) -> Digest:
+def _digest_field(action: re_pb.Action, field: str, function: Function) -> Digest:
     try:
         return Digest.from_proto(getattr(action, field), function)
     except BadRequest as error:
@@ -74,41 +78,54 @@ def _part(action: re_pb.Action, field: str, function: Function) -> Digest:
 
 
 class Storage:
-    """Every lookup counts as a use of the blob, and the empty blob is always there."""
+    """Made by `open_storage`. Every lookup counts as a use of the blob, and the empty blob is always present."""
 
-    def __init__(self, store: Store, max_bytes: int) -> None:
-        self.store = store
-        self.messages = Messages(store)
-        self.uploads = Uploads(store.incoming, self.commit, max_bytes)
-        self._pins = Pins(store, self.messages)
-        self._evictor = Evictor(store, max_bytes, self._pins)
-        self._commands: Recent[Digest, re_pb.Command] = Recent(8 * MIB)
+    def __init__(self, store: BlobStore, max_bytes: int) -> None:
+        self._store, self._catalog = store, store.catalog
+        self.messages = MessageReader(store)
+        self._uploads = Uploads(store.incoming, self.write_incoming, max_bytes)
+        self._pins = Pins(store.catalog, self.messages)
+        self._evictor = Evictor(store.catalog, max_bytes, self._pins)
+        self._commands: LruCache[Digest, re_pb.Command] = LruCache(8 * MIB)
+
+    # Eviction and upkeep
 
     def start_evicting(self) -> None:
-        """Until then nothing is evicted and no pin is refused, so that restored jobs can be pinned first."""
+        """Until this call nothing is evicted and no pin is refused, so that a restart can restore its pins first."""
         self._evictor.set_active(True)
 
     def stop_evicting(self) -> None:
-        """Pins stay until they are released, but no longer hold: another replica may be evicting."""
+        """Pins remain until they are released, but they protect nothing, because another replica may be evicting."""
         self._evictor.set_active(False)
         self._pins.doubt()
 
     def usage(self) -> Usage:
-        return Usage(self.store.blobs, self.store.size, self._evictor.max_bytes, self._pins.size, self._evictor.evicted)
+        catalog, evictor = self._catalog, self._evictor
+        return Usage(catalog.blobs, catalog.size, evictor.max_bytes, self._pins.size, evictor.evicted)
 
     async def maintain(self) -> None:
+        """Runs for ever. It evicts when the store is too full, and drops broken uploads that nobody resumed."""
         async with background(self._evictor.watch()):
             while True:
                 await asyncio.sleep(10)
-                self.uploads.expire()
+                self._uploads.expire()
+
+    async def aclose(self) -> None:
+        await self._uploads.close()
+
+    # Reading
+
+    def blobs_by_use(self) -> AsyncIterator[list[CatalogEntry]]:
+        """Lists all blobs a page at a time, least recently used first."""
+        return pages_by_use(self._catalog)
 
     async def missing(self, digests: Iterable[Digest]) -> list[Digest]:
-        return await self.store.missing(_stored(digests))
+        return await self._catalog.missing(_stored(digests))
 
     async def read_many(self, digests: Collection[Digest]) -> dict[Digest, bytes]:
-        """Those that are present. The caller bounds their total size."""
+        """Returns the blobs that are present. The caller bounds their total size."""
         stored = _stored(digests)
-        found = await self.store.get(stored)
+        found = await self._store.get(stored)
         return found | dict.fromkeys(EMPTY.values(), b"") if len(stored) < len(digests) else found
 
     async def read(self, digest: Digest) -> bytes:
@@ -117,17 +134,26 @@ class Storage:
         return data
 
     async def stream(self, digest: Digest, offset: int = 0, limit: int = 0) -> AsyncGenerator[bytes]:
+        """Yields at most `limit` bytes from `offset` on, or raises `MissingBlobs`. A limit of 0 means all."""
         if not 0 <= offset <= digest.size:
             raise OutOfRange(f"offset {offset} is outside blob {digest}")
         if limit < 0:
             raise BadRequest(f"the read limit is {limit}; it is 0 for no limit, or more")
-        if not digest.is_empty:
-            end = min(digest.size, offset + limit) if limit else digest.size
-            async with contextlib.aclosing(self.store.stream(digest, offset, end)) as chunks:
+        end = min(digest.size, offset + limit) if limit else digest.size
+        if digest.size > SMALL_BYTES_MAX:
+            async with contextlib.aclosing(self._store.stream(digest, offset, end)) as chunks:
                 async for chunk in chunks:
                     yield chunk
+        elif not digest.is_empty:
+            if not (found := await self._store.get([digest])):
+                raise MissingBlobs([digest])
+            if offset < end:
+                yield found[digest][offset:end]
+
+    # Writing
 
     def check_size(self, digest: Digest) -> None:
+        """Refuses a blob that could never be stored."""
         if digest.size > BLOB_BYTES_MAX:
             raise BadRequest(f"blob {digest} is over the limit of {format_size(BLOB_BYTES_MAX)}")
         self._evictor.check_fits(digest)
@@ -140,21 +166,41 @@ class Storage:
         return digest
 
     async def write_verified(self, blobs: Mapping[Digest, bytes]) -> None:
+        """Stores blobs whose digests the caller has checked."""
+        # Blobs that are present already must not cause others to be evicted.
         if self._evictor.is_tight(sum(map(len, blobs.values())), len(blobs)):
             blobs = {digest: blobs[digest] for digest in await self.missing(blobs)}
         if blobs := {digest: data for digest, data in blobs.items() if data}:
             with await self._evictor.room(sum(map(len, blobs.values())), len(blobs)):
-                await self.store.put(blobs)
+                await self._store.put(blobs)
 
-    async def commit(self, spool: Spool) -> None:
-        """Stores a verified spool, which the caller then discards."""
-        if await self.missing([spool.digest]):
-            with await self._evictor.room(spool.size):
-                await spool.put_into(self.store)
+    def new_incoming(self, digest: Digest) -> IncomingBlob:
+        """Returns a place to collect a blob for `write_incoming`. The caller discards it afterwards."""
+        return IncomingBlob(digest, self._store.incoming)
+
+    async def write_incoming(self, blob: IncomingBlob) -> None:
+        """Stores a blob that the caller has verified."""
+        if await self.missing([blob.digest]):
+            with await self._evictor.room(blob.size):
+                await put_incoming(self._store, blob)
+
+    def open_upload(self, resource: Resource, offset: int) -> contextlib.AbstractAsyncContextManager[Upload]:
+        """Starts a streamed upload at offset 0, or resumes a broken one at a later offset."""
+        return self._uploads.open(resource, offset)
+
+    async def finish_upload(self, upload: Upload, last_data: bytes) -> None:
+        """Verifies and stores the blob. This goes through even if the caller is cancelled."""
+        await self._uploads.finish(upload, last_data)
+
+    async def upload_progress(self, resource: Resource) -> int:
+        """Returns the offset at which an upload can be resumed, which is 0 for an unknown one."""
+        return await self._uploads.progress(resource)
 
     async def check(self, digests: Iterable[Digest]) -> list[Digest]:
-        """Hashes the stored copies and drops the damaged. Returns those that are now absent."""
-        return await self.store.check(_stored(dict.fromkeys(digests)))
+        """Hashes the stored copies and drops the damaged ones. Returns the blobs that are now absent."""
+        return await self._store.check(_stored(dict.fromkeys(digests)))
+
+    # Actions and their results
 
     def at_hand(self, digest: Digest) -> bytes | None:
         """Returns the bytes of a small Command or Directory if they are in memory. It never waits."""
@@ -167,26 +213,29 @@ class Storage:
         return await self.messages.parse(digests, parse, kind)
 
     async def open_action(self, digest: Digest) -> OpenAction:
-        if not (read := await self.messages.parse([digest], _action, "Action")):
+        """Reads an Action and its Command. If the Command is missing, the error lists the missing inputs too."""
+        if not (read := await self.messages.parse([digest], _parse_action, "Action")):
             raise MissingBlobs([digest])
         action, data = read[digest]
-        command_digest = _part(action, "command_digest", digest.function)
+        command_digest = _digest_field(action, "command_digest", digest.function)
         if (command := self._commands.get(command_digest)) is None:
-            command = (await self.messages.parse([command_digest], _command, "Command")).get(command_digest)
+            command = (await self.messages.parse([command_digest], _parse_command, "Command")).get(command_digest)
             if command is None:
                 raise MissingBlobs([command_digest, *await self._missing_inputs(action, digest.function)])
             self._commands.put(command_digest, command, 2 * command_digest.size + 1500)
         return OpenAction(digest, action, data, command)
 
     async def _missing_inputs(self, action: re_pb.Action, function: Function) -> list[Digest]:
-        listings, missing = await self.messages.walk({_part(action, "input_root_digest", function): ""})
-        return missing + await self.missing({*listings}.union(*(listing.files for listing in listings.values())))
+        directories, missing = await self.messages.walk({_digest_field(action, "input_root_digest", function): ""})
+        return missing + await self.missing(
+            {*directories}.union(*(directory.files for directory in directories.values()))
+        )
 
     async def pin_inputs(self, opened: OpenAction) -> Pin:
-        """Keeps the Action, its Command and its input tree until `release`."""
+        """Protects the Action, its Command and its input tree from eviction until `release` is called."""
         function = opened.digest.function
-        root = _part(opened.action, "input_root_digest", function)
-        blobs = opened.digest, _part(opened.action, "command_digest", function)
+        root = _digest_field(opened.action, "input_root_digest", function)
+        blobs = opened.digest, _digest_field(opened.action, "command_digest", function)
         bytes_max = int(self._evictor.max_bytes * PINNED_SHARE_MAX) if self._evictor.active else None
         return await self._pins.pin(root, blobs, bytes_max)
 
@@ -194,7 +243,7 @@ class Storage:
         self._pins.release(pin)
 
     async def missing_outputs(self, result: re_pb.ActionResult, function: Function) -> list[Digest]:
-        """What `result` refers to and the store lacks. The rest is kept for OUTPUTS_KEPT_SECONDS."""
+        """Returns the blobs that `result` refers to and the store lacks. The rest are kept for OUTPUTS_KEPT_SECONDS."""
         named = [file.digest for file in result.output_files]
         named += (digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes)
         needed = set(digests_from_protos(named, function))
@@ -211,17 +260,17 @@ class Storage:
             else:
                 needed.update((tree, *files))
         if roots:
-            listings, absent = await self.messages.walk(roots)
+            directories, absent = await self.messages.walk(roots)
             missing += absent
-            needed.update(listings, *(listing.files for listing in listings.values()))
+            needed.update(directories, *(directory.files for directory in directories.values()))
         if stored := _stored(needed):
-            missing += await self.store.missing(stored, OUTPUTS_KEPT_SECONDS)
+            missing += await self._catalog.missing(stored, OUTPUTS_KEPT_SECONDS)
         return list(dict.fromkeys(missing))
 
     async def inline(
         self, result: re_pb.ActionResult, function: Function, *, stdout: bool, stderr: bool, files: Sequence[str]
     ) -> None:
-        """Fills in what was asked for, as far as the result then still fits a default client's message."""
+        """Copies the requested outputs into `result`, as long as it still fits a client's default message size."""
         if not (stdout or stderr or files):
             return
         paths = set(files)

@@ -1,29 +1,30 @@
-"""Streamed uploads, which outlive a broken stream so that the next one can go on from there."""
+"""Receives streamed uploads. An upload outlives a broken stream, so that a later stream can resume it."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from ...common.errors import Aborted, BadRequest
-from ..batching import detach
+from ...common.errors import Aborted, BadRequest, MatchyardError
+from ...common.tasks import detach
 from ..compression import Decoder
 from ..digests import Digest
 from ..resources import Resource
-from ..spool import Spool
-from ..store import CHUNK_BYTES
+from .blobs.incoming import IncomingBlob
+from .blobs.sizes import CHUNK_BYTES
 
 RESUMABLE_SECONDS = 600
 RESUMABLE_MAX = 256
 
 
 class Upload:
-    """One stream's part in a blob. A thread decodes, hashes and writes one piece while the next arrives."""
+    """Takes one stream's part of a blob. A thread decodes, hashes and writes one piece while the next arrives."""
 
-    def __init__(self, resource: Resource, spool: Spool, offset: int) -> None:
-        self.resource, self.spool = resource, spool
-        self._overlap = spool.size - offset
-        self._feed = Decoder(self._take, spool.digest.size - offset).feed if resource.compressed else self._take
+    def __init__(self, resource: Resource, blob: IncomingBlob, offset: int) -> None:
+        self.resource, self.blob = resource, blob
+        self._overlap = blob.size - offset
+        self._feed = Decoder(self._take, blob.digest.size - offset).feed if resource.compressed else self._take
         self._pieces: list[bytes] = []
         self._buffered = 0
         self._work: asyncio.Task[None] | None = None
@@ -37,7 +38,7 @@ class Upload:
         self._buffered += len(data)
 
     async def add(self, data: bytes) -> None:
-        """`append`, and wait if the thread has fallen behind."""
+        """Appends `data`, and waits if the thread has fallen behind."""
         self.append(data)
         if self._buffered >= CHUNK_BYTES or len(self._pieces) >= 1024:
             earlier = self._work
@@ -46,7 +47,7 @@ class Upload:
                 await asyncio.shield(earlier)
 
     async def settle(self) -> None:
-        """Returns when all that was added is in the spool."""
+        """Returns once all that was added has been hashed and written."""
         if self._pieces:
             self._hand_over()
         if self._work:
@@ -55,7 +56,7 @@ class Upload:
     async def discard(self) -> None:
         if self._work:
             await asyncio.wait([self._work])
-        await asyncio.to_thread(self.spool.discard)
+        await asyncio.to_thread(self.blob.discard)
 
     def _hand_over(self) -> None:
         async def work(earlier: asyncio.Task[None] | None, pieces: list[bytes]) -> None:
@@ -70,33 +71,47 @@ class Upload:
         # An earlier stream may have got further than its client was told.
         skipped = min(self._overlap, len(data))
         self._overlap -= skipped
-        self.spool.write(data[skipped:])
+        self.blob.write(data[skipped:])
 
 
 class Uploads:
-    def __init__(self, folder: Path, commit: Callable[[Spool], Awaitable[None]], bytes_max: int) -> None:
-        self._folder, self._commit, self._bytes_max = folder, commit, bytes_max
+    """Keeps the unfinished uploads of this process. `store` is called with each blob that is complete and verified."""
+
+    def __init__(self, folder: Path, store: Callable[[IncomingBlob], Awaitable[None]], bytes_max: int) -> None:
+        self._folder, self._store, self._bytes_max = folder, store, bytes_max
         self._latest: dict[Resource, Upload] = {}
         self._broken: dict[Upload, float] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def progress(self, resource: Resource) -> int:
-        """The offset, in plain bytes, at which a stream may go on."""
+        """Returns the offset, in uncompressed bytes, at which a stream may resume."""
         if not (upload := self._latest.get(resource)):
             return 0
         try:
             await (asyncio.shield(upload.finishing) if upload.finishing else upload.settle())
         except Exception:
-            return 0  # The stream that it happened to reports it.
-        return upload.spool.size
+            return 0  # The stream whose upload failed reports the error.
+        return upload.blob.size
 
-    async def begin(self, resource: Resource, offset: int) -> Upload:
+    @contextlib.asynccontextmanager
+    async def open(self, resource: Resource, offset: int) -> AsyncIterator[Upload]:
+        """If the block ends before `finish`, the upload can be resumed, unless a `MatchyardError` refused it."""
+        upload = await self._begin(resource, offset)
+        try:
+            yield upload
+        except MatchyardError:
+            self._abandon(upload)
+            raise
+        finally:
+            self._suspend(upload)
+
+    async def _begin(self, resource: Resource, offset: int) -> Upload:
         earlier = self._latest.get(resource)
         if not offset:
-            # A stream that is still open keeps its own spool: it may be a twin, not a dead one.
+            # A stream that is still open keeps its own data, because it may be a second live upload.
             if earlier in self._broken:
-                self.abandon(earlier)
-            spool = Spool(resource.digest, self._folder)
+                self._abandon(earlier)
+            blob = IncomingBlob(resource.digest, self._folder)
         else:
             have = await self.progress(resource)
             if not earlier or earlier is not self._latest.get(resource) or not 0 < offset <= have:
@@ -109,36 +124,36 @@ class Uploads:
             except BaseException:
                 self._track(detach(earlier.discard()))
                 raise
-            spool = earlier.spool
-        upload = self._latest[resource] = Upload(resource, spool, offset)
+            blob = earlier.blob
+        upload = self._latest[resource] = Upload(resource, blob, offset)
         return upload
 
     async def finish(self, upload: Upload, data: bytes) -> None:
-        """Goes through even if the caller is cancelled: some clients hang up right after their last message."""
+        """Stores the blob even if the caller is cancelled, because some clients hang up after their last message."""
 
         async def finish() -> None:
             try:
                 await upload.settle()
-                upload.spool.verify()
-                await self._commit(upload.spool)
+                upload.blob.verify()
+                await self._store(upload.blob)
             finally:
-                self.abandon(upload)
+                self._abandon(upload)
 
         upload.append(data)
         upload.finishing = self._track(detach(finish()))
         await asyncio.shield(upload.finishing)
 
-    def suspend(self, upload: Upload) -> None:
+    def _suspend(self, upload: Upload) -> None:
         """Keeps an unfinished upload for a stream that resumes it."""
         if upload.finishing:
             return
         if self._latest.get(upload.resource) is not upload:
-            self.abandon(upload)
+            self._abandon(upload)
             return
         self._broken[upload] = time.monotonic()
         self.expire()
 
-    def abandon(self, upload: Upload) -> None:
+    def _abandon(self, upload: Upload) -> None:
         self._broken.pop(upload, None)
         if self._latest.get(upload.resource) is upload:
             del self._latest[upload.resource]
@@ -147,17 +162,18 @@ class Uploads:
             self._track(detach(upload.discard()))
 
     def expire(self) -> None:
-        size = sum(upload.spool.size for upload in self._broken)
+        """Drops broken uploads, oldest first, until the rest are within the limits of age, number and size."""
+        size = sum(upload.blob.size for upload in self._broken)
         for upload, since in list(self._broken.items()):
             fresh = time.monotonic() - since < RESUMABLE_SECONDS
             if fresh and len(self._broken) <= RESUMABLE_MAX and size <= self._bytes_max:
                 break
-            size -= upload.spool.size
-            self.abandon(upload)
+            size -= upload.blob.size
+            self._abandon(upload)
 
     async def close(self) -> None:
         for upload in list(self._broken):
-            self.abandon(upload)
+            self._abandon(upload)
         while self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -168,6 +184,6 @@ class Uploads:
 
 
 def _cannot_resume(digest: Digest, offset: int, have: int) -> BadRequest | Aborted:
-    # ABORTED is retried: the offset may have been right, for a server that has restarted or for another replica.
+    # Clients retry after ABORTED. The offset may have been right before a restart, or on another replica.
     kind = Aborted if 0 < offset <= digest.size and not have else BadRequest
     return kind(f"the upload of {digest} cannot go on at offset {offset}: the server has {have} bytes of it")

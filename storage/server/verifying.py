@@ -1,4 +1,4 @@
-"""Checking every blob in a data folder that no server is using."""
+"""Hashes every blob in a data folder that no server is using."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +8,8 @@ from ...common.errors import Damaged, SetupError
 from ...common.limits import GIB
 from ...common.text import clip
 from ..digests import Digest
-from ..local import INDEX_NAME, open_local
+from .catalog.interface import pages_by_use
+from .stores.disk import CATALOG_FILE_NAME, open_disk_store
 
 
 @dataclass(slots=True)
@@ -19,9 +20,9 @@ class Report:
 
 
 def _stores(data_dir: Path) -> list[Path]:
-    """The embedded store and the cache of S3, whichever there are."""
+    """Returns the folders of the embedded store and of the S3 cache, if they exist."""
     try:
-        folders = [f for f in (data_dir / "blobs", data_dir / "blobs/cache") if (f / INDEX_NAME).exists()]
+        folders = [f for f in (data_dir / "blobs", data_dir / "blobs/cache") if (f / CATALOG_FILE_NAME).exists()]
     except OSError as error:
         raise SetupError(f"cannot use {data_dir}: {error.strerror}") from None
     if not folders:
@@ -34,14 +35,12 @@ async def verify_data_dir(data_dir: Path) -> Report:
     report, folders = Report(), _stores(data_dir)
     with locked(data_dir):
         for folder in folders:
-            async with open_local(folder, max_bytes=GIB, fsync=True) as store:
-                if faults := await store.faults():
+            async with open_disk_store(folder, max_bytes=GIB, fsync=True) as store:
+                if faults := await store.catalog.faults():
                     raise Damaged(
                         f"the index in {folder} is damaged ({clip(faults[0])}): restore that folder or remove it"
                     )
-                last = None
-                while page := await store.oldest(last):
-                    last = page[-1]
+                async for page in pages_by_use(store.catalog):
                     report.blobs += len(page)
                     report.size += sum(entry.digest.size for entry in page)
                     report.damaged += await store.check([entry.digest for entry in page])

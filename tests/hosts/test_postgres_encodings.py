@@ -10,8 +10,8 @@ from matchyard.scheduler.access.tokens import create_token
 from matchyard.scheduler.database import tokens
 from matchyard.scheduler.database.opening import open_database
 from matchyard.scheduler.identity import Identity, Role
-from matchyard.storage.bucket import Bucket
-from matchyard.storage.ledger_postgres import PostgresLedger
+from matchyard.storage.server.blobs.bucket import Bucket
+from matchyard.storage.server.catalog.bucket_postgres import PostgresBucketTables
 from tests.access.secured import new_token
 
 pytestmark = pytest.mark.xdist_group("server-replicas")  # Shares that group's PostgreSQL and S3.
@@ -35,7 +35,7 @@ async def test_text_comes_back_as_it_was_stored(postgres, tmp_path, encoding, qu
             await create_token(database, identity)
         await database.write(lambda session: tokens.remove(session, name))
         assert not await database.read(tokens.read_all)
-    ledger = await PostgresLedger.open(url)
+    ledger = await PostgresBucketTables.open(url)
     assert isinstance((await ledger.state()).identity, str)
     await ledger.close()
 

@@ -13,8 +13,10 @@ from matchyard.scheduler.database import history
 from matchyard.scheduler.database.connections import insert
 from matchyard.scheduler.database.opening import open_database
 from matchyard.storage.digests import Digest
-from matchyard.storage.ledger import ROWS_MAX, Copy, SqliteLedger
-from matchyard.storage.local import open_local
+from matchyard.storage.server.blobs.objects import BucketObject
+from matchyard.storage.server.catalog.bucket_sqlite import SqliteBucketTables
+from matchyard.storage.server.catalog.bucket_tables import ROWS_MAX
+from matchyard.storage.server.stores.disk import open_disk_store
 from tests.clients import tools
 from tests.harness import ROOT, clean_environment, lacking
 
@@ -73,8 +75,8 @@ async def test_pruning_counts_what_it_removes(tmp_path):
 
 
 async def test_the_ledger_of_a_bucket_finds_keeps_and_evicts(tmp_path):
-    ledger = SqliteLedger(tmp_path / "ledger", fsync=False)
-    absent, *copies = [Copy(Digest.of(b"%04d" % number), number) for number in range(ROWS_MAX)]
+    ledger = SqliteBucketTables(tmp_path / "ledger", fsync=False)
+    absent, *copies = [BucketObject(Digest.of(b"%04d" % number), number) for number in range(ROWS_MAX)]
     await ledger.announce(copies)
     assert await ledger.record(copies) == len(copies)
     assert await ledger.use([absent.digest, *dict(copies)], 0) == dict(copies)
@@ -96,9 +98,9 @@ async def test_an_older_sqlite_is_refused_before_any_database_is_made(tmp_path, 
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 26, 0))
     monkeypatch.setattr(sqlite3, "sqlite_version", "3.26.0")
     refusal = r"has SQLite 3\.26\.0, and a server needs 3\.34 or later"
-    for opening in (open_database(tmp_path), open_local(tmp_path, max_bytes=10**9, fsync=False)):
+    for opening in (open_database(tmp_path), open_disk_store(tmp_path, max_bytes=10**9, fsync=False)):
         with pytest.raises(SetupError, match=refusal):
             await opening.__aenter__()
     with pytest.raises(SetupError, match=refusal):
-        SqliteLedger(tmp_path / "ledger", fsync=False)
+        SqliteBucketTables(tmp_path / "ledger", fsync=False)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

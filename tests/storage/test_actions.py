@@ -16,15 +16,15 @@ NOTHING = EMPTY[SHA256]
 
 
 async def pin(cas, root):
-    return await cas.content.pin_inputs(await action_on(cas.content, root))
+    return await cas.storage.pin_inputs(await action_on(cas.storage, root))
 
 
 async def test_a_dummy_needs_only_its_action(cas):
     action = re_pb.Action(command_digest=NOTHING.to_proto(), input_root_digest=NOTHING.to_proto())
-    opened = await cas.content.open_action(await cas.put(action.SerializeToString()))
+    opened = await cas.storage.open_action(await cas.put(action.SerializeToString()))
     assert (opened.action, opened.action_bytes, opened.command) == (action, action.SerializeToString(), re_pb.Command())
-    await cas.content.pin_inputs(opened)
-    assert cas.content.usage().pinned_bytes == action.ByteSize()
+    await cas.storage.pin_inputs(opened)
+    assert cas.storage.usage().pinned_bytes == action.ByteSize()
 
 
 @pytest.mark.parametrize("function", [SHA256, BLAKE3])
@@ -32,7 +32,7 @@ async def test_all_that_is_missing_is_named_at_once(cas, function):
     def of(data):
         return Digest.of(data, function)
 
-    content, command = cas.content, re_pb.Command(arguments=["cc"]).SerializeToString()
+    content, command = cas.storage, re_pb.Command(arguments=["cc"]).SerializeToString()
     lower = directory([("deep", of(b"deep"))])
     top = directory([("here", await cas.put(b"here", function)), ("gone", of(b"gone"))], [("d", of(lower))])
     action = re_pb.Action(command_digest=of(command).to_proto(), input_root_digest=of(top).to_proto())
@@ -54,7 +54,7 @@ async def test_all_that_is_missing_is_named_at_once(cas, function):
 
 
 async def test_blobs_that_are_not_what_they_stand_for(embedded):
-    content, junk = embedded.content, await embedded.put(b"\xff\xff\xff")
+    content, junk = embedded.storage, await embedded.put(b"\xff\xff\xff")
     with pytest.raises(BadRequest, match="not an Action"):
         await content.open_action(junk)
     with pytest.raises(BadRequest, match="command_digest"):
@@ -85,7 +85,7 @@ async def test_unsorted_repeated_and_unicode_names_pass(embedded):
 async def test_depth_is_limited_also_through_pinned_and_shared_directories(embedded):
     chain = [NOTHING]
     for _ in range(TREE_DEPTH_MAX + 1):
-        chain.append(await embedded.content.write(directory(directories=[("d", chain[-1])]), SHA256))
+        chain.append(await embedded.storage.write(directory(directories=[("d", chain[-1])]), SHA256))
     shortcuts = await embedded.put(directory(directories=[(f"d{n}", link) for n, link in enumerate(chain[:-1])]))
     for _ in range(2):
         for root in (chain[-1], shortcuts):
@@ -100,11 +100,11 @@ async def test_a_few_directories_that_expand_to_billions_are_refused(embedded):
         tree = await embedded.put(directory(directories=[(f"d{number}", tree) for number in range(10)]))
     with pytest.raises(BadRequest, match="2,000,000"):
         await pin(embedded, tree)
-    assert embedded.content.usage().pinned_bytes == 0
+    assert embedded.storage.usage().pinned_bytes == 0
 
 
 async def test_80000_inputs(embedded):
-    content, blobs = embedded.content, {Digest.of(b"%d" % n): b"%d" % n for n in range(80_000)}
+    content, blobs = embedded.storage, {Digest.of(b"%d" % n): b"%d" % n for n in range(80_000)}
     await content.write_verified(blobs)
     root = await content.write(directory([(data.decode(), digest) for digest, data in blobs.items()]), SHA256)
     held = await pin(embedded, root)
@@ -132,7 +132,7 @@ async def test_a_lingering_tree_gives_way_to_whatever_needs_its_room(tmp_path, c
 
 
 async def test_shared_inputs_count_once_and_go_with_the_last_pin(cas):
-    content, tool = cas.content, await cas.put(noise(MIB))
+    content, tool = cas.storage, await cas.put(noise(MIB))
     shared = await cas.put(directory([("cc", tool)]))
     roots = await cas.put_batch(*(directory([(f"f{n}", tool)], [("a", shared), ("b", shared)]) for n in range(5)))
 
@@ -170,11 +170,11 @@ async def test_every_kind_of_output_is_checked(cas):
         ("in hierarchy",),
         (),
     ]:
-        assert sorted(await cas.content.missing_outputs(result, SHA256)) == sorted(map(of, names))
+        assert sorted(await cas.storage.missing_outputs(result, SHA256)) == sorted(map(of, names))
         await cas.put_batch(*(blobs[name] for name in names))
     result.output_files.add(path="no digest")
     with pytest.raises(BadRequest):
-        await cas.content.missing_outputs(result, SHA256)
+        await cas.storage.missing_outputs(result, SHA256)
 
 
 async def test_a_tree_that_many_outputs_name_is_read_once(embedded):
@@ -183,9 +183,9 @@ async def test_a_tree_that_many_outputs_name_is_read_once(embedded):
         re_pb.Tree(root={"files": [{"name": "f", "digest": absent.to_proto()}]}).SerializeToString()
     )
     result = re_pb.ActionResult(output_directories=[{"path": path, "tree_digest": tree.to_proto()} for path in "abc"])
-    messages = embedded.content.messages
+    messages = embedded.storage.messages
     with mock.patch.object(messages, "tree_files", wraps=messages.tree_files) as read:
-        assert await embedded.content.missing_outputs(result, SHA256) == [absent]
+        assert await embedded.storage.missing_outputs(result, SHA256) == [absent]
     assert read.call_count == 1
 
 
@@ -195,6 +195,6 @@ async def test_only_what_is_asked_for_and_fits_is_inlined(cas):
     result.stderr_digest.CopyFrom((await cas.put(b"err")).to_proto())
     for path, data in blobs.items():
         result.output_files.add(path=path, digest=(await cas.put(data)).to_proto())
-    await cas.content.inline(result, SHA256, stdout=True, stderr=False, files=["a", "b", "c", "unknown"])
+    await cas.storage.inline(result, SHA256, stdout=True, stderr=False, files=["a", "b", "c", "unknown"])
     assert (result.stdout_raw, result.stderr_raw) == (b"out", b"")
     assert [file.contents for file in result.output_files] == [blobs["a"], b"", b"small", b""]

@@ -38,7 +38,7 @@ async def begin(cas, name, data, plain_size=None):
 
 
 def no_spools(cas):
-    return not any(cas.content.store.incoming.iterdir())
+    return not any(cas.storage._store.incoming.iterdir())
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -197,7 +197,7 @@ async def test_one_blob_written_many_times_at_once(cas):
     writes = [messages(f"uploads/same-id/blobs/{Digest.of(data)}", data) for data in blobs * 4]
     assert await asyncio.gather(*map(cas.write, writes)) == list(map(len, blobs * 4))
     assert [await cas.read(Digest.of(data)) for data in blobs] == blobs
-    assert cas.content.usage().bytes == sum(map(len, blobs))
+    assert cas.storage.usage().bytes == sum(map(len, blobs))
     await eventually(lambda: no_spools(cas))
 
 
@@ -211,7 +211,7 @@ async def test_a_write_ends_at_finish_write_with_the_stream_still_open(cas, size
 
 @pytest.mark.parametrize("size", SIZES)
 async def test_a_write_is_stored_though_its_client_hangs_up_after_finish_write(embedded, size, monkeypatch):
-    store, storing, hung_up = embedded.content.store, asyncio.Event(), asyncio.Event()
+    store, storing, hung_up = embedded.storage._store, asyncio.Event(), asyncio.Event()
 
     def delayed(put):
         async def wait_and_put(*arguments):
@@ -230,5 +230,5 @@ async def test_a_write_is_stored_though_its_client_hangs_up_after_finish_write(e
     call.cancel()
     assert await embedded.missing(digest) == [digest]
     hung_up.set()
-    await eventually(lambda: store.blobs)
+    await eventually(lambda: store.catalog.blobs)
     assert await embedded.read(digest) == noise(size)

@@ -25,7 +25,7 @@ async def test_batches_of_every_size_outlast_a_restart(tmp_path, where, function
         assert [reply.digest for reply in replies] == [digest.to_proto() for digest in (*digests, absent)]
         assert [reply.data for reply in replies] == [*blobs, blobs[1], b""]
         assert [reply.status.code for reply in replies] == [Code.OK] * len(digests) + [Code.NOT_FOUND]
-        usage = cas.content.usage()
+        usage = cas.storage.usage()
         assert (usage.blobs, usage.bytes) == (len(blobs) - 1, sum(map(len, blobs)))
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from matchyard.common.errors import SetupError
 from matchyard.protos import reports_pb2
-from matchyard.storage import local
 from matchyard.storage.digests import Digest, MissingBlobs
+from matchyard.storage.server.catalog import disk as disk_catalog
 from tests.storage.wiring import MIB, action_on, directory, eventually, noise, refused, serve, spoil
 
 
@@ -32,15 +32,15 @@ async def test_a_reported_blob_is_checked_dropped_and_replaced(tmp_path, size):
         bad, good = await cas.put(noise(size)), await cas.put(noise(size, 1))
     spoil(tmp_path, noise(size))
     async with serve(tmp_path) as cas:
-        opened = await action_on(cas.content, await cas.put(directory([("f", bad)])))
-        await cas.content.pin_inputs(opened)
+        opened = await action_on(cas.storage, await cas.put(directory([("f", bad)])))
+        await cas.storage.pin_inputs(opened)
         assert await cas.read(bad) != noise(size), "ordinary reads do not hash"
         absent = Digest.of(noise(size, 2))
         reply = await cas.CheckBlobs(reports_pb2.CheckBlobsRequest(digests=[d.to_proto() for d in (bad, good, absent)]))
         assert list(reply.missing) == [bad.to_proto(), absent.to_proto()]
         assert await cas.missing(bad, good) == [bad]
         with pytest.raises(MissingBlobs):
-            await cas.content.pin_inputs(opened)
+            await cas.storage.pin_inputs(opened)
         assert await cas.read(await cas.put(noise(size))) == noise(size)
 
 
@@ -67,7 +67,7 @@ async def test_a_file_is_no_longer_doubted_once_it_is_synced(tmp_path, monkeypat
     async with serve(tmp_path) as cas:
         await cas.put(noise(MIB))
         assert query(tmp_path, "SELECT * FROM unsynced")
-        monkeypatch.setattr(local, "_SYNC_AFTER_SECONDS", 0)
+        monkeypatch.setattr(disk_catalog, "_SYNC_AFTER_SECONDS", 0)
         await eventually(lambda: not query(tmp_path, "SELECT * FROM unsynced"))
 
 
@@ -82,19 +82,19 @@ async def test_a_cut_or_deleted_file_is_reported_missing(tmp_path, harm):
         assert await cas.missing(now) == [now]
     async with serve(tmp_path) as cas:
         assert await cas.missing(later) == [later]
-        assert cas.content.usage().bytes == 0
+        assert cas.storage.usage().bytes == 0
 
 
 @pytest.mark.parametrize("part", ["action", "directory"])
 async def test_no_action_is_built_on_a_damaged_message(tmp_path, part):
     async with serve(tmp_path) as cas:
         tree = directory([("x" * 100, Digest.of(b""))])
-        opened = await action_on(cas.content, await cas.put(tree))
+        opened = await action_on(cas.storage, await cas.put(tree))
     data = opened.action_bytes if part == "action" else tree
     spoil(tmp_path, data)
     async with serve(tmp_path) as cas:
         with pytest.raises(MissingBlobs):
-            await cas.content.pin_inputs(await cas.content.open_action(opened.digest))
+            await cas.storage.pin_inputs(await cas.storage.open_action(opened.digest))
         assert await cas.missing(Digest.of(data)) == [Digest.of(data)]
 
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from matchyard.common.errors import BadRequest
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.services.wire import field
+from matchyard.protos.field_encoding import encode_field
 from matchyard.storage import resources
 from matchyard.storage.digests import BLAKE3, SHA256, Digest, digests_from_protos
 from matchyard.storage.resources import RESERVED_SEGMENTS, Resource
-from matchyard.storage.store import pack_keys, unpack_key
+from matchyard.storage.server.catalog.keys import pack_keys, unpack_key
 
 hashes = st.binary(min_size=32, max_size=32).map(bytes.hex)
 digests = st.builds(Digest, hashes, st.integers(0, 10**18 - 1), st.sampled_from([SHA256, BLAKE3]))
@@ -57,4 +57,4 @@ def test_checking_digests_in_bulk_agrees_with_checking_each(pairs):
 
 @pytest.mark.parametrize("size", [1, 127, 128, 16383, 16384, 2**21])
 def test_fields_are_encoded_as_protobuf_does(size):
-    assert field(10, bytes(size)) == bs_pb.ReadResponse(data=bytes(size)).SerializeToString()
+    assert encode_field(10, bytes(size)) == bs_pb.ReadResponse(data=bytes(size)).SerializeToString()

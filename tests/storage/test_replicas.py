@@ -1,4 +1,4 @@
-"""Servers that share a bucket and a ledger."""
+"""Servers that share a bucket and its catalog."""
 
 import asyncio
 import socket
@@ -10,9 +10,10 @@ from obstore.store import S3Store
 
 from matchyard.common.errors import SetupError, Unavailable
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.storage import bucket, ledger_postgres
 from matchyard.storage.digests import BLAKE3, SHA256, Digest, MissingBlobs
 from matchyard.storage.server import Copied, copy_blobs
+from matchyard.storage.server.blobs import bucket
+from matchyard.storage.server.catalog import bucket_postgres
 from tests.harness import free_port
 from tests.storage.wiring import KIB, MIB, action_on, churn, directory, eventually, noise, refused, serve, spoil
 
@@ -51,14 +52,14 @@ async def test_uploads_of_one_blob_at_once_leave_one_object(pair, objects):
     blobs = [noise(100, number) for number in range(30)]
     await asyncio.gather(*(replica.put_batch(*order) for replica in pair for order in (blobs, blobs[::-1])))
     await eventually(lambda: len(listed(objects)) == 30)
-    assert [replica.content.usage().bytes for replica in pair] == [3000, 3000]
+    assert [replica.storage.usage().bytes for replica in pair] == [3000, 3000]
 
 
 async def test_pins_outputs_and_uses_hold_across_replicas(pair, objects):
     leader, other = pair
     pinned, output, used, unused = [await other.put(noise(200 * KIB, number)) for number in range(4)]
-    await leader.content.pin_inputs(await action_on(leader.content, await other.put(directory([("f", pinned)]))))
-    await other.content.missing_outputs(re_pb.ActionResult(stdout_digest=output.to_proto()), SHA256)
+    await leader.storage.pin_inputs(await action_on(leader.storage, await other.put(directory([("f", pinned)]))))
+    await other.storage.missing_outputs(re_pb.ActionResult(stdout_digest=output.to_proto()), SHA256)
     await churn(other, 3 * MIB)
     await other.read(used)
     await churn(other, 2 * MIB, seed=1)
@@ -72,27 +73,27 @@ async def test_pins_outputs_and_uses_hold_across_replicas(pair, objects):
 async def test_a_use_saves_a_blob_that_was_already_chosen(pair):
     leader, other = pair
     saved, lost = await other.put_batch(b"saved", b"lost")
-    chosen = await leader.content.store.oldest(None)
+    chosen = await leader.storage._catalog.oldest(None)
     await other.missing(saved)
-    assert await leader.content.store.evict(chosen) == 1
+    assert await leader.storage._catalog.evict(chosen) == 1
     assert await other.missing(saved, lost) == [lost]
 
 
 async def test_a_deposed_replica_cannot_evict_and_its_pins_are_checked_again(pair):
     old, new = pair
     first = await old.put(noise(MIB))
-    opened = await action_on(old.content, await old.put(directory([("f", first)])))
-    await old.content.pin_inputs(opened)
-    await eventually(old.content.store.refresh)
-    new.content.start_evicting()
+    opened = await action_on(old.storage, await old.put(directory([("f", first)])))
+    await old.storage.pin_inputs(opened)
+    await eventually(old.storage._catalog.refresh)
+    new.storage.start_evicting()
     await churn(new, 5 * MIB)
-    before = new.content.usage().blobs
+    before = new.storage.usage().blobs
     with pytest.raises(Unavailable, match="taken over"):
-        await old.content.store.evict(await old.content.store.oldest(None))
-    assert old.content.usage().blobs == before
-    old.content.stop_evicting()
+        await old.storage._catalog.evict(await old.storage._catalog.oldest(None))
+    assert old.storage.usage().blobs == before
+    old.storage.stop_evicting()
     with pytest.raises(MissingBlobs) as caught:
-        await old.content.pin_inputs(opened)
+        await old.storage.pin_inputs(opened)
     assert first in caught.value.digests
 
 
@@ -108,7 +109,7 @@ async def test_a_damaged_object_is_dropped(pair, objects, size, harm):
             obstore.put(objects, path, bytes({"cut": 9, "emptied": 0, "changed": size}[harm]))
     with refused("NOT_FOUND"):
         await reader.read(read)
-    assert await writer.content.check([checked]) == [checked]
+    assert await writer.storage.check([checked]) == [checked]
     assert await writer.missing(read, checked) == [read, checked]
     assert await reader.read(await writer.put(noise(size))) == noise(size)
 
@@ -119,11 +120,11 @@ async def test_a_damaged_cache_is_filled_again_from_the_bucket(tmp_path, shared)
     for digest in digests:
         spoil(tmp_path, noise(digest.size))
     async with serve(tmp_path, **shared) as cas:
-        assert await cas.content.check(digests) == []
+        assert await cas.storage.check(digests) == []
         assert [await cas.read(digest) for digest in digests] == [noise(500), noise(MIB)]
 
 
-async def test_a_bucket_that_is_out_of_sight_does_not_empty_the_ledger(pair, objects):
+async def test_a_bucket_that_is_out_of_sight_does_not_empty_the_catalog(pair, objects):
     digest = await pair[0].put(b"still there")
     obstore.delete(objects, [meta["path"] for meta in obstore.list(objects).collect()])
     with refused("UNAVAILABLE"):
@@ -146,19 +147,19 @@ async def test_calls_are_unavailable_while_postgresql_is_away(pair, postgres):
     assert await pair[1].read(digest) == b"before"
     postgres.restart()
     await churn(pair[1], 5 * MIB)
-    await eventually(lambda: cas.content.usage().evicted)
+    await eventually(lambda: cas.storage.usage().evicted)
 
 
 async def test_a_statement_that_gets_no_answer_is_given_up(pair, shared, monkeypatch):
     import psycopg
 
     digest = await pair[0].put(b"locked away")
-    monkeypatch.setattr(ledger_postgres, "_STATEMENT_SECONDS", 0.3)
+    monkeypatch.setattr(bucket_postgres, "_STATEMENT_SECONDS", 0.3)
     with psycopg.connect(shared["ledger"]) as blocker:
         blocker.execute("LOCK TABLE blob_ledger")
         with refused("UNAVAILABLE"):
             await pair[0].missing(digest)
-        monkeypatch.setattr(ledger_postgres, "_STATEMENT_SECONDS", 20)
+        monkeypatch.setattr(bucket_postgres, "_STATEMENT_SECONDS", 20)
     assert await pair[0].missing(digest) == []
 
 
@@ -195,7 +196,7 @@ async def test_mistakes_in_the_set_up_are_named(start, shared, aws, postgres, ob
         closed.bind(("127.0.0.1", 0))
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         await fails(Unavailable, "cannot reach")
-    for package, module, extra in (("obstore", bucket, "s3"), ("psycopg", ledger_postgres, "postgres")):
+    for package, module, extra in (("obstore", bucket, "s3"), ("psycopg", bucket_postgres, "postgres")):
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, package, None)
             patch.delitem(sys.modules, module.__name__)
@@ -218,11 +219,11 @@ async def test_copying_goes_on_after_an_interruption(tmp_path, start, where):
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        await copy_blobs(source.content, target.content, interrupt)
+        await copy_blobs(source.storage, target.storage, interrupt)
     shown = []
-    counts = await copy_blobs(source.content, target.content, lambda *numbers: shown.append(numbers))
+    counts = await copy_blobs(source.storage, target.storage, lambda *numbers: shown.append(numbers))
     assert (counts, shown[-1]) == (Copied(copied=2, already_there=4, damaged=1), (7, 7))
     assert [await target.read(d) for n, d in enumerate(digests) if n % 3 < 2] == [
         b for n, b in enumerate(blobs) if n % 3 < 2
     ]
-    assert await copy_blobs(source.content, target.content) == Copied(already_there=6)
+    assert await copy_blobs(source.storage, target.storage) == Copied(already_there=6)

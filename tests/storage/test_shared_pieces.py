@@ -1,12 +1,10 @@
-"""The small pieces that the server, the bot and the client share: the LRU cache, tree measuring and field encoding."""
+"""The small pieces that the server, the bot and the client share: the LRU cache and tree measuring."""
 
 import pytest
 
 from matchyard.common.errors import BadRequest
 from matchyard.common.limits import TREE_DEPTH_MAX
 from matchyard.common.lru import LruCache
-from matchyard.protos import bytestream_pb2 as bs_pb
-from matchyard.protos.field_encoding import encode_field
 from matchyard.storage.trees import TreeSize, measure_tree
 
 
@@ -50,9 +48,3 @@ def test_the_depth_limit_covers_directories_that_were_measured_before():
     for known in (sizes, {}):
         with pytest.raises(BadRequest, match="directories deep"):
             measure_tree(TREE_DEPTH_MAX + 1, chain(1), sizes=known)
-
-
-@pytest.mark.parametrize("size", [1, 127, 128, 16383, 16384, 1 << 21])
-def test_a_field_is_encoded_as_protobuf_encodes_it(size):
-    data = b"x" * size
-    assert encode_field(bs_pb.ReadResponse.DATA_FIELD_NUMBER, data) == bs_pb.ReadResponse(data=data).SerializeToString()

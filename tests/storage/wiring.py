@@ -58,8 +58,8 @@ def upload_name(digest, compressed=False):
 class Cas:
     """Has each RPC as an attribute. Like a default client, it takes replies of up to 4 MiB."""
 
-    def __init__(self, channel, address, content=None):
-        self.address, self.content = address, content
+    def __init__(self, channel, address, storage=None):
+        self.address, self.storage = address, storage
         for service in SERVICES:
             for method in methods_of(service.DESCRIPTOR):
                 call = getattr(channel, method.kind)(
@@ -124,17 +124,17 @@ def connect(address):
 
 @contextlib.asynccontextmanager
 async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **where):
-    async with open_storage(folder, max_bytes=max_bytes, fsync=fsync, **where) as content:
+    async with open_storage(folder, max_bytes=max_bytes, fsync=fsync, **where) as storage:
         if evicting:
-            content.start_evicting()
+            storage.start_evicting()
         server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 * MIB)])
-        for service in (CasService(content), ByteStreamService(content), BlobsService(content), CapabilitiesService()):
+        for service in (CasService(storage), ByteStreamService(storage), BlobsService(storage), CapabilitiesService()):
             add_service(server, service)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         try:
             async with connect(f"127.0.0.1:{port}") as channel:
-                yield Cas(channel, f"127.0.0.1:{port}", content)
+                yield Cas(channel, f"127.0.0.1:{port}", storage)
         finally:
             await server.stop(None)
 
@@ -149,10 +149,10 @@ def directory(files=(), directories=()):
     return message.SerializeToString()
 
 
-async def action_on(content, root, salt=b""):
-    command = await content.write(re_pb.Command(arguments=["true"]).SerializeToString(), root.function)
+async def action_on(storage, root, salt=b""):
+    command = await storage.write(re_pb.Command(arguments=["true"]).SerializeToString(), root.function)
     action = re_pb.Action(command_digest=command.to_proto(), input_root_digest=root.to_proto(), salt=salt)
-    return await content.open_action(await content.write(action.SerializeToString(), root.function))
+    return await storage.open_action(await storage.write(action.SerializeToString(), root.function))
 
 
 async def eventually(condition, seconds=60):

@@ -1,19 +1,18 @@
-"""REAPI's ActionCache service."""
+"""Serves REAPI's ActionCache, through which clients look up and store the results of actions."""
 
 from ....common.errors import NotFound
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, digest_function
 from ....storage.resources import check_instance_name
-from ....storage.server import Storage
-from ....storage.server.action_cache import ActionCache
+from ....storage.server import ActionCache, Storage
 from ...transport.call import Call
 
 
 class ActionCacheService:
     DESCRIPTOR = re_pb.DESCRIPTOR.services_by_name["ActionCache"]
 
-    def __init__(self, cache: ActionCache, content: Storage) -> None:
-        self._cache, self._content = cache, content
+    def __init__(self, cache: ActionCache, storage: Storage) -> None:
+        self._cache, self._storage = cache, storage
 
     async def GetActionResult(self, request: re_pb.GetActionResultRequest, call: Call) -> re_pb.ActionResult:
         action = _action(request, call)
@@ -21,7 +20,7 @@ class ActionCacheService:
         if result is None:
             raise NotFound(f"the action {action} has no cached result")
         if request.inline_stdout or request.inline_stderr or request.inline_output_files:
-            await self._content.inline(
+            await self._storage.inline(
                 result,
                 action.function,
                 stdout=request.inline_stdout,

@@ -1,4 +1,4 @@
-"""ByteStream: blobs of any size, a chunk at a time."""
+"""Serves ByteStream, which reads and writes blobs of any size a chunk at a time."""
 
 import asyncio
 import contextlib
@@ -6,22 +6,20 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
 
-from ....common.errors import BadRequest, MatchyardError, NotFound
+from ....common.errors import BadRequest, NotFound
+from ....common.tasks import detach
 from ....protos import bytestream_pb2 as bs_pb
 from ....protos import dialect
 from ....protos import remote_execution_pb2 as re_pb
 from ....protos.field_encoding import encode_field
 from ....storage import compression
-from ....storage.batching import detach
 from ....storage.digests import Digest, MissingBlobs
 from ....storage.resources import Resource, parse_read_name, parse_write_name
-from ....storage.server import Storage
-from ....storage.spool import mismatch
-from ....storage.store import SMALL_BYTES_MAX
+from ....storage.server import SMALL_BYTES_MAX, Storage, digest_mismatch
 from ...transport.call import Call
 
 _DATA = bs_pb.ReadResponse.DATA_FIELD_NUMBER
-# The tool names of programs built on the Go SDK (remote-apis-sdks): its default, Reclient, Please, and LUCI's two.
+# Programs built on the Go SDK (remote-apis-sdks) send these names: its default, Reclient, Please, and LUCI's two.
 _GO_SDK_TOOLS = frozenset({"remote-client", "re-client", "please", "cas", "isolate"})
 
 
@@ -33,8 +31,8 @@ def _tool(call: Call) -> str:
     return metadata.tool_details.tool_name.lower()
 
 
-def _done(resource: Resource, compressed_size: int, call: Call) -> bs_pb.WriteResponse:
-    """The protocol leaves open what a compressed write has committed.
+def _write_reply(resource: Resource, compressed_size: int, call: Call) -> bs_pb.WriteResponse:
+    """Returns the reply to a finished write. The protocol leaves open what a compressed write has committed.
 
     Bazel and Buck2 insist on the bytes that they sent. Siso and the Go SDK's `cas` package insist on the blob's size.
     Siso's tool name includes the path of its package.
@@ -46,8 +44,8 @@ def _done(resource: Resource, compressed_size: int, call: Call) -> bs_pb.WriteRe
 class ByteStreamService:
     DESCRIPTOR = bs_pb.DESCRIPTOR.services_by_name["ByteStream"]
 
-    def __init__(self, content: Storage) -> None:
-        self._content = content
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
 
     async def Read(self, request: bs_pb.ReadRequest, call: Call) -> AsyncIterator[bytes]:
         resource = parse_read_name(request.resource_name)
@@ -57,7 +55,7 @@ class ByteStreamService:
         encoder = compression.compressor() if resource.compressed else None
         sent = False
         try:
-            stream = self._content.stream(resource.digest, request.read_offset, request.read_limit)
+            stream = self._storage.stream(resource.digest, request.read_offset, request.read_limit)
             async with contextlib.aclosing(stream) as chunks:
                 if encoder and resource.digest.size > SMALL_BYTES_MAX:
                     frame = encoder.compressobj(resource.digest.size - request.read_offset)
@@ -80,10 +78,10 @@ class ByteStreamService:
         resource = parse_write_name(request.resource_name)
         call.check_instance(resource.instance)
         digest = resource.digest
-        self._content.check_size(digest)
+        self._storage.check_size(digest)
         if request.finish_write and not request.write_offset and digest.size <= SMALL_BYTES_MAX:
             return await self._write_whole(resource, request.data, call)
-        # Shielded, because a client may hang up once it has sent its last message.
+        # The write is shielded, because a client may hang up once it has sent its last message.
         if request.finish_write:
             return await asyncio.shield(detach(self._write_stream(resource, request, requests, call)))
         return await self._write_stream(resource, request, requests, call)
@@ -92,25 +90,23 @@ class ByteStreamService:
         digest = resource.digest
         data = compression.decompress(sent, digest.size) if resource.compressed else sent
         if (actual := Digest.of(data, digest.function)) != digest:
-            raise mismatch(digest, actual)
-        await asyncio.shield(detach(self._content.write_verified({digest: data})))
-        return _done(resource, len(sent), call)
+            raise digest_mismatch(digest, actual)
+        await asyncio.shield(detach(self._storage.write_verified({digest: data})))
+        return _write_reply(resource, len(sent), call)
 
     async def _write_stream(
         self, resource: Resource, request: bs_pb.WriteRequest, rest: AsyncIterator[bs_pb.WriteRequest], call: Call
     ) -> bs_pb.WriteResponse:
         digest, name, offset = resource.digest, request.resource_name, request.write_offset
-        if not await self._content.missing([digest]):
+        if not await self._storage.missing([digest]):
             # Buck2 takes an early answer for a broken stream.
             if not request.finish_write and "buck2" in _tool(call):
                 async for request in rest:
                     if request.finish_write:
                         break
-            return _done(resource, -1, call)
+            return _write_reply(resource, -1, call)
 
-        uploads = self._content.uploads
-        upload = await uploads.begin(resource, offset)
-        try:
+        async with self._storage.open_upload(resource, offset) as upload:
             while True:
                 if request.resource_name not in ("", name):
                     raise BadRequest("the resource name changed in the middle of a write")
@@ -121,19 +117,14 @@ class ByteStreamService:
                 if offset > digest.size and not resource.compressed:
                     raise BadRequest(f"more data was sent than the size of {digest}")
                 if request.finish_write:
-                    await uploads.finish(upload, data)
-                    return _done(resource, offset, call)
+                    await self._storage.finish_upload(upload, data)
+                    return _write_reply(resource, offset, call)
                 await upload.add(data)
                 if (following := await anext(rest, None)) is None:
                     break
                 request = following
             await upload.settle()
-        except MatchyardError:
-            uploads.abandon(upload)
-            raise
-        finally:
-            uploads.suspend(upload)
-        # Its full size in the reply would read as success.
+        # A reply with the full size would be taken for success.
         if resource.compressed or offset == digest.size:
             raise BadRequest(f"the write of {digest} ended without finish_write")
         return bs_pb.WriteResponse(committed_size=offset)
@@ -141,10 +132,10 @@ class ByteStreamService:
     async def QueryWriteStatus(
         self, request: bs_pb.QueryWriteStatusRequest, call: Call
     ) -> bs_pb.QueryWriteStatusResponse:
-        """An unknown upload is at 0 rather than NOT_FOUND, which some clients cannot recover from."""
+        """Reports an unknown upload as being at offset 0, because some clients cannot recover from NOT_FOUND."""
         resource = parse_write_name(request.resource_name)
         call.check_instance(resource.instance)
-        offset = await self._content.uploads.progress(resource)
-        if await self._content.missing([resource.digest]):
+        offset = await self._storage.upload_progress(resource)
+        if await self._storage.missing([resource.digest]):
             return bs_pb.QueryWriteStatusResponse(committed_size=offset)
         return bs_pb.QueryWriteStatusResponse(committed_size=resource.digest.size, complete=True)

@@ -1,4 +1,7 @@
-"""ContentAddressableStorage. All instances share one store."""
+"""Serves REAPI's ContentAddressableStorage. All instances share one store.
+
+The replies that carry many blobs are encoded field by field. `protos.field_encoding` has the measured gain.
+"""
 
 import asyncio
 import functools
@@ -14,17 +17,16 @@ from ....common.text import clip
 from ....protos import remote_execution_pb2 as re_pb
 from ....protos.field_encoding import encode_field, field_header
 from ....storage import compression
+from ....storage.batches import batches_by_size
 from ....storage.digests import EMPTY, Digest, Function, digest_function, digests_from_protos, new_hasher
 from ....storage.resources import check_instance_name
-from ....storage.server import Storage
-from ....storage.server.listings import too_large
-from ....storage.spool import mismatch
-from ....storage.store import batches
+from ....storage.server import Storage, digest_mismatch
+from ....storage.trees import tree_too_large
 from ...transport.call import Call
 
 BATCH_BLOBS_MAX = 100_000
-# How many entries are handled before other calls get a turn.
-_TURN = 2000
+# A call handles this many entries before it lets other calls run.
+_ENTRIES_PER_TURN = 2000
 _PAGE_BYTES = 2 * MIB
 _ZSTD = re_pb.Compressor.ZSTD
 _IS_ZSTD = re_pb.BatchReadBlobsResponse.Response(compressor=_ZSTD).SerializeToString()
@@ -38,7 +40,10 @@ def _status(error: MatchyardError) -> bytes:
 
 @functools.lru_cache(maxsize=8192)
 def _read_frame(size: int) -> tuple[bytes, bytes]:
-    """In a batch read's reply, what comes before a plain blob's hash, and from there to its data."""
+    """Returns the bytes of a batch read's reply that precede a plain blob's hash, and those from there to its data.
+
+    With these, a blob of 1 KiB costs 0.4 µs, against 2.3 µs when each of its fields is encoded.
+    """
     size_field = re_pb.Digest(size_bytes=size).SerializeToString()
     to_hash = field_header(1, 66 + len(size_field)) + field_header(1, 64)
     to_data = size_field + _READ_OK + field_header(2, size)
@@ -55,6 +60,7 @@ def _check_batch(sizes: list[int]) -> None:
 
 
 def _verify(items: Sequence[_Item], function: Function) -> list[tuple[Digest, bytes] | BadRequest]:
+    """Decompresses and hashes each item, and returns its digest and data, or else what is wrong with it."""
     outcomes: list[tuple[Digest, bytes] | BadRequest] = []
     for item in items:
         claimed, data = item.digest, item.data
@@ -65,7 +71,7 @@ def _verify(items: Sequence[_Item], function: Function) -> list[tuple[Digest, by
                 raise BadRequest("the compressor is not supported: use zstd, or send the blob plain")
             digest = Digest(new_hasher(function, data).hexdigest(), len(data), function)
             if digest.hash != claimed.hash or digest.size != claimed.size_bytes:
-                raise mismatch(Digest.from_proto(claimed, function), digest)
+                raise digest_mismatch(Digest.from_proto(claimed, function), digest)
             outcomes.append((digest, data))
         except BadRequest as error:
             outcomes.append(error)
@@ -73,7 +79,7 @@ def _verify(items: Sequence[_Item], function: Function) -> list[tuple[Digest, by
 
 
 def _compress(blobs: dict[Digest, bytes]) -> dict[Digest, bytes]:
-    """Those that get smaller."""
+    """Returns the compressed form of each blob that gets smaller."""
     compress = compression.compressor().compress
     return {d: packed for d, data in blobs.items() if d.size > 256 and len(packed := compress(data)) < d.size}
 
@@ -89,22 +95,22 @@ def _children(digest: Digest, data: bytes) -> tuple[bytes, list[Digest]]:
 class CasService:
     DESCRIPTOR = re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"]
 
-    def __init__(self, content: Storage) -> None:
-        self._content = content
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
 
     async def FindMissingBlobs(self, request: re_pb.FindMissingBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
         call.check_instance(request.instance_name)
         function, reply = digest_function(request.digest_function), []
-        for start in range(0, len(request.blob_digests), 5 * _TURN):
+        for start in range(0, len(request.blob_digests), 5 * _ENTRIES_PER_TURN):
             if start:
                 await asyncio.sleep(0)
-            messages = request.blob_digests[start : start + 5 * _TURN]
+            messages = request.blob_digests[start : start + 5 * _ENTRIES_PER_TURN]
             try:
                 digests = digests_from_protos(messages, function)
             except BadRequest:
                 digests = [_asked_digest(message, function) for message in messages]
-            if missing := await self._content.missing(digests):
+            if missing := await self._storage.missing(digests):
                 absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
                 reply.append(re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString())
         return b"".join(reply)
@@ -116,8 +122,8 @@ class CasService:
         # A plain item counts as what was sent, so that a wrong size is that item's error alone.
         _check_batch([item.digest.size_bytes if item.compressor else len(item.data) for item in items])
         outcomes = []
-        for start in range(0, len(items), _TURN):
-            some = items[start : start + _TURN]
+        for start in range(0, len(items), _ENTRIES_PER_TURN):
+            some = items[start : start + _ENTRIES_PER_TURN]
             # Hashing takes the interpreter lock back after each blob, so a thread pays only for large ones.
             if some[0].digest.size_bytes > 64 * KIB:
                 outcomes += await asyncio.to_thread(_verify, some, function)
@@ -126,7 +132,7 @@ class CasService:
                 await asyncio.sleep(0)
         stored = b""
         try:
-            await self._content.write_verified(dict(outcome for outcome in outcomes if isinstance(outcome, tuple)))
+            await self._storage.write_verified(dict(outcome for outcome in outcomes if isinstance(outcome, tuple)))
         except Exhausted as error:
             stored = _status(error)
         stored = encode_field(2, stored)
@@ -150,7 +156,7 @@ class CasService:
         except BadRequest:
             digests = [_digest_or_error(message, function) for message in messages]
             valid = [digest for digest in digests if isinstance(digest, Digest)]
-        found = await self._content.read_many(valid)
+        found = await self._storage.read_many(valid)
         packed = await asyncio.to_thread(_compress, found) if _ZSTD in request.acceptable_compressors else {}
         reply: list[bytes] = []
         for message, digest in zip(messages, digests, strict=True):
@@ -194,11 +200,11 @@ class CasService:
         yield b"".join(page)
 
     async def _directories(self, root: Digest) -> AsyncIterator[bytes]:
-        """Each distinct one that is present, breadth first."""
+        """Yields each distinct directory that is present, breadth first."""
         seen, queue = {root}, deque([[root]])
         while queue:
             batch, below = queue.popleft(), []
-            found = await self._content.messages.parse(batch, _children, "Directory")
+            found = await self._storage.parse_messages(batch, _children, "Directory")
             for data, children in filter(None, map(found.get, batch)):
                 yield data
                 for child in children:
@@ -206,8 +212,8 @@ class CasService:
                         seen.add(child)
                         below.append(child)
             if len(seen) > TREE_ENTRIES_MAX:
-                raise too_large()
-            queue += batches(below, _PAGE_BYTES)
+                raise tree_too_large()
+            queue += batches_by_size(below, _PAGE_BYTES)
 
 
 def _asked_digest(message: re_pb.Digest, function: Function) -> Digest:

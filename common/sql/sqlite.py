@@ -1,15 +1,18 @@
-"""The oldest SQLite that our statements run on. RHEL 9 and Debian 11 have it, so no statement may use `RETURNING`."""
+"""Checks that this Python's SQLite can run the server's statements.
+
+The lowest version is the one in RHEL 9 and Debian 11. It lacks `RETURNING`, so no statement may use that.
+"""
 
 import contextlib
 import sqlite3
 
-from ..common.errors import SetupError
+from ..errors import SetupError
 
 LOWEST_VERSION = (3, 34)
 
 
 def check_sqlite() -> None:
-    """Comes before a database is opened, so that an unfit library changes nothing."""
+    """Call this before opening a database, so that an unsuitable library changes nothing."""
     cure = "use a Python that has a newer one, such as conda-forge's"
     if sqlite3.sqlite_version_info < LOWEST_VERSION:
         lowest = ".".join(map(str, LOWEST_VERSION))

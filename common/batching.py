@@ -1,52 +1,21 @@
-"""Doing the work of many callers in one go, and work that outlives its caller."""
+"""Serves many concurrent callers with one query or one commit."""
 
 import asyncio
-import contextlib
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sized
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Sized
+from typing import Generic, TypeVar
 
-log = logging.getLogger(__name__)
+from .tasks import detach
 
 Request = TypeVar("Request", bound=Sized)
 T = TypeVar("T")
 
-_running: set[asyncio.Task[Any]] = set()
-
-
-def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Runs `work` to its end. Its failure reaches only those who await the task."""
-    task = asyncio.create_task(work)
-    _running.add(task)
-    task.add_done_callback(_forget)
-    return task
-
-
-def _forget(task: asyncio.Task[Any]) -> None:
-    _running.discard(task)
-    if not task.cancelled():
-        task.exception()
-
-
-@contextlib.asynccontextmanager
-async def background(upkeep: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs an endless loop for as long as the block lasts."""
-
-    def report(task: asyncio.Task[None]) -> None:
-        if not task.cancelled():
-            log.error("upkeep of the blob store hit a bug and has stopped", exc_info=task.exception())
-
-    task = asyncio.create_task(upkeep)
-    task.add_done_callback(report)
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-
 
 class Batcher(Generic[Request, T]):
-    """Requests that arrive while one batch runs make up the next, and all get that batch's outcome."""
+    """Runs one batch at a time. The requests that arrive meanwhile make up the next batch, so none waits on a timer.
+
+    Each request is a collection of items, and a batch takes no more requests once it has `items_max` items.
+    Every request in a batch gets the result of the whole batch, or its exception.
+    """
 
     def __init__(self, run: Callable[[list[Request]], Awaitable[T]], items_max: int) -> None:
         self._run, self._items_max = run, items_max
@@ -60,6 +29,7 @@ class Batcher(Generic[Request, T]):
         return future
 
     async def idle(self) -> None:
+        """Returns once every request so far has been answered."""
         if self._task:
             await asyncio.wait([self._task])
 

@@ -1,7 +1,9 @@
-"""The SQLite database of a local store: every blob's key and last use, and the bytes of small ones.
+"""The SQLite tables of the disk catalog. They hold every blob's key and last use, and the bytes of the small blobs.
 
-Each method is a few statements that return one row, however many blobs it is about. Python takes the
-interpreter lock back after every row, and beside a busy event loop each time can cost milliseconds.
+Small blobs are packed into these tables so that one commit stores both the bytes and the presence of many uploads.
+
+Each method runs a few statements that return one row, however many blobs it is about. Python takes the GIL back after
+every row, and beside a busy event loop each time can cost a switch interval of 5 ms.
 """
 
 import contextlib
@@ -11,15 +13,15 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..common.errors import SetupError
-from ..common.limits import MIB
-from .digests import Digest
-from .sqlite_support import check_sqlite
-from .store import KEY_BYTES, Entry, now, pack_keys, unpack_key
+from ....common.errors import SetupError
+from ....common.limits import MIB
+from ....common.sql.sqlite import check_sqlite
+from ...digests import Digest
+from .interface import PAGE_ENTRIES_MAX, CatalogEntry, now
+from .keys import KEY_BYTES, pack_keys, unpack_key
 
 VERSION = 1
 PAGE_BYTES = 8192
-_LISTED_MAX = 2000
 
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE_BYTES};
@@ -27,11 +29,11 @@ PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 -- `data` is NULL for a blob that has a file.
 CREATE TABLE blobs (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, data BLOB);
--- Apart from `blobs`, so that noting a use does not write the data again.
+-- This is apart from `blobs`, so that recording a use does not write the data again.
 CREATE TABLE uses (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL, kept_until INTEGER);
 CREATE INDEX uses_by_time ON uses (used);
 CREATE INDEX uses_kept ON uses (kept_until, size) WHERE kept_until IS NOT NULL;
--- Files that a power cut could still tear.
+-- These files may not have reached the disk yet, so a power cut could still damage them.
 CREATE TABLE unsynced (key BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE totals (blobs INTEGER NOT NULL, size INTEGER NOT NULL);
 INSERT INTO totals VALUES (0, 0);
@@ -51,8 +53,8 @@ def _named(digests: Collection[Digest], values: Sequence[int] | None = None) -> 
     }
 
 
-class Index:
-    """Any thread may read; one thread at a time may write. No method takes an empty list."""
+class DiskTables:
+    """Any thread may read, and one thread at a time may write. No method accepts an empty list of blobs."""
 
     def __init__(self, path: Path, *, fsync: bool, log_bytes: int) -> None:
         check_sqlite()
@@ -111,7 +113,7 @@ class Index:
         return [digests[number] for number in json.loads(found)]
 
     def read(self, digests: Sequence[Digest]) -> dict[Digest, bytes]:
-        """Small blobs only."""
+        """Returns the bytes of the small blobs that are present."""
         named = _named(digests)
         numbers, joined = self._db.execute(
             f"SELECT json_group_array(n.key), CAST(group_concat(data, '') AS BLOB) FROM {_NAMED}", named
@@ -129,7 +131,7 @@ class Index:
         return {digests[number]: data or b"" for number, data in rows}
 
     def add(self, blobs: Mapping[Digest, bytes], *, unsynced: bool = False) -> list[Digest]:
-        """Returns those that were there already. A blob that has a file comes with no bytes."""
+        """Adds blobs, and returns those that were there already. A blob that has a file is given with no bytes."""
         old = self.present(list(blobs))
         if len(old) == len(blobs):
             return old
@@ -137,6 +139,7 @@ class Index:
             skipped = set(old)
             blobs = {digest: data for digest, data in blobs.items() if digest not in skipped}
         spans, start = [], 1
+        # Each span holds a blob's offset in the joined data, with its length in the low 24 bits.
         for data in blobs.values():
             spans.append(start << 24 | len(data))
             start += len(data)
@@ -159,7 +162,7 @@ class Index:
             db.execute("UPDATE totals SET blobs = blobs + ?, size = size + ?", (len(sizes), sum(sizes)))
         return old
 
-    def note(self, used: Mapping[Digest, int], kept_until: Mapping[Digest, int]) -> None:
+    def record_uses(self, used: Mapping[Digest, int], kept_until: Mapping[Digest, int]) -> None:
         with self._transaction() as db:
             for column, times in (("used", used), ("kept_until", kept_until)):
                 if times:
@@ -185,16 +188,16 @@ class Index:
             db.execute("UPDATE totals SET blobs = blobs - ?, size = size - ?", (len(removed), size))
         return removed
 
-    def oldest(self, after: Entry | None) -> list[Entry]:
+    def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
         used, serial = (after.used, after.serial) if after else (-1, 0)
         (rows,) = self._db.execute(
             f"""SELECT json_group_array(json_array(used, id, hex(key), coalesce(kept_until, 0) > ?))
-                FROM (SELECT * FROM uses WHERE (used, id) > (?, ?) ORDER BY used, id LIMIT {_LISTED_MAX})
+                FROM (SELECT * FROM uses WHERE (used, id) > (?, ?) ORDER BY used, id LIMIT {PAGE_ENTRIES_MAX})
                 CROSS JOIN blobs USING (id)""",
             (now(), used, serial),
         ).fetchone()
         return [
-            Entry(unpack_key(bytes.fromhex(key)), used, serial, bool(kept))
+            CatalogEntry(unpack_key(bytes.fromhex(key)), used, serial, bool(kept))
             for used, serial, key, kept in sorted(json.loads(rows))
         ]
 
@@ -210,7 +213,7 @@ class Index:
         )
 
     def checkpoint(self) -> None:
-        """Done beside the writer, this leaves it little to wait for when the log reaches its limit."""
+        """Copies the log into the database. Another thread does this, so that the writer seldom has to."""
         self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def shrink(self) -> bool:
@@ -221,5 +224,5 @@ class Index:
         return bool(spare)
 
     def faults(self) -> list[str]:
-        """What is wrong with the database's own structure."""
+        """Returns what is wrong with the database's own structure."""
         return [line for (line,) in self._db.execute("PRAGMA integrity_check(5)") if line != "ok"]

@@ -1,4 +1,4 @@
-"""Keeping a store within its size, least recently used first."""
+"""Keeps a catalog's blobs within a size limit, by evicting the least recently used ones."""
 
 import asyncio
 import contextlib
@@ -6,27 +6,29 @@ import logging
 from collections.abc import Iterator
 from typing import Protocol
 
-from ..common.errors import Exhausted, MatchyardError
-from ..common.units import format_size
-from .digests import Digest
-from .store import Store
+from ....common.errors import Exhausted, MatchyardError
+from ....common.units import format_size
+from ...digests import Digest
+from .interface import Catalog
 
 log = logging.getLogger(__name__)
 
-# What the index spends on a blob, so that a flood of tiny ones is bounded too.
+# Each blob is charged for its place in the catalog, so that a flood of tiny ones is bounded too.
 OVERHEAD_BYTES = 128
-# A pass frees more than it must, so that passes are rare.
+# A pass evicts down to this share of the limit, so that passes are rare.
 _LOW_WATER = 0.9
 
 
 class Claims(Protocol):
+    """Tells the evictor which blobs are pinned."""
+
     def __contains__(self, digest: Digest, /) -> bool:
-        """Whether this blob must stay."""
+        """Returns whether this blob must stay."""
 
     def claimed_bytes(self) -> int:
-        """The room that jobs need."""
+        """Returns the room that pinned blobs need, including those that are still to be uploaded."""
 
-    def let_go(self) -> None:
+    def release_lingering(self) -> None:
         """Gives up whatever is claimed only in case it is wanted again."""
 
 
@@ -34,15 +36,15 @@ class NoClaims(frozenset[Digest]):
     def claimed_bytes(self) -> int:
         return 0
 
-    def let_go(self) -> None:
+    def release_lingering(self) -> None:
         """There is nothing to give up."""
 
 
 class Evictor:
-    """Claimed blobs always stay. Kept ones stay while they fill at most half of the room that is left."""
+    """Never evicts a claimed blob. It spares kept blobs while they fill at most half of the room that claims leave."""
 
-    def __init__(self, store: Store, max_bytes: int, claims: Claims) -> None:
-        self._store, self._claims = store, claims
+    def __init__(self, catalog: Catalog, max_bytes: int, claims: Claims) -> None:
+        self._catalog, self._claims = catalog, claims
         self.max_bytes = max_bytes
         self.active = False
         self.evicted = 0
@@ -51,7 +53,7 @@ class Evictor:
 
     def set_active(self, active: bool) -> None:
         self.active = active
-        self._store.set_evicting(active)
+        self._catalog.set_evicting(active)
 
     def check_fits(self, digest: Digest) -> None:
         if digest.size + OVERHEAD_BYTES > self.max_bytes:
@@ -60,23 +62,23 @@ class Evictor:
             )
 
     def is_tight(self, size: int, blobs: int) -> bool:
-        """Whether so many new bytes and blobs would have to evict others."""
+        """Returns whether others would have to be evicted to fit this many new bytes and blobs."""
         return self.active and self._filled() + self._arriving + size + blobs * OVERHEAD_BYTES > self.max_bytes
 
     async def room(self, size: int, blobs: int = 1) -> contextlib.AbstractContextManager[None]:
-        """Makes room for new blobs. Write them within what this returns."""
+        """Makes room for new blobs. The room stays reserved within the context manager that this returns."""
         size += blobs * OVERHEAD_BYTES
         if self.is_tight(size, 0):
             async with self._one_pass:
                 if self.is_tight(size, 0) and not await self._evict(size):
                     raise Exhausted(
                         f"no room for {format_size(size)} more in a store of {format_size(self.max_bytes)}, "
-                        "beside what queued and running jobs need: try again later, or raise --max-storage"
+                        "beside what queued and running actions need: try again later, or raise --max-storage"
                     )
         return self._reserved(size)
 
     async def watch(self) -> None:
-        """Catches what `room` does not: a lowered limit, and other servers' writes."""
+        """Runs for ever, and evicts when a lowered limit or other servers' writes have left the catalog too full."""
         while True:
             await asyncio.sleep(0.5)
             try:
@@ -95,29 +97,35 @@ class Evictor:
             self._arriving -= size
 
     def _filled(self) -> int:
-        return self._store.size + self._store.blobs * OVERHEAD_BYTES
+        return self._catalog.size + self._catalog.blobs * OVERHEAD_BYTES
 
     async def _is_hopeless(self, wanted: int) -> bool:
-        """Keeps a large write from emptying the store only to be refused. A claim alone may be on an absent blob."""
+        """Returns whether the claimed blobs leave too little room, so that a large write evicts nothing in vain.
+
+        A claim can be on a blob that is absent, so only the claimed blobs that the catalog lists are counted.
+        """
         room = self.max_bytes - wanted
         if room >= min(self.max_bytes * _LOW_WATER, self._claims.claimed_bytes()):
             return False
         last = None
-        while room >= 0 and (page := await self._store.oldest(last)):
+        while room >= 0 and (page := await self._catalog.oldest(last)):
             room -= sum(entry.digest.size + OVERHEAD_BYTES for entry in page if entry.digest in self._claims)
             last = page[-1]
         return room < 0
 
     async def _evict(self, wanted: int) -> bool:
-        """Whether `wanted` more bytes fit beside what is claimed. What is only in use just now can go later."""
-        store, claims = self._store, self._claims
-        claims.let_go()
+        """Makes one pass, and returns whether `wanted` more bytes fit beside the claimed blobs.
+
+        A blob that is being read or written just now survives the pass. A later pass can evict it.
+        """
+        catalog, claims = self._catalog, self._claims
+        claims.release_lingering()
         if await self._is_hopeless(wanted):
             return False
         target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self._arriving)
-        kept_excess = await store.kept_bytes() - max(0, self.max_bytes - claims.claimed_bytes() - wanted) // 2
+        kept_excess = await catalog.kept_bytes() - max(0, self.max_bytes - claims.claimed_bytes() - wanted) // 2
         claimed, last, staying = set(), None, 0
-        while self._filled() > target and (page := await store.oldest(last)) and self.active:
+        while self._filled() > target and (page := await catalog.oldest(last)) and self.active:
             excess, victims = self._filled() - target, []
             for entry in page:
                 if excess <= 0:
@@ -131,8 +139,8 @@ class Evictor:
                     excess -= digest.size + OVERHEAD_BYTES
                     kept_excess -= digest.size if entry.kept else 0
             if victims:
-                self.evicted += await store.evict(victims)
-        # They are in use now, and the next pass need not step over them again.
+                self.evicted += await catalog.evict(victims)
+        # Looking the claimed blobs up counts as a use, so the next pass need not step over them again.
         if claimed:
-            await store.missing(claimed)
+            await catalog.missing(claimed)
         return staying + wanted <= self.max_bytes

@@ -1,12 +1,13 @@
-"""Large blobs at rest, a file each. Every method blocks."""
+"""Keeps each large blob in a file of its own. Every function here blocks, so call it from a thread."""
 
 import contextlib
+import io
 import os
 from pathlib import Path
 
-from ..common.errors import BadRequest
-from .digests import FUNCTION_NAMES, Digest, new_hasher
-from .store import CHUNK_BYTES
+from ....common.errors import BadRequest
+from ...digests import FUNCTION_NAMES, Digest, new_hasher
+from .sizes import CHUNK_BYTES
 
 SHARDS = [f"{number:02x}" for number in range(256)]
 
@@ -20,7 +21,9 @@ def sync_path(path: str | Path) -> None:
             os.close(descriptor)
 
 
-class Shelf:
+class BlobFiles:
+    """A folder of blobs, spread over 256 subfolders (shards) by the first byte of their hashes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(exist_ok=True)
@@ -29,6 +32,7 @@ class Shelf:
         return f"{self._folder}/{digest.hash[:2]}/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}"
 
     def place(self, digest: Digest, source: Path, *, fsync: bool) -> None:
+        """Moves the file `source` into its place."""
         target = Path(self.path(digest))
         if not target.parent.exists():
             target.parent.mkdir(parents=True)
@@ -43,6 +47,7 @@ class Shelf:
             os.unlink(self.path(digest))
 
     def has(self, digest: Digest) -> bool:
+        """Returns whether the file exists and has the right size. It does not hash the file."""
         try:
             return os.stat(self.path(digest)).st_size == digest.size
         except FileNotFoundError:
@@ -54,6 +59,11 @@ class Shelf:
                 return data
         return None
 
+    def open(self, digest: Digest) -> io.FileIO | None:
+        with contextlib.suppress(FileNotFoundError):
+            return io.FileIO(self.path(digest)) if self.has(digest) else None
+        return None
+
     def is_intact(self, digest: Digest) -> bool:
         hasher = new_hasher(digest.function)
         with contextlib.suppress(FileNotFoundError), open(self.path(digest), "rb", buffering=0) as file:
@@ -61,7 +71,7 @@ class Shelf:
                 hasher.update(chunk)
         return hasher.hexdigest() == digest.hash
 
-    def listed(self, shard: str) -> list[Digest]:
+    def in_shard(self, shard: str) -> list[Digest]:
         digests = []
         with contextlib.suppress(FileNotFoundError):
             for name in os.listdir(self._folder / shard):

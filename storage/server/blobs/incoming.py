@@ -1,4 +1,4 @@
-"""A blob on its way in, hashed as it comes."""
+"""Collects a blob that arrives in pieces, and hashes it on the way."""
 
 import contextlib
 import io
@@ -6,20 +6,21 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..common.errors import BadRequest
-from .digests import Digest, new_hasher
-from .store import SMALL_BYTES_MAX, Store, disk_errors
+from ....common.errors import BadRequest
+from ...digests import Digest, new_hasher
+from .disk_io import disk_errors
+from .sizes import SMALL_BYTES_MAX
 
-# They hash a large piece while it is being written.
+# These threads hash a large piece while the calling thread writes it.
 _hashers = ThreadPoolExecutor(thread_name_prefix="blob-hasher")
 
 
-def mismatch(claimed: Digest, actual: Digest) -> BadRequest:
+def digest_mismatch(claimed: Digest, actual: Digest) -> BadRequest:
     return BadRequest(f"the data sent as {claimed} has the digest {actual}")
 
 
-class Spool:
-    """In memory if the blob is small, else in a file of its own. `write` and `discard` block."""
+class IncomingBlob:
+    """Holds a small blob in memory, and a large one in a temporary file. `write` and `discard` block."""
 
     def __init__(self, digest: Digest, folder: Path) -> None:
         self.digest = digest
@@ -35,7 +36,7 @@ class Spool:
         if self._memory:
             self._memory.write(data)
         else:
-            # Opened each time, so that uploads which wait to be resumed hold no descriptors.
+            # The file is opened each time, so that uploads which wait to be resumed hold no descriptors.
             with disk_errors(), self._path.open("ab") as file:
                 file.write(data)
         if hashing:
@@ -47,14 +48,11 @@ class Spool:
     def verify(self) -> None:
         actual = Digest(self._hasher.hexdigest(), self.size, self.digest.function)
         if actual != self.digest:
-            raise mismatch(self.digest, actual)
+            raise digest_mismatch(self.digest, actual)
 
-    async def put_into(self, store: Store) -> None:
-        """Only after `verify`."""
-        if self._memory:
-            await store.put({self.digest: self._memory.getvalue()})
-        else:
-            await store.put_file(self.digest, self._path)
+    def content(self) -> bytes | Path:
+        """Returns the bytes of a small blob, or the file that holds a large one."""
+        return self._memory.getvalue() if self._memory else self._path
 
     def discard(self) -> None:
         if not self._memory:

@@ -1,4 +1,4 @@
-"""Blobs as objects in S3."""
+"""Reads, writes and deletes blobs as objects in an S3 bucket. Importing this module needs the `s3` extra."""
 
 import asyncio
 import contextlib
@@ -14,25 +14,19 @@ import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from ..common.errors import Damaged, SetupError, Unavailable
-from ..common.limits import MIB
-from ..common.text import clip
-from .batching import detach
-from .digests import FUNCTION_NAMES
-from .ledger import VERSION, Copy, check_version
-from .store import CHUNK_BYTES
+from ....common.errors import Damaged, SetupError, Unavailable
+from ....common.limits import MIB
+from ....common.tasks import detach
+from ....common.text import clip
+from .objects import FORMAT_VERSION, BucketObject, check_format
+from .sizes import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
 
-# S3 takes 10,000 parts, which at this size hold the largest blob.
+# S3 accepts 10,000 parts for one object. At this size, that is enough for the largest blob.
 _PART_BYTES = 8 * MIB
 _REQUESTS_MAX = 64
 _URL = re.compile(r"s3://([A-Za-z0-9][A-Za-z0-9._-]*)((?:/[A-Za-z0-9._=+-]+)*)/?")
-
-
-def _path(copy: Copy) -> str:
-    digest = copy.digest
-    return f"blobs/{digest.hash[:2]}/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}.{copy.serial:x}"
 
 
 def _cause(error: Exception) -> str:
@@ -40,12 +34,17 @@ def _cause(error: Exception) -> str:
         return "access is denied: check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy"
     if isinstance(error, FileNotFoundError):
         return "there is no such bucket"
-    # What follows is the service's own answer, which can quote a key.
+    # The rest of the text is the service's own answer, which can quote an access key.
     return clip(re.split(r"[\n<]", str(error), maxsplit=1)[0], 400)
 
 
+def _check_size(stored: BucketObject, found: "obstore.ObjectMeta") -> None:
+    if found["size"] != stored.digest.size:
+        raise Damaged(f"blob {stored.digest} has the wrong size in S3")
+
+
 class Bucket:
-    """A read raises Damaged if the object is gone or has the wrong size."""
+    """A read raises `Damaged` if the object is gone or has the wrong size. An outage raises `Unavailable`."""
 
     def __init__(self, url: str) -> None:
         if not (match := _URL.fullmatch(url)):
@@ -70,40 +69,47 @@ class Bucket:
         self._logged_at = float("-inf")
 
     async def claim(self, identity: str, *, expected: bool) -> None:
-        """Marks the bucket as the one that ledger `identity` describes, or checks that it is."""
+        """Marks the bucket as the one that the catalog `identity` describes.
+
+        If the mark is `expected`, because that catalog already lists blobs, a bucket without it is refused.
+        """
         self._marker = f"ledgers/{identity}"
         try:
             version = await self._read_text("format")
             if version is not None and not version.strip().isdigit():
                 raise SetupError(f"{self.url} holds something else: choose an empty prefix")
-            check_version(int(version or VERSION), self.url)
+            check_format(int(version or FORMAT_VERSION), self.url)
             if await self._read_text(self._marker) is None:
                 # Matchyard 0.1.0 read the identity from a SQL_ASCII database as bytes, and wrote `ledgers/b'…'`.
                 if expected and await self._read_text(f"ledgers/b'{identity}'") is None:
                     raise SetupError(f"this installation's blobs are not in {self.url}: name the place that it used")
-                await obstore.put_async(self._s3, "format", b"%d\n" % VERSION)
+                await obstore.put_async(self._s3, "format", b"%d\n" % FORMAT_VERSION)
                 await obstore.put_async(self._s3, self._marker, b"\n")
         except (PermissionDeniedError, UnauthenticatedError, FileNotFoundError) as error:
             raise SetupError(f"cannot use {self.url}: {_cause(error)}") from None
         except BaseError as error:
             raise Unavailable(f"cannot reach {self.url}: {_cause(error)}") from None
 
-    async def put(self, copy: Copy, source: bytes | Path) -> None:
+    async def put(self, stored: BucketObject, source: bytes | Path) -> None:
         async with self._files if isinstance(source, Path) else contextlib.nullcontext(), self._request():
-            await obstore.put_async(self._s3, _path(copy), source, chunk_size=_PART_BYTES, max_concurrency=3)
+            await obstore.put_async(self._s3, stored.path, source, chunk_size=_PART_BYTES, max_concurrency=3)
 
-    async def get(self, copy: Copy) -> bytes:
-        return await self._get(copy, {})
+    async def get(self, stored: BucketObject) -> bytes:
+        return await self._get(stored, {})
 
-    async def stream(self, copy: Copy, start: int, end: int) -> AsyncGenerator[bytes]:
-        """A request for each part, so that a slow reader meets no time limit."""
+    async def stream(self, stored: BucketObject, start: int, end: int) -> AsyncGenerator[bytes]:
+        """Makes a request for each part, so that a slow reader meets no time limit."""
 
         def fetch(offset: int) -> asyncio.Task[bytes]:
-            return detach(self._get(copy, {"range": (offset, min(offset + _PART_BYTES, end))}))
+            last = min(offset + _PART_BYTES, end)
+            return detach(self._get(stored, {} if is_one_request else {"range": (offset, last)}))
 
-        if start or start == end:
-            # A range that starts past the end of a cut object would look like an outage.
-            await self._get(copy, {"range": (0, 1)})
+        # S3 refuses a range past the end of a truncated object, which would look like an outage. So only an object
+        # whose size has been checked is read by ranges.
+        is_one_request = start == 0 and end == stored.digest.size <= _PART_BYTES
+        if not is_one_request:
+            async with self._reading(stored):
+                _check_size(stored, await obstore.head_async(self._s3, stored.path))
         ahead = None
         try:
             for offset in range(start, end, _PART_BYTES):
@@ -115,24 +121,26 @@ class Bucket:
             if ahead:
                 ahead.cancel()
 
-    async def delete(self, copies: Sequence[Copy]) -> None:
+    async def delete(self, objects: Sequence[BucketObject]) -> None:
         async with self._request():
             with contextlib.suppress(FileNotFoundError):
-                await obstore.delete_async(self._s3, [_path(copy) for copy in copies])
+                await obstore.delete_async(self._s3, [stored.path for stored in objects])
 
-    async def _get(self, copy: Copy, options: "obstore.GetOptions") -> bytes:
+    async def _get(self, stored: BucketObject, options: "obstore.GetOptions") -> bytes:
+        async with self._reading(stored):
+            reply = await obstore.get_async(self._s3, stored.path, options=options)
+            _check_size(stored, reply.meta)
+            return bytes(await reply.bytes_async())
+
+    @contextlib.asynccontextmanager
+    async def _reading(self, stored: BucketObject) -> AsyncIterator[None]:
         async with self._request():
             try:
-                reply = await obstore.get_async(self._s3, _path(copy), options=options)
-                if reply.meta["size"] == copy.digest.size:
-                    return bytes(await reply.bytes_async())
+                yield
             except FileNotFoundError:
-                # Fails if it is the whole bucket that is out of sight, which must not empty the ledger.
+                # This fails if the whole bucket is out of sight, which must not empty the catalog.
                 await obstore.head_async(self._s3, self._marker)
-            except BaseError as error:
-                if "416 Range Not Satisfiable" not in str(error):
-                    raise
-        raise Damaged(f"blob {copy.digest} is cut short or gone from S3")
+                raise Damaged(f"blob {stored.digest} is gone from S3") from None
 
     async def _read_text(self, path: str) -> str | None:
         try:

@@ -1,0 +1,1 @@
+"""Database plumbing that the scheduler's database and the blob catalog share."""

@@ -1,0 +1,45 @@
+"""Starts asyncio tasks that no caller waits for: work that must outlive its caller, and endless upkeep loops."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The event loop holds only weak references to tasks.
+_running: set[asyncio.Task[Any]] = set()
+
+
+def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Runs `work` to its end. If it fails, only those who await the task hear of it."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled():
+        task.exception()
+
+
+@contextlib.asynccontextmanager
+async def background(upkeep: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs an endless loop for as long as the block lasts, and logs an error if the loop ends sooner."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            log.error("an upkeep loop hit a bug and has stopped", exc_info=task.exception())
+
+    task = asyncio.create_task(upkeep)
+    task.add_done_callback(report)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
