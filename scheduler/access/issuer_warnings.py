@@ -18,8 +18,18 @@ _OWNER_CLAIMS = {
     ),
     "https://accounts.google.com": ("hd", "email", "sub"),
 }
-# Matches a pattern whose `*` comes before the end of the owner's name: `repo:acme*` admits `repo:acme-strangers/x`.
-_leaves_owner_open = re.compile(r"(repo:|project_path:)?[^/:@]*\*(?!@)").match
+_EMAIL_CLAIMS = ("email", "user_email")
+_has_wildcard_in_first_name = re.compile(r"(repo:|project_path:)?[^/:@]*\*").match
+
+
+def _leaves_owner_open(claim: str, pattern: str) -> bool:
+    """Says whether a `*` stands in the owner's name, as in `repo:acme*`, which admits `repo:acme-strangers/x`.
+
+    The owner of an email address is its domain. In every other claim, the owner's name comes first.
+    """
+    if claim in _EMAIL_CLAIMS:
+        return "*" in pattern.rpartition("@")[2]
+    return bool(_has_wildcard_in_first_name(pattern))
 
 
 def warning_for(issuer: Issuer) -> str | None:
@@ -34,7 +44,7 @@ def warning_for(issuer: Issuer) -> str | None:
     if issuer.default_role is None and issuer.role_claim in (ROLE_CLAIM, *owner_claims):
         return None
     for claim, patterns in issuer.required_claims.items():
-        if claim in owner_claims and not any(map(_leaves_owner_open, patterns)):
+        if claim in owner_claims and not any(_leaves_owner_open(claim, pattern) for pattern in patterns):
             return None
     role = f"the role {issuer.default_role}" if issuer.default_role else "a role"
     return (

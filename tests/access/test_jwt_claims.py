@@ -119,6 +119,13 @@ def test_a_mistake_about_claims_is_named(text, fault, tmp_path):
         (GITHUB, 'role-claim = "repository"\nroles."acme/app" = "client"', False),
         ("https://gitlab.com", DEFAULT + "required-claims.ref_protected = true", True),
         ("https://accounts.google.com", DEFAULT + 'required-claims.email = "*@example.com"', False),
+        ("https://accounts.google.com", DEFAULT + 'required-claims.email = "*@*"', True),
+        ("https://accounts.google.com", DEFAULT + 'required-claims.email = "*@acme*"', True),
+        ("https://accounts.google.com", DEFAULT + 'required-claims.email = "ann@acme*"', True),
+        ("https://accounts.google.com", DEFAULT + 'required-claims.email = "*example.com"', True),
+        ("https://gitlab.com", DEFAULT + 'required-claims.user_email = "ci-*@example.com"', False),
+        (GITHUB, DEFAULT + 'required-claims.workflow_ref = "*@refs/heads/main"', True),
+        (GITHUB, DEFAULT + 'required-claims.workflow_ref = "acme/app/*@refs/heads/main"', False),
     ],
 )
 def test_which_entries_are_open_to_strangers(issuer, settings, is_open, tmp_path):
