@@ -7,7 +7,8 @@ from typing import Any, Unpack
 
 from google.protobuf import empty_pb2
 
-from ..common.errors import BadRequest, NotFound
+from ..common.errors import BadRequest, NotFound, NotReady
+from ..common.needs.masking import MASK, is_sensitive
 from ..common.text import checked_text, clip, natural_key
 from ..protos import fleet_pb2, jobs_pb2
 from . import decode
@@ -75,13 +76,20 @@ class Fleet:
         ]
 
     def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = "") -> list[str]:
-        """Returns each value of `key` that some working bot could give to a job that also has `needs`."""
+        """Returns each value of `key` that some working bot could give to a job that also has `needs`.
+
+        Raises `NotReady` if the server masks the key's values, as it does for passwords and tokens.
+        """
         others, ids = pairs(needs), several(bots)
 
         def working(wanted: Pairs) -> list[Bot]:
             return _available(self._matching(wanted, ids, working_devices=True), reservation)
 
         values = sorted({value for bot in working(others) for value in offered(bot, key)}, key=natural_key)
+        if MASK in values and is_sensitive(key):
+            raise NotReady(
+                f"the server hides the values of '{clip(key)}', because they may be secrets: give the values as needs"
+            )
         if key.startswith("device:"):
             # Only the server can tell whether the device with this value also meets its label's other needs.
             return [value for value in values if working([*others, (key, exactly(key, value))])]

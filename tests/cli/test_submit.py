@@ -73,6 +73,20 @@ def test_each_submits_a_job_per_value_as_one_group(lab, api, flags, phones):
     assert f"(phone={phones[0]}): COMPLETED" in done.stderr
 
 
+def test_each_refuses_to_take_masked_values_from_the_fleet_but_takes_given_ones(farm, tmp_path):
+    (config := tmp_path / "farm.toml").write_text('[presets.signing]\nhas-token = "yes"')
+    farm.start_server("--config", config)
+    farm.start_bot("signer", "-w", "has-token", "yes", "--device", "P8", "api-key=abc")
+    for flags in (["has-token"], ["has-token", "-p", "has-token", "*"], ["device:phone:api-key"]):
+        refused = farm.cli("job", "submit", "--each", *flags, "--", "true", check=False)
+        assert refused.returncode == 1 and f"hides the values of '{flags[0]}'" in refused.stderr
+    assert farm.json("job", "list") == []
+    (script := tmp_path / "check.sh").write_text("true")
+    for given in (["-p", "has-token", "yes"], ["--preset", "signing"]):
+        assert "COMPLETED" in farm.cli("job", "submit", "--each", "has-token", *given, "--wait", "--", "true").stderr
+        assert "1 job: 1 completed" in farm.cli("fleet", "run", *given, script).stderr
+
+
 def test_after_waits_for_success_and_after_any_for_any_end(lab, api, gate):
     good, bad = api.jobs.submit(sh(gate)), api.jobs.submit(sh(f"{gate}; exit 3"))
     [after_good] = submit(lab, "--after", good)
