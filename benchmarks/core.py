@@ -23,11 +23,13 @@ from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.protos import records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
+from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report, Request
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
 from matchyard.scheduler.engine.state.encoding import new_job
+from matchyard.storage.digests import Digest
 
+NO_REQUEST = Request(Digest.of(b""), False, b"")
 RATIO_MAX = 2.0
 BYTES_PER_JOB_MAX = 1500
 DECISIONS_PER_ROUND = 2000
@@ -68,7 +70,9 @@ class Farm:
         self.core.settle(NOW)
         for i in range(size.stuck):
             demand = Demand(parse_needs([("pool", f"absent-{i % 100}")], VOCABULARY))
-            self.core.jobs.submit([Job(next(self._ids), demand, user=f"stuck-{i}", submitted=True)], NOW)
+            self.core.jobs.submit(
+                [Job(next(self._ids), demand, user=f"stuck-{i}", submitted=True, request=NO_REQUEST)], NOW
+            )
         self.submit(size.bots if size.jobs else 0)
 
     def _new_job(self) -> Job:
@@ -89,7 +93,7 @@ class Farm:
         job = new_job(job_id, origin, NEEDS[shape])
         job.callers = (Caller(f"{job_id:016x}", job.user, watchers=1),)
         if not self._size.has_records:
-            job.payload = None
+            job.request = NO_REQUEST
         return job
 
     def submit(self, jobs: int) -> None:

@@ -17,10 +17,10 @@ from matchyard.common.limits import GIB, MIB
 from matchyard.common.needs.language import Needs
 from matchyard.protos import bytestream_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.core.effects import Effects
 from matchyard.scheduler.core.model import Attempt, Outcome, State
 from matchyard.scheduler.database import entries
 from matchyard.scheduler.database.opening import open_database
+from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.scheduler.engine.state.encoding import new_job
 from matchyard.storage.digests import Digest
 from matchyard.storage.server import open_storage
@@ -51,8 +51,8 @@ async def fill(data_dir):
     ):
         for start in range(1, STORED, STEP):
             ids, now = range(start, start + STEP), time.time()
-            effects = Effects({job_id: _finished_job(job_id, now) for job_id in ids})
-            encoded = [entry.SerializeToString() for entry in entries.encode(effects)]
+            changes = Changes({job_id: _finished_job(job_id, now) for job_id in ids}, set(ids))
+            encoded = [entry.SerializeToString() for entry in changes.entries()]
             await database.write(lambda session, encoded=encoded: entries.fold(session, encoded, 0))
             await content.write_verified({Digest.of(data := b"%0100d" % number): data for number in ids})
 

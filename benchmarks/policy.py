@@ -18,12 +18,15 @@ from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
 
+from benchmarks.core import NO_REQUEST
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
+from matchyard.scheduler.core.effects import LeaseGranted
 from matchyard.scheduler.core.matching.fleet import Fleet
 from matchyard.scheduler.core.model import Bot, Demand, Job, LeaseState, Outcome, Policy, Report
 from matchyard.scheduler.core.offers import parse_offer
-from matchyard.scheduler.core.placement.placement import Placement
+from matchyard.scheduler.core.placement.large_jobs import RoomSaving
+from matchyard.scheduler.core.placement.run_history import RunHistory
 from matchyard.scheduler.core.scheduler import Scheduler
 
 FETCH_SECONDS = 1.0
@@ -45,10 +48,10 @@ WHOLE_HOST, GPU = "os=linux resources:cpu=8", "gpu=a100 resources:gpu=1 resource
 
 # Each policy, and the method that has to give a constant answer for it to be off.
 SWITCHES = {
-    "longest first": (Placement, "expected_seconds", 0.0),
+    "longest first": (RunHistory, "expected_seconds", 0.0),
     "sparing rare bots": (Fleet, "rarity", 0.0),
-    "affinity": (Placement, "last_bot", None),
-    "saving for large jobs": (Placement, "_save", False),
+    "affinity": (RunHistory, "last_bot", None),
+    "saving for large jobs": (RoomSaving, "start", False),
 }
 FAIR_SHARE = "fair share"  # Off when all jobs have the same user and invocation.
 POLICIES = [FAIR_SHARE, *SWITCHES]
@@ -114,6 +117,7 @@ class Simulation:
         self._is_fair, self._now, self._numbers = is_fair, 0.0, count(1)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._core = Scheduler(Policy(), lambda: str(next(self._numbers)))
+        self._origins: dict[int, tuple[Build, Action]] = {}
         self._warm: set[tuple[str, str]] = set()
         kinds, self._in_flight_max = FLEETS[fleet]
         hosts = [(properties, slots) for number, properties, slots in kinds for _ in range(number)]
@@ -134,9 +138,10 @@ class Simulation:
         heapq.heappush(self._events, (when, next(self._numbers), event))
 
     def _settle(self) -> None:
-        for job in self._core.settle(self._now).jobs.values():
-            if job.lease:
-                build, action = job.payload
+        for effect in self._core.settle(self._now):
+            if isinstance(effect, LeaseGranted):
+                job = effect.job
+                build, action = self._origins[job.id]
                 build.waits.append(self._now - job.submitted_at)
                 place = (job.lease.bot.id, action.target)
                 seconds = action.seconds + (0 if place in self._warm else FETCH_SECONDS)
@@ -149,7 +154,8 @@ class Simulation:
             build.ends_at = self._now
         while build.stages and build.stages[0] and build.in_flight < self._in_flight_max:
             action = build.stages[0].popleft()
-            job = Job(next(self._numbers), _demand(action.needs), target=action.target, payload=(build, action))
+            job = Job(next(self._numbers), _demand(action.needs), target=action.target, request=NO_REQUEST)
+            self._origins[job.id] = build, action
             if self._is_fair:
                 job.user, job.group = build.user, str(build.starts_at)
             build.in_flight += 1
@@ -165,8 +171,9 @@ class Simulation:
         ]
         self._core.sessions.update(bot, None, None, reports, self._now)
         self._settle()
-        job.payload[0].in_flight -= 1
-        self._advance(job.payload[0])
+        build, _ = self._origins.pop(job.id)
+        build.in_flight -= 1
+        self._advance(build)
 
 
 def measure(fleet: str, off: Collection[str], seeds: int) -> dict[str, float]:

@@ -32,3 +32,6 @@ JOBS_PER_REQUEST_MAX = 20_000
 CARRIED_BYTES_MAX = 64 * KIB
 CARRIED_BLOBS_MAX = 64
 LOG_CHUNK_BYTES_MAX = MIB
+# How long a stream may stay quiet.
+# nginx waits 60 seconds by default. This leaves room for a takeover between replicas as well.
+HEARTBEAT_SECONDS = 20.0

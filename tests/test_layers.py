@@ -1,4 +1,4 @@
-"""Imports run one way, and the core does no IO."""
+"""Imports run one way, within packages too. Only the engine sees the core, and the core does no IO."""
 
 import ast
 from importlib.util import resolve_name
@@ -16,23 +16,61 @@ MAY_IMPORT = {
     "scheduler": {"common", "protos", "storage"},
     "cli": {"common", "protos", "storage", "client", "worker", "scheduler"},
 }
+# Within each of these folders, what each part may import of the others.
+PARTS_MAY_IMPORT = {
+    "scheduler": {
+        "identity": set(),
+        "core": set(),
+        "database": {"identity"},
+        "engine": {"identity", "core", "database"},
+        "transport": {"identity"},
+        "access": {"identity", "database", "transport"},
+        "services": {"identity", "engine", "transport", "access"},
+        "replicas": {"identity", "database", "engine", "transport", "services"},
+        "web": {"identity", "engine", "transport", "access"},
+        "startup": {"identity", "database", "engine", "transport", "access", "services", "replicas", "web"},
+    },
+    "scheduler/engine": {
+        "paging": set(),
+        "state": set(),
+        "jobs": {"paging", "state"},
+        "bots": {"state", "jobs"},
+        "fleet": {"paging", "state", "jobs"},
+        "engine": {"state", "jobs", "bots", "fleet"},
+    },
+}
+# Code outside these packages uses only the names that their `__init__.py` exports.
+CLOSED = ["scheduler/engine"]
 PURE_LIBRARIES = {
     *("bisect", "collections", "dataclasses", "decimal", "difflib", "enum", "functools"),
     *("heapq", "itertools", "math", "operator", "posixpath", "re", "typing"),
 }
-PURE_MODULES = ["common/errors.py", "common/limits.py", "common/text.py", "common/units.py", "protos/dialect.py"]
+PURE_MODULES = [f"common/{name}.py" for name in ("errors", "limits", "lru", "text", "units")] + ["protos/dialect.py"]
 PURE_MODULES += [str(path.relative_to(ROOT)) for path in (ROOT / "common/needs").glob("*.py")]
 
 
-def imports(path):
+def _walk(node, with_types):
+    yield node
+    if with_types or not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from _walk(child, with_types)
+
+
+def imports(path, with_types=True):
     """The full name of everything that the file imports, anywhere in it."""
     package = ".".join(["matchyard", *path.relative_to(ROOT).parts[:-1]])
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in _walk(ast.parse(path.read_text()), with_types):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def imports_within(folder, path):
+    """What the file imports from that folder, each name split at its dots."""
+    prefix = f"matchyard.{folder.replace('/', '.')}."
+    return [name.removeprefix(prefix).split(".") for name in imports(path) if name.startswith(prefix)]
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
@@ -44,10 +82,42 @@ def test_imports_run_one_way(package):
         assert used <= MAY_IMPORT[package] | {package}, path
 
 
+@pytest.mark.parametrize("folder", PARTS_MAY_IMPORT)
+def test_imports_run_one_way_between_the_parts_of_a_package(folder):
+    allowed = PARTS_MAY_IMPORT[folder]
+    for index, part in enumerate(allowed):
+        assert allowed[part] <= set(list(allowed)[:index]), "a part may import only those listed before it"
+    paths = [path for path in (ROOT / folder).rglob("*.py") if path != ROOT / folder / "__init__.py"]
+    parts = {path: path.relative_to(ROOT / folder).parts[0].removesuffix(".py") for path in paths}
+    assert set(parts.values()) == allowed.keys()
+    for path, part in parts.items():
+        assert {name[0] for name in imports_within(folder, path)} <= allowed[part] | {part}, path
+
+
+@pytest.mark.parametrize("folder", CLOSED)
+def test_a_closed_package_is_used_only_through_what_it_exports(folder):
+    modules = {path.stem for path in (ROOT / folder).iterdir()}
+    outside = [path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.py")]
+    used = {
+        (path, name[0])
+        for path in outside
+        if ROOT / folder not in path.parents
+        for name in imports_within(folder, path)
+    }
+    assert used
+    assert {(path, name) for path, name in used if name in modules} == set()
+
+
+def test_only_the_server_uses_the_servers_storage():
+    paths = [path for package in ("client", "worker") for path in (ROOT / package).rglob("*.py")]
+    paths += (ROOT / "storage").glob("*.py")
+    assert [path for path in paths if imports_within("storage/server", path)] == []
+
+
 def test_the_core_imports_no_grpc_asyncio_clock_or_store():
     ours = ("matchyard.scheduler.core.", *(f"matchyard.{name[:-3].replace('/', '.')}." for name in PURE_MODULES))
     paths = [*(ROOT / "scheduler/core").rglob("*.py"), *(ROOT / name for name in PURE_MODULES)]
-    names = {name for path in paths for name in imports(path)}
+    names = {name for path in paths for name in imports(path, with_types=False)}
     assert "heapq" in names
     assert {
         name for name in names if not f"{name}.".startswith(ours) and name.split(".")[0] not in PURE_LIBRARIES

@@ -8,10 +8,11 @@ from itertools import filterfalse, islice
 from ...common.text import clip, count
 from .hints import hints_for
 from .matching.fleet import Fleet
-from .matching.interpretation import interpret
-from .matching.refusals import Refusal, bot_refusals, class_refusal, service_refusal
+from .matching.interpretation import preview
+from .matching.refusals import Refusal, bot_refusals, service_refusal
 from .model import Bot, Demand, Job, Shape
-from .placement.placement import Placement, try_start
+from .placement.large_jobs import try_start
+from .placement.placement import Placement
 
 ROWS_MAX = 12
 EXAMPLES_MAX = 5
@@ -62,27 +63,26 @@ def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusa
     """Every known bot's answer, with how many bots give it. None means that they can start it now."""
     demand, refusal_of = shape.demand, bot_refusals(shape)
     named = fleet.named(shape.pinned or ())
-    for bot_class in fleet.classes.values():
-        if refusal := class_refusal(demand, bot_class):
-            yield refusal, bot_class.bots, len(bot_class.bots)
+    for refusal, group in fleet.class_verdicts(shape):
+        if refusal:
+            yield refusal, group, len(group)
             continue
-        bots: Collection[Bot] = bot_class.bots
+        bots: Collection[Bot] = group
         if shape.pinned is not None:
-            # The bots that it does not name all refuse alike, however many they are.
-            bots = {bot: None for bot in named if bot.bot_class is bot_class}
-            if other := next(filterfalse(bots.__contains__, bot_class.bots), None):
-                others = filterfalse(bots.__contains__, bot_class.bots)
-                yield refusal_of(other), others, len(bot_class.bots) - len(bots)
+            # The bots that the job does not name all refuse alike, however many they are.
+            bots = {bot: None for bot in named if bot in group}
+            if other := next(filterfalse(bots.__contains__, group), None):
+                yield refusal_of(other), filterfalse(bots.__contains__, group), len(group) - len(bots)
         for bot in bots:
             verdict = refusal_of(bot) or service_refusal(bot) or try_start(demand, priority, bot)
             yield verdict if isinstance(verdict, Refusal) else None, (bot,), 1
 
 
-def explain(placement: Placement, demand: Demand, now: float, job: Job | None = None) -> Explanation:
-    """For a queued `job`, or else for one with this demand that would arrive now."""
+def explain(placement: Placement, demand: Demand, job: Job | None = None) -> Explanation:
+    """Explains a queued `job`, or else one with this demand that would arrive now. This changes nothing."""
     fleet = placement.fleet
-    demand = demand if job else interpret(fleet, demand, now)
-    shape, notes = fleet.shape(demand, now), demand.needs.notes
+    shape = job.shape if job and job.shape else preview(fleet, demand)
+    demand, notes = shape.demand, shape.demand.needs.notes
     rows = _rows(verdicts(fleet, shape, job.priority if job else 0))
     total = sum(row.count for row in rows)
     if not total:
@@ -155,7 +155,7 @@ def _what_it_needs(demand: Demand) -> str:
 
 
 def _jobs_ahead(shape: Shape, job: Job | None) -> int:
-    """Of the same shape; fair share may still let this job pass them."""
+    """Counts only jobs of the same shape. Fair share may still let this job pass them."""
     if job is None or job.ticket is None:
         return len(shape.jobs)
     place = (job.priority, job.ticket)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...common.errors import BadRequest, NotFound, NotReady
 from ...common.text import clip
 from ...common.units import format_duration
-from .effects import Agenda, BotEvent
+from .effects import Agenda, BotEvent, HoldsChanged
 from .model import Availability, Hold, Holds, Reservation
 from .placement.placement import Placement
 
@@ -54,7 +54,7 @@ class HoldBook:
         self._changed(bot_id, holds, _EVENTS[hold.kind] if hold else "resumed", detail, now)
 
     def reserve(self, reservation: Reservation, bot_ids: Sequence[str], user: str, now: float) -> None:
-        """All of the bots or none."""
+        """Reserves all of the bots or none."""
         if reservation.until <= now:
             raise BadRequest("the reservation's end has already passed: give a time in the future")
         for bot_id in bot_ids:
@@ -73,7 +73,7 @@ class HoldBook:
         return [bot_id for bot_id, holds in self.by_bot.items() if holds.reservation and holds.reservation.name == name]
 
     def release(self, name: str, bot_ids: Sequence[str], user: str, now: float) -> None:
-        """With no `bot_ids`, the whole reservation."""
+        """With no `bot_ids`, releases the whole reservation."""
         held = set(self.reserved(name))
         if not held:
             raise NotFound(f"there is no reservation '{clip(name)}'")
@@ -102,7 +102,7 @@ class HoldBook:
             self.by_bot[bot_id] = holds
         else:
             self.by_bot.pop(bot_id, None)
-        self._agenda.effects.holds[bot_id] = holds or None
-        self._agenda.effects.events.append(BotEvent(bot_id, now, kind, clip(detail, 1000)))
+        self._agenda.emit(HoldsChanged(bot_id, holds or None))
+        self._agenda.emit(BotEvent(bot_id, now, kind, clip(detail, 1000)))
         if bot := self._bots.get(bot_id):
-            self._placement.stop_saving(bot)
+            self._placement.room_saving.stop(bot)

@@ -1,24 +1,29 @@
-"""A job's life: submission, dependencies, callers, retries and its one ending."""
+"""Follows each job from its submission to its one ending, through its dependencies, callers and retries."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from ...common.errors import Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
-from .effects import Agenda
+from .effects import Agenda, AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .explain import Explanation, explain
 from .matching.interpretation import interpret
 from .matching.refusals import has_working_devices
 from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
+from .placement.pairs import can_follow
 from .placement.placement import Placement
 from .rollout_order import RolloutOrder
+from .watchers import Watchers
+
+if TYPE_CHECKING:
+    from ...protos.remote_execution_pb2 import ActionResult
 
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
 AVOID_RECHECK_SECONDS = 5.0
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
-POLL_COUNTS_SECONDS = 10.0  # For how long after a poll its caller counts as watching.
 # What a bot reports when the fault is its own, so that another bot may do better.
 RETRIED_CODES = frozenset(
     {
@@ -36,32 +41,31 @@ _RAN_CODES = (Code.OK, Code.DEADLINE_EXCEEDED)
 
 class Jobs:
     def __init__(self, policy: Policy, agenda: Agenda, placement: Placement) -> None:
-        self.live: dict[int, Job] = {}  # An ended job is the store's alone.
-        self.stopping: dict[int, Job] = {}  # But these may yet gain a result.
+        self.live: dict[int, Job] = {}  # The unfinished ones. Only the database knows the others.
+        self.stopping: dict[int, Job] = {}  # Cancelled jobs whose commands may still be writing.
         self.batches: dict[int, Batch] = {}
-        self.timers_since = 0.0  # No timeout counts time before this.
+        self.watchers = Watchers(policy, agenda, self.live, self.cancel_caller)
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
         self._mergeable: dict[str, Job] = {}
         self._dependents: dict[int, dict[int, Job]] = {}
-        self._lines = RolloutOrder()
+        self._rollouts = RolloutOrder()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
-        self._watchers_changed: dict[int, None] = {}  # Until the next `settle`.
         self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
 
     # Arriving
 
     def submit(self, jobs: Sequence[Job], now: float, ended: Mapping[int, State] | None = None) -> None:
-        """All or none. `ended` has the state of each dependency that is neither live nor among `jobs`.
+        """Accepts all of the jobs or none. `ended` has the state of each dependency that has already ended.
 
         A job that comes with an outcome (a cache hit, or missing inputs) is only recorded.
         """
         self._check_room([job for job in jobs if job.outcome is None])
         for job in jobs:
             job.submitted_at = now
-            self._agenda.effects.jobs[job.id] = job
+            self._agenda.emit(JobAccepted(job))
             self.adopt(job, now)
         for job in jobs:
             if job.outcome:
@@ -78,9 +82,9 @@ class Jobs:
         if job.stop_after_failures:
             self.batches.setdefault(job.batch_id, Batch(job.batch_id)).members[job.id] = job
         if job.line:
-            self._lines.join(job)
+            self._rollouts.join(job)
         for caller in job.callers:
-            self._mind_caller(job, caller, now)
+            self.watchers.start_timeout(job, caller, now)
         if job.state == State.RUNNING:
             job.demand = interpret(self._placement.fleet, job.demand, now)
         if job.state != State.PENDING or job.outcome:
@@ -99,8 +103,8 @@ class Jobs:
         if job is None or len(job.callers) >= CALLERS_PER_JOB_MAX:
             return None
         job.callers += (caller,)
-        self._watchers_changed[job.id] = None
-        self._mind_caller(job, caller, now)
+        self.watchers.changed[job.id] = None
+        self.watchers.start_timeout(job, caller, now)
         if priority < job.priority:
             queued = job.shape is not None
             if queued:
@@ -108,7 +112,7 @@ class Jobs:
             job.priority = priority
             if queued:
                 self._enqueue(job, now)
-        self._agenda.effects.jobs[job.id] = job
+        self._agenda.emit(JobChanged(job))
         return job
 
     def _check_room(self, jobs: Sequence[Job]) -> None:
@@ -130,13 +134,13 @@ class Jobs:
         job.blockers += 1
 
     def _take_turn(self, job: Job, now: float) -> None:
-        if ahead := self._lines.ahead_of(job):
+        if ahead := self._rollouts.ahead_of(job):
             self._block(job, ahead)
         else:
             self._enqueue(job, now)
 
     def _enqueue(self, job: Job, now: float) -> None:
-        job.is_set_aside = not self._is_watched(job, now)
+        job.is_set_aside = not self.watchers.is_watched(job, now)
         if job.is_set_aside:
             return
         demand = job.demand = interpret(self._placement.fleet, job.demand, now)
@@ -194,11 +198,14 @@ class Jobs:
         job = self.live.get(job_id)
         if job is None or job.shape is None or job.shape.witness:
             return
-        due = max(job.queued_at, job.shape.unmatched_since, self.timers_since) + self._policy.unmatched_timeout
+        due = (
+            max(job.queued_at, job.shape.unmatched_since, self._agenda.timeouts_count_from)
+            + self._policy.unmatched_timeout
+        )
         if due > now:
             self._agenda.at(due, self._check_unmatched, job_id)
             return
-        outcome = Outcome(Code.FAILED_PRECONDITION, self._last_words(job, now))
+        outcome = Outcome(Code.FAILED_PRECONDITION, self._why_unstarted(job))
         self._end(job, State.FAILED, Reason.NoMatchingBot, outcome, now)
 
     def _check_deadline(self, job_id: int, now: float) -> None:
@@ -206,95 +213,47 @@ class Jobs:
         if job and job.state == State.PENDING and not job.follows and job.start_by <= now:
             waited = format_duration(job.deadline - job.submitted_at)
             again = " again" if job.attempts_counted else ""
-            message = f"it did not start{again} within {waited}: {self._last_words(job, now)}"
+            message = f"it did not start{again} within {waited}: {self._why_unstarted(job)}"
             self._end(job, State.FAILED, Reason.Deadline, Outcome(Code.FAILED_PRECONDITION, message), now)
 
-    def _last_words(self, job: Job, now: float) -> str:
+    def _why_unstarted(self, job: Job) -> str:
         """Thousands of jobs may give up at once, and those that are alike share one explanation."""
         if job.shape is None:
-            return self.explain(job, now).summary
+            return self.explain(job).summary
         key = (job.shape, job.user)
         if key not in self._summaries:
-            self._summaries[key] = self.explain(job, now).summary
+            self._summaries[key] = self.explain(job).summary
         return self._summaries[key]
 
-    def explain(self, job: Job, now: float) -> Explanation:
-        """For a PENDING job."""
+    def explain(self, job: Job) -> Explanation:
+        """Says why a PENDING job waits. This changes nothing."""
         if job.shape:
-            return explain(self._placement, job.shape.demand, now, job)
+            return explain(self._placement, job.shape.demand, job)
         if job.is_set_aside:
             return Explanation("nobody is watching it: it keeps its place, but does not start until its client returns")
         waits = [f"job {other} to succeed" for other in job.after if other in self.live]
         waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self.live]
-        if not waits and (ahead := self._lines.ahead_of(job)):
+        if not waits and (ahead := self._rollouts.ahead_of(job)):
             waits = [f"job {ahead} to end"]
         more = f" and {len(waits) - 5:,} more" if len(waits) > 5 else ""
         return Explanation(f"it waits for {', '.join(waits[:5])}{more}")
 
     # Callers
 
-    def watch(self, job: Job, caller: Caller, change: int, now: float) -> None:
-        """A watcher came (1), went (-1) or only looked (0)."""
-        caller.watchers += change
-        if not change:
-            caller.polled_until = now + POLL_COUNTS_SECONDS
-        if job.id in self.live:
-            self._mind_caller(job, caller, now)
-            self._watchers_changed[job.id] = None
-
-    def _is_watched(self, job: Job, now: float) -> bool:
-        """Whether anyone would notice the job's result. If only a recent poll says so, it is asked again later."""
-        callers = [caller for caller in job.callers if not caller.cancelled]
-        if not callers or any(caller.watchers or caller.detached for caller in callers):
-            return True
-        until = max(caller.polled_until for caller in callers)
-        if until > now:
-            self._agenda.at(until, self._check_poll, job.id)
-        return until > now
-
-    def _check_poll(self, job_id: int, now: float) -> None:
-        job = self.live.get(job_id)
-        if job and all(caller.polled_until <= now for caller in job.callers):
-            self._watchers_changed[job_id] = None
-
-    def _follow_watchers(self, now: float) -> None:
-        """Takes the jobs that nobody watches out of the queue, and puts back those whose client has returned."""
-        changed, self._watchers_changed = self._watchers_changed, {}
-        for job in filter(None, map(self.live.get, changed)):
-            if (job.shape or job.is_set_aside) and self._is_watched(job, now) == job.is_set_aside:
-                self._requeue(job, now)
-
-    def _mind_caller(self, job: Job, caller: Caller, now: float) -> None:
-        if not (caller.watchers or caller.detached or caller.cancelled):
-            if not caller.unwatched_since:
-                self._agenda.at(now + self._policy.unwatched_timeout, self._check_unwatched, (job.id, caller))
-            caller.unwatched_since = now
-
-    def _check_unwatched(self, subject: tuple[int, Caller], now: float) -> None:
-        job, caller = self.live.get(subject[0]), subject[1]
-        due = max(caller.unwatched_since, self.timers_since) + self._policy.unwatched_timeout
-        if job is None or caller.watchers or caller.detached or caller.cancelled:
-            caller.unwatched_since = 0.0
-        elif due > now:
-            self._agenda.at(due, self._check_unwatched, subject)
-        else:
-            why = f"nobody watched it for {format_duration(self._policy.unwatched_timeout)}"
-            self.cancel_caller(job, caller, why, now)
-
     def cancel_caller(self, job: Job, caller: Caller, why: str, now: float) -> None:
         """The job goes on while any other caller wants it."""
         if job.id in self.live and not caller.cancelled:
             caller.cancelled = why
-            self._watchers_changed[job.id] = None
-            self._agenda.effects.jobs[job.id] = job
+            self.watchers.changed[job.id] = None
+            self._agenda.emit(JobChanged(job))
             if all(other.cancelled for other in job.callers):
                 self.cancel(job, why, now)
 
     def delete_caller(self, job: Job, caller: Caller) -> None:
         """Forgets the operation without cancelling the job."""
         caller.deleted = caller.detached = True
-        self._watchers_changed[job.id] = None
-        self._agenda.effects.jobs[job.id] = job
+        self.watchers.changed[job.id] = None
+        self._agenda.emit(JobChanged(job))
 
     # Ending
 
@@ -309,7 +268,7 @@ class Jobs:
         self._end(job, State.CANCELLED, Reason.NoReason, Outcome(Code.CANCELLED, why), now)
 
     def time_out(self, lease: Lease, why: str, now: float) -> None:
-        """For a live lease whose bot has not enforced the timeout."""
+        """Ends the job of a live lease whose bot has not enforced the timeout."""
         self._withdraw(lease, why, now)
         self._end_with(lease.job, Outcome(Code.DEADLINE_EXCEEDED, why), now)
 
@@ -319,17 +278,17 @@ class Jobs:
             self._placement.release(lease)
         else:
             lease.state = LeaseState.CANCELLED
-            self._agenda.effects.woken[lease.bot.id] = None
+            self._agenda.emit(AnswerBot(lease.bot.id))
 
     def _note_stopped(self, job_id: int, now: float) -> None:
         if job := self.stopping.pop(job_id, None):
             job.is_stopping = False
 
-    def add_result(self, job: Job, result: object) -> None:
+    def add_result(self, job: Job, result: "ActionResult") -> None:
         """What an ended job's command wrote until it was gone. How the job ended stays as it is."""
         assert job.outcome
         job.outcome = job.outcome._replace(result=result)
-        self._agenda.effects.jobs[job.id] = job
+        self._agenda.emit(ResultAdded(job))
 
     def finish(self, lease: Lease, outcome: Outcome, handed_back: bool, now: float) -> None:
         """The bot has reported on a live lease."""
@@ -345,7 +304,7 @@ class Jobs:
         else:
             attempt = self._close_attempt(job, outcome.message if code else f"exit code {outcome.exit_code or 0}", now)
             if code in _RAN_CODES:
-                self._placement.learn(job, attempt)
+                self._placement.run_history.learn(job, attempt)
             self._end_with(job, outcome, now, lease)
 
     def lose(self, lease: Lease, why: str, now: float) -> None:
@@ -372,7 +331,7 @@ class Jobs:
             self._end(job, State.FAILED, reason, Outcome(code, message, result=outcome.result), now)
             return
         job.move(State.PENDING)
-        self._agenda.effects.jobs[job.id] = job
+        self._agenda.emit(JobChanged(job))
         self._enqueue(job, now)
         if job.deadline:
             self._agenda.at(job.start_by, self._check_deadline, job.id)
@@ -399,20 +358,21 @@ class Jobs:
             self._placement.dequeue(job, now)
         del self.live[job.id]
         if job.line:
-            self._lines.leave(job)
+            self._rollouts.leave(job)
         self._live_by_user[job.user] -= 1
         if not self._live_by_user[job.user]:
             del self._live_by_user[job.user]
         if self._mergeable.get(job.merge_key) is job:
             del self._mergeable[job.merge_key]
-        self._agenda.effects.jobs[job.id] = job
+        has_succeeded = state == State.COMPLETED and bool(job.attempts)
+        self._agenda.emit(JobEnded(job, has_succeeded and job.request.cacheable and not outcome.is_pretended))
         if job.id in self._dependents or job.stop_after_failures:
             self._ended.append((job, lease))
 
     # What an ending means for other jobs
 
     def settle(self, now: float) -> None:
-        """A loop, not recursion: a chain of dependencies may be thousands long."""
+        """Passes endings on to dependent jobs. It loops and does not recurse, as a chain may be thousands long."""
         self._summaries.clear()
         while self._ended:
             job, lease = self._ended.popleft()
@@ -421,8 +381,9 @@ class Jobs:
             for dependent in self._dependents.pop(job.id, {}).values():
                 if dependent.id in self.live:
                     self._unblock(dependent, job, lease, now)
-        if self._watchers_changed:
-            self._follow_watchers(now)
+        if self.watchers.changed:
+            for job in self.watchers.take_moves(now):
+                self._requeue(job, now)
         if self._placement.fleet.has_changed:
             self._interpret_again(now)
         for shape in self._placement.fleet.newly_unmatched:
@@ -435,12 +396,12 @@ class Jobs:
         del batch.members[job.id]
         if job.state == State.FAILED:
             batch.failures += 1
-            self._agenda.effects.batches[batch.id] = batch
+            self._agenda.emit(BatchChanged(batch.id, batch))
             if batch.failures == job.stop_after_failures:
                 self._stop_if_failing(list(batch.members.values()), batch, now)
         if not batch.members:
             del self.batches[batch.id]
-            self._agenda.effects.batches[batch.id] = None
+            self._agenda.emit(BatchChanged(batch.id, None))
 
     def _stop_if_failing(self, jobs: Sequence[Job], batch: Batch, now: float) -> None:
         for job in jobs:
@@ -454,10 +415,10 @@ class Jobs:
         elif ended.id == job.follows:
             job.demand = interpret(self._placement.fleet, job.demand, now)
             ran = ended.outcome is not None and ended.outcome.code in _RAN_CODES
-            if lease and ran and not job.blockers and self._placement.can_follow(job, lease, now):
+            if lease and ran and not job.blockers and can_follow(job.demand, lease):
                 self._placement.start(job, lease.bot, lease.devices, now)
             else:
                 self._never_satisfied(job, f"it cannot run straight after job {ended.id} on the same bot", now)
         elif not job.blockers and not job.follows:
-            self._agenda.effects.jobs[job.id] = job
+            self._agenda.emit(JobChanged(job))
             self._take_turn(job, now)

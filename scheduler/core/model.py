@@ -5,10 +5,10 @@ An *action* is what a client uploads. A *job* is the scheduler's promise to run 
 A *shape* is a distinct demand, and a *class* a distinct kind of host.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...common.errors import Code
 from ...common.limits import ACTION_TIMEOUT_DEFAULT_SECONDS
@@ -16,9 +16,15 @@ from ...common.needs.clauses import Properties
 from ...common.needs.language import Needs
 from .offers import DEFAULT_FUNCTION, Offer, Runtime
 
+if TYPE_CHECKING:
+    from google.rpc.status_pb2 import Status
+
+    from ...protos.remote_execution_pb2 import ActionResult
+    from ...storage.digests import Digest
+
 CLASH_SHOWN_SECONDS = 15 * 60.0
 
-# The numbers of these enums are those of the wire and of the store.
+# The numbers of these enums are those of the wire and of the database.
 
 
 class State(IntEnum):
@@ -88,9 +94,18 @@ class Outcome(NamedTuple):
     code: int = Code.OK
     message: str = ""
     exit_code: int | None = None
-    result: Any = None
-    status: Any = None
+    result: "ActionResult | None" = None
+    status: "Status | None" = None
     cached: bool = False
+    is_pretended: bool = False  # A dummy bot ran nothing, so the result must not be cached.
+
+
+class Request(NamedTuple):
+    """What a client asked for. It never changes, and the core reads only `cacheable`."""
+
+    action: "Digest"
+    cacheable: bool
+    origin: bytes  # A JobOrigin message, as it is stored. Parsed, it would take several times the memory.
 
 
 class Report(NamedTuple):
@@ -148,7 +163,7 @@ class Caller:
     polled_until: float = 0.0  # Until then, its last poll counts as watching.
     cancelled: str = ""  # Why, once it is.
     deleted: bool = False
-    inline: bytes = b""  # Which outputs it wants inlined; only the shell reads this.
+    inline: bytes = b""  # Which outputs it wants inlined; only the engine reads this.
 
 
 @dataclass(slots=True, eq=False)
@@ -181,7 +196,7 @@ class Job:
     batch_id: int = 0
     stop_after_failures: int = 0
     line: int = 0
-    payload: Any = None  # The shell's: the action, its pin and its stored record.
+    request: Request = field(kw_only=True)
 
     state: State = State.PENDING
     attempts: tuple[Attempt, ...] = ()
@@ -190,7 +205,7 @@ class Job:
     outcome: Outcome | None = None
     ended_at: float = 0.0
 
-    # Derived; never stored.
+    # The rest is derived, and never stored.
     blockers: int = 0
     shape: "Shape | None" = None  # While it is in the queue.
     ticket: "tuple[float, int, Job] | None" = None  # Its place in the queue.
@@ -214,25 +229,31 @@ class Job:
 
     @property
     def start_by(self) -> float:
-        """The deadline of its latest wait, or 0. After a lost attempt it may wait as long again."""
-        if not self.deadline:
-            return 0.0
-        # An attempt that still runs, or that ended the job, has the job's own `ended_at`.
-        lost = (one.ended_at for one in self.attempts if not one.handed_back and one.ended_at != self.ended_at)
-        return self.deadline + (max(lost, default=self.submitted_at) - self.submitted_at)
+        return start_by(self.deadline, self.submitted_at, self.attempts, self.ended_at)
+
+    @property
+    def instance(self) -> str:
+        return self.demand.instance
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.demand.needs.notes
 
     @property
     def attempts_counted(self) -> int:
         return sum(not attempt.handed_back for attempt in self.attempts)
 
-    def lacks_result_of(self, bot_id: str, lease_id: str) -> bool:
-        """Whether it has ended with no result, and that lease was its last attempt."""
-        if self.outcome is None or self.outcome.result is not None or not self.attempts:
-            return False
-        return (self.attempts[-1].bot_id, self.attempts[-1].lease_id) == (bot_id, lease_id)
-
     def caller(self, token: str) -> Caller | None:
         return next((caller for caller in self.callers if caller.token == token and not caller.deleted), None)
+
+
+def start_by(deadline: float, submitted_at: float, attempts: Iterable[Attempt], ended_at: float) -> float:
+    """The deadline of a job's latest wait, or 0. After a lost attempt, the job may wait as long again."""
+    if not deadline:
+        return 0.0
+    # An attempt that still runs, or that ended the job, has the job's own `ended_at`.
+    lost = (one.ended_at for one in attempts if not one.handed_back and one.ended_at != ended_at)
+    return deadline + (max(lost, default=submitted_at) - submitted_at)
 
 
 @dataclass(slots=True, eq=False)
@@ -289,7 +310,7 @@ class Bot:
     on_demand: bool = False  # Declared in the configuration; never connected.
     holds: Holds = field(default_factory=Holds)
 
-    # Derived; never stored.
+    # The rest is derived, and never stored.
     bot_class: BotClass = field(init=False)
     silent_since: float = 0.0  # Like `last_seen`, but it starts afresh when the scheduler does.
     heard_at: float = 0.0  # When its latest update arrived.
@@ -299,6 +320,7 @@ class Bot:
     used: dict[str, int] = field(default_factory=dict)
     busy_devices: dict[str, Lease] = field(default_factory=dict)
     exclusive: bool = False
+    # See `placement/large_jobs.py` for these three.
     saving_for: Shape | None = None
     saving_priority: int = 0
     saved_leases: int = 0  # How many have ended since it began to save.

@@ -59,7 +59,7 @@ class Offer:
     # What makes this bot rare or common: the host's properties, its resources' names, its devices' properties.
     traits: tuple[tuple[str, frozenset[str]], ...]
     equipment: tuple[object, ...]  # Equal for bots with the same resources and the same kinds of device.
-    source: bytes  # The message that this was read from, for the shell to compare and store.
+    source: bytes  # The message that this was read from, for the engine to compare and store.
 
     @property
     def is_current(self) -> bool:

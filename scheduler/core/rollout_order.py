@@ -1,4 +1,4 @@
-"""Jobs that take turns, as in a rolling upgrade.
+"""Keeps the jobs of a rollout in order. They take turns, and the wire calls such a group a line.
 
 Each waits for the turn before it, by `after_any`. That alone would let it jump the earlier turns when the one before
 is cancelled. Waiting for all of them instead would take a dependency for every pair of jobs.
@@ -15,7 +15,7 @@ class RolloutOrder:
         self._members: dict[tuple[int, int], OrderedDict[int, None]] = {}
 
     def join(self, job: Job) -> None:
-        """In order of id."""
+        """Jobs have to join in order of id."""
         self._members.setdefault((job.batch_id, job.line), OrderedDict())[job.id] = None
 
     def leave(self, job: Job) -> None:

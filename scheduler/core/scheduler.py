@@ -1,9 +1,13 @@
-"""The core, assembled. Call an event method of `jobs`, `sessions` or `holds`, then `settle`."""
+"""Puts the core together.
+
+To use it, call a method of `jobs`, `sessions` or `holds` with an event and the time. Then call `settle`, which makes
+every decision that has become possible and returns the effects.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .effects import Agenda, Effects
+from .effects import Agenda, Effect
 from .holds import HoldBook
 from .jobs import Jobs
 from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
@@ -17,7 +21,7 @@ RESCORE_SECONDS_PER_BOT = 0.005
 
 @dataclass(slots=True)
 class Snapshot:
-    """What the store kept."""
+    """What the database kept."""
 
     jobs: Iterable[Job] = ()  # The unfinished ones, in order of id.
     bots: Iterable[Bot] = ()
@@ -56,7 +60,7 @@ class Scheduler:
 
     def forgive_silence(self, now: float) -> None:
         """The scheduler itself was away, so nobody's silence until now counts against them."""
-        self.jobs.timers_since = now
+        self._agenda.timeouts_count_from = now
 
     def tick(self, now: float) -> bool:
         """Acts on what is due. Returns whether there is more, for another call after `settle`."""
@@ -66,9 +70,10 @@ class Scheduler:
         self.fleet.drop_unused_shapes(now)
         return self._agenda.run_due(now, TIMERS_PER_TICK_MAX)
 
-    def settle(self, now: float) -> Effects:
+    def settle(self, now: float) -> list[Effect]:
         """Makes every decision that the events since the last call allow."""
         self.jobs.settle(now)
         self.placement.settle(now)
+        self.sessions.settle()
         self.fleet.limit_unused_shapes(now)
         return self._agenda.take_effects()

@@ -1,11 +1,11 @@
-"""A bot's life: registering, reporting, falling silent and being forgotten."""
+"""Follows each bot as it registers, reports, falls silent and is forgotten, and decides when to answer its updates."""
 
 from collections.abc import Sequence
 
 from ...common.errors import Aborted, BadRequest, Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
-from .effects import Agenda, BotEvent
+from .effects import Agenda, AnswerBot, BotChanged, BotEvent
 from .holds import HoldBook
 from .jobs import Jobs
 from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
@@ -15,6 +15,8 @@ from .timeouts import overrun
 from .twins import Claim, judge_claim
 
 BOTS_MAX = 100_000
+HELD_SHARE = 0.8  # An update is held for this share of its deadline or of the bot timeout, whichever is less.
+HELD_SECONDS_MAX = 45.0  # Proxies commonly give up on a call that is quiet for 60 s.
 REPLACED_SESSIONS_REMEMBERED_MAX = 10_000
 
 _STATUS_EVENTS = {
@@ -36,6 +38,7 @@ class Sessions:
         self._holds = holds
         self._by_name: dict[str, Bot] = {}
         self._replaced: dict[str, str] = {}
+        self._updated: list[tuple[Bot, bool]] = []  # Since the last `settle`, each with whether anything changed.
         self._check_times: dict[Bot, float] = {}
 
     def find(self, name: str) -> Bot:
@@ -50,15 +53,15 @@ class Sessions:
         holder = self._fleet.bots.get(new.id)
         if holder is None:
             return Claim.GRANTED
-        claim = judge_claim(holder, new.offer, self._policy, asked_at, self._jobs.timers_since, now)
+        claim = judge_claim(holder, new.offer, self._policy, asked_at, self._agenda.timeouts_count_from, now)
         if claim == Claim.UNDECIDED and holder.listening:
-            self._agenda.effects.woken[holder.id] = None
+            self._agenda.emit(AnswerBot(holder.id))
         elif claim == Claim.REFUSED:
             # A twin under a supervisor comes back every few seconds, and is one event.
             if not holder.has_clash(now):
                 self._note(holder, "clash", "another bot with this id was refused", now)
             holder.clashed_at = now
-            self._agenda.effects.bots[holder.id] = holder
+            self._agenda.emit(BotChanged(holder.id, holder))
         return claim
 
     def register(self, new: Bot, now: float) -> Bot:
@@ -98,7 +101,11 @@ class Sessions:
     def update(
         self, bot: Bot, status: BotStatus | None, offer: Offer | None, reports: Sequence[Report], now: float
     ) -> bool:
-        """The bot listens until `answer`. Returns whether it is owed an answer even if there is no new work."""
+        """Opens an update, which stays open until `answer`. Returns whether the update changed anything.
+
+        An `AnswerBot` effect says when to answer: after this `settle` unless the update may be held, or else once
+        there is news for the bot. Without one, the update is answered after `hold_seconds`.
+        """
         bot.last_seen = bot.silent_since = bot.heard_at = now
         bot.listening = True
         self._placement.stir(bot)
@@ -113,7 +120,25 @@ class Sessions:
         if reports or bot.leases or bot.strays:
             changed = self._take_reports(bot, reports, now) or changed
             changed = self._enforce_timeouts(bot, reports, now) or changed
+        self._updated.append((bot, changed))
         return changed
+
+    def settle(self) -> None:
+        """Runs after placement, because a bot that has just been given a lease cannot be kept waiting."""
+        for bot, changed in self._updated:
+            if changed or not self.may_hold(bot):
+                self._agenda.emit(AnswerBot(bot.id))
+        self._updated.clear()
+
+    def hold_seconds(self, deadline_seconds: float | None) -> float:
+        """For how long an update with that deadline may stay open without news."""
+        limit = self._policy.bot_timeout
+        return min(HELD_SHARE * (limit if deadline_seconds is None else min(deadline_seconds, limit)), HELD_SECONDS_MAX)
+
+    @staticmethod
+    def note_alive(bot: Bot, now: float) -> None:
+        """The bot has called, though its update cannot be taken in yet."""
+        bot.silent_since = now
 
     @staticmethod
     def may_hold(bot: Bot) -> bool:
@@ -144,9 +169,9 @@ class Sessions:
                 changes.append(f"{clip(handle)} is " + (f"out of service: {device.fault}" if device.fault else "back"))
         if changes:
             self._note(bot, "devices", "; ".join(changes), now)
-        self._placement.stop_saving(bot)
+        self._placement.room_saving.stop(bot)
         self._fleet.change(bot, bot.instance, offer, now)
-        self._agenda.effects.bots[bot.id] = bot
+        self._agenda.emit(BotChanged(bot.id, bot))
 
     def _take_reports(self, bot: Bot, reports: Sequence[Report], now: float) -> bool:
         changed = False
@@ -206,22 +231,22 @@ class Sessions:
                 self._holds.set(suspect.id, "", Hold(Availability.QUARANTINED, reason), "the scheduler", now)
 
     def _note(self, bot: Bot, kind: str, detail: str, now: float) -> None:
-        self._agenda.effects.bots[bot.id] = bot
-        self._agenda.effects.events.append(BotEvent(bot.id, now, kind, clip(detail, 1000)))
+        self._agenda.emit(BotChanged(bot.id, bot))
+        self._agenda.emit(BotEvent(bot.id, now, kind, clip(detail, 1000)))
 
     def _close(self, bot: Bot, why: str, now: float) -> None:
         del self._by_name[bot.session]
         bot.session, bot.strays = "", ()
         self.hang_up(bot)
-        self._placement.stop_saving(bot)
+        self._placement.room_saving.stop(bot)
         for lease in list(bot.leases.values()):
             self._jobs.lose(lease, why, now)
-        self._agenda.effects.bots[bot.id] = bot
-        self._agenda.effects.woken[bot.id] = None
+        self._agenda.emit(BotChanged(bot.id, bot))
+        self._agenda.emit(AnswerBot(bot.id))
 
     def _due(self, bot: Bot) -> float:
         patience = self._policy.bot_timeout if bot.session else self._policy.bot_memory
-        return max(bot.silent_since, self._jobs.timers_since) + patience
+        return max(bot.silent_since, self._agenda.timeouts_count_from) + patience
 
     def _check_later(self, bot: Bot) -> None:
         when = self._check_times[bot] = self._due(bot)
@@ -235,7 +260,7 @@ class Sessions:
             if not bot.session:
                 del self._check_times[bot]
                 self._fleet.remove(bot, now)
-                self._agenda.effects.bots[bot.id] = None
+                self._agenda.emit(BotChanged(bot.id, None))
                 return
             silence = f"silent for {format_duration(self._policy.bot_timeout)}"
             if bot.leases or not bot.is_leaving:

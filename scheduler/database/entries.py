@@ -1,16 +1,10 @@
-"""Journal entries: made from the core's effects, folded into the tables, and read back after a restart."""
+"""Folds the journal's entries into the tables, and reads the tables back after a restart."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...common.limits import MIB
-from ...common.needs.vocabulary import Vocabulary
-from ...protos import records_pb2
-from ...storage.server import cache_key
-from ..core.effects import Effects
-from ..core.model import Job, State
-from ..core.scheduler import Snapshot
-from ..engine.state import encoding as records
+from ...protos import jobs_pb2, records_pb2
 from .action_results import store_results
 from .connections import Session, insert
 from .labels import label, origin_labels, progress_labels
@@ -19,44 +13,6 @@ Entry = records_pb2.JournalEntry
 _Fact = Entry.Fact
 # Past this, another entry begins: a value in either database is limited to 1 GB, and a message to 2.
 ENTRY_BYTES = 4 * MIB
-
-
-def fills_cache(job: Job) -> bool:
-    return job.state == State.COMPLETED and job.payload.cacheable and bool(job.attempts)
-
-
-def encode(effects: Effects) -> Iterator[Entry]:
-    """The state of everything that `effects` names, as it is now. Nearly always one entry."""
-    entry, size = Entry(), 0
-    for job in effects.jobs.values():
-        if size > ENTRY_BYTES:
-            yield entry
-            entry, size = Entry(), 0
-        work: records.Work = job.payload
-        progress = records.progress_of(job).SerializeToString()
-        row = entry.jobs.add(id=job.id, progress=progress)
-        size += len(progress)
-        if job.outcome and job.outcome.result is not None:
-            row.result = result = job.outcome.result.SerializeToString()
-            size += len(result)
-            if fills_cache(job):
-                row.cache_key = cache_key(job.demand.instance, work.digest)
-        if not work.is_stored:
-            row.origin, work.is_stored = work.origin, True
-            size += len(work.origin)
-    for bot_id, bot in effects.bots.items():
-        if size > ENTRY_BYTES:
-            yield entry
-            entry, size = Entry(), 0
-        size += len(bot.offer.source) if bot else 0
-        entry.facts.add(kind=_Fact.BOT, key=bot_id, value=records.encode_bot(bot) if bot else None)
-    for bot_id, holds in effects.holds.items():
-        entry.facts.add(kind=_Fact.HOLDS, key=bot_id, value=records.encode_holds(holds) if holds else None)
-    for batch_id, batch in effects.batches.items():
-        entry.facts.add(kind=_Fact.BATCH_FAILURES, key=str(batch_id), value=b"%d" % batch.failures if batch else None)
-    for event in effects.events:
-        entry.events.add(bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail)
-    yield entry
 
 
 def fold(session: Session, entries: Sequence[bytes], last_number: int) -> None:
@@ -127,26 +83,25 @@ def recover(session: Session) -> None:
 
 
 class Stored(NamedTuple):
-    snapshot: Snapshot
+    unfinished_jobs: list[tuple[int, bytes, bytes]]  # The id, origin and progress of each, in order of id.
+    bots: list[tuple[str, bytes]]
+    holds: list[tuple[str, bytes]]
+    batch_failures: dict[int, int]
     last_job_id: int
 
 
-def load(session: Session, vocabulary: Vocabulary, read_needs: records.NeedsReader) -> Stored:
-    """After `recover`."""
+def load(session: Session) -> Stored:
+    """All that a new scheduler needs. Call `recover` first."""
 
     def facts(kind: int) -> list[tuple[str, bytes]]:
         rows = session.execute("SELECT key, value FROM facts WHERE kind = ? ORDER BY key", [kind])
         return [(key.decode(), value) for key, value in rows]
 
-    unfinished = session.execute(
-        f"SELECT id, origin, progress FROM jobs WHERE state IN ({State.PENDING:d}, {State.RUNNING:d}) ORDER BY id"
+    states = f"({jobs_pb2.PENDING:d}, {jobs_pb2.RUNNING:d})"
+    return Stored(
+        session.execute(f"SELECT id, origin, progress FROM jobs WHERE state IN {states} ORDER BY id"),
+        facts(_Fact.BOT),
+        facts(_Fact.HOLDS),
+        {int(batch_id): int(value) for batch_id, value in facts(_Fact.BATCH_FAILURES)},
+        _last_job_id(session),
     )
-    snapshot = Snapshot(
-        jobs=[
-            records.decode_job(job_id, origin, progress, None, read_needs) for job_id, origin, progress in unfinished
-        ],
-        bots=[records.decode_bot(bot_id, value, vocabulary) for bot_id, value in facts(_Fact.BOT)],
-        holds={bot_id: records.decode_holds(value) for bot_id, value in facts(_Fact.HOLDS)},
-        batch_failures={int(batch_id): int(value) for batch_id, value in facts(_Fact.BATCH_FAILURES)},
-    )
-    return Stored(snapshot, _last_job_id(session))

@@ -1,10 +1,9 @@
 """Queries over stored jobs and bots' events. Each runs in a database thread, on folded tables."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from ...protos import jobs_pb2, records_pb2
-from ..core.model import Job, State
-from ..engine.state.encoding import decode_job
 from .connections import Session, listed
 from .labels import label, origin_labels, progress_labels
 
@@ -15,14 +14,21 @@ ID_MAX = 2**63 - 1
 BotEvent = records_pb2.JournalEntry.BotEvent
 
 
-def get_jobs(session: Session, ids: Collection[int], *, with_results: bool = True) -> dict[int, Job]:
+class JobRow(NamedTuple):
+    id: int
+    origin: bytes  # A JobOrigin.
+    progress: bytes  # A JobProgress.
+    result: bytes | None  # An ActionResult.
+
+
+def get_jobs(session: Session, ids: Collection[int], *, with_results: bool = True) -> list[JobRow]:
     result = "result" if with_results else "NULL"
     rows = session.execute(f"SELECT id, origin, progress, {result} FROM jobs WHERE id IN {listed(ids)}")
-    return {row[0]: decode_job(*row) for row in rows}
+    return list(map(JobRow._make, rows))
 
 
-def get_states(session: Session, ids: Collection[int]) -> dict[int, State]:
-    return {row[0]: State(row[1]) for row in session.execute(f"SELECT id, state FROM jobs WHERE id IN {listed(ids)}")}
+def get_states(session: Session, ids: Collection[int]) -> dict[int, int]:
+    return dict(session.execute(f"SELECT id, state FROM jobs WHERE id IN {listed(ids)}"))
 
 
 def labelled(session: Session, wanted: int) -> list[int]:
@@ -84,19 +90,19 @@ def find_ids(session: Session, chosen: jobs_pb2.JobFilter, before: int, limit: i
     return sorted(found, reverse=True)[:limit]
 
 
-def ran_on(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[Job]:
+def ran_on(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[JobRow]:
     """The newest jobs that started an attempt on the bot within those times, oldest first."""
     ids = session.execute(
         "SELECT id FROM job_labels CROSS JOIN jobs WHERE label = ? AND id = job "
         "AND submitted_at + 0 <= ? AND (ended_at = 0 OR ended_at >= ?) ORDER BY job DESC LIMIT ?",
         [label("bot", bot_id), until, since, 2 * limit],
     )
-    starts = [
-        (max(times), job.id, job)
-        for job in get_jobs(session, [job_id for (job_id,) in ids], with_results=False).values()
-        if (times := [a.started_at for a in job.attempts if a.bot_id == bot_id and since <= a.started_at <= until])
-    ]
-    return [job for _, _, job in sorted(starts)[-limit:]]
+    starts = []
+    for row in get_jobs(session, [job_id for (job_id,) in ids], with_results=False):
+        attempts = records_pb2.JobProgress.FromString(row.progress).attempts
+        if times := [one.started_at for one in attempts if one.bot == bot_id and since <= one.started_at <= until]:
+            starts.append((max(times), row))
+    return [row for _, row in sorted(starts)[-limit:]]
 
 
 def bot_events(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[BotEvent]:

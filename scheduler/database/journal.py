@@ -9,13 +9,12 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ...common.errors import Exhausted, MatchyardError, Unavailable
 from ...storage.server.cached_results import CachedResults
-from ..core.effects import Effects
 from . import entries
 from .connections import Database
 
@@ -50,31 +49,28 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 
 class Journal:
-    def __init__(self, database: Database, results: CachedResults) -> None:
+    def __init__(
+        self, database: Database, results: CachedResults, take_entries: Callable[[], Sequence[entries.Entry]]
+    ) -> None:
+        """`take_entries` gives all that has changed since it was last called."""
         # By `time.monotonic`. After it another replica may be scheduling, so even what is stored may be stale.
         self.trusted_until = math.inf
         self._failure: MatchyardError | None = None
         self._results = results
         self._database = database
-        self._changes: Effects | None = None
+        self._take_entries = take_entries
+        self._has_changes = False
         self._has_work = asyncio.Event()
         self._number = 0
         self._unfolded: list[bytes] = []
         self._is_fold_due = self._is_committing = False
         self._for_next, self._for_current, self._for_fold = _Waiters(), _Waiters(), _Waiters()
 
-    def record(self, effects: Effects) -> None:
-        if not (effects.jobs or effects.bots or effects.holds or effects.batches or effects.events):
-            return
-        if (changes := self._changes) is None:
-            self._changes = Effects(dict(effects.jobs), effects.bots, effects.holds, effects.batches, effects.events)
+    def note_changes(self) -> None:
+        """There is something for `take_entries` to give."""
+        if not self._has_changes:
+            self._has_changes = True
             self._has_work.set()
-            return
-        changes.jobs |= effects.jobs
-        changes.bots |= effects.bots
-        changes.holds |= effects.holds
-        changes.batches |= effects.batches
-        changes.events += effects.events
 
     @property
     def failure(self) -> MatchyardError | None:
@@ -89,15 +85,15 @@ class Journal:
             raise type(failure)(str(failure))
 
     async def committed(self) -> None:
-        """Returns once all that has been recorded would survive a kill."""
+        """Returns once every change so far would survive a kill."""
         self.check()
-        if self._changes:
+        if self._has_changes:
             await self._for_next.add()
         elif self._is_committing:
             await self._for_current.add()
 
     async def folded(self) -> None:
-        """Returns once the tables show all that has been recorded."""
+        """Returns once the tables show every change so far."""
         await self.committed()
         if self._unfolded:
             self._call_for_fold()
@@ -108,24 +104,25 @@ class Journal:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            if changes := self._changes:
-                await self._commit(changes)
+            jobs_committed = await self._commit() if self._has_changes else 0
             if self._is_fold_due:
                 await self._fold()
-            elif changes and len(changes.jobs) > 1:
+            elif jobs_committed > 1:
                 await asyncio.sleep(GATHER_SECONDS)
 
     def close(self) -> None:
         self._results.note_folded()
         self._fail(Deposed("this server has stopped scheduling: try again"))
 
-    async def _commit(self, changes: Effects) -> None:
+    async def _commit(self) -> int:
+        """Returns how many jobs had changed."""
+        taken = self._take_entries()
         encoded: list[bytes] = []
         cached: dict[bytes, bytes] = {}
-        for entry in entries.encode(changes):
+        for entry in taken:
             encoded.append(entry.SerializeToString())
             cached |= {row.cache_key: row.result for row in entry.jobs if row.cache_key}
-        self._changes, self._is_committing = None, True
+        self._has_changes, self._is_committing = False, True
         self._for_current, self._for_next = self._for_next, self._for_current
         first = self._number + 1
         self._number += len(encoded)
@@ -139,6 +136,7 @@ class Journal:
             asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
         self._unfolded += encoded
         self._for_current.wake()
+        return sum(len(entry.jobs) for entry in taken)
 
     def _call_for_fold(self) -> None:
         self._is_fold_due = True

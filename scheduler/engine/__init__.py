@@ -1,1 +1,27 @@
-"""Runs the core: gives it events and the time, stores its decisions, and wakes whoever waits for them."""
+"""Runs the core: gives it events and the time, stores its decisions, and wakes whoever waits for them.
+
+The rest of the server uses only the names below. Requests go in and read-only messages come out, so no caller holds an
+object of the core or needs to know when a commit happens.
+"""
+
+from ..core.model import Policy, UserLimits
+from ..core.offers import Offer, parse_offer
+from .bots.sessions import BotReply
+from .engine import Engine
+from .jobs.submissions import LABEL_CHARS_MAX
+from .state.counters import Counters
+from .state.live_logs import LiveLogs
+from .state.resources import Resources
+
+__all__ = [
+    "LABEL_CHARS_MAX",
+    "BotReply",
+    "Counters",
+    "Engine",
+    "LiveLogs",
+    "Offer",
+    "Policy",
+    "Resources",
+    "UserLimits",
+    "parse_offer",
+]

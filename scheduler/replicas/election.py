@@ -7,7 +7,7 @@ row, so a former leader cannot write. Each step here is a single statement, so a
 
 from typing import NamedTuple
 
-from ..core.model import State
+from ...protos import jobs_pb2
 from ..database.postgres import Postgres, writer_name
 
 
@@ -68,7 +68,7 @@ class Election:
         await self._execute("UPDATE leadership SET expires_at = '-infinity' WHERE fence = ?", fence)
 
     async def count_unfinished_jobs(self) -> int:
-        sql = f"SELECT count(*) FROM jobs WHERE state IN ({State.PENDING:d}, {State.RUNNING:d})"
+        sql = f"SELECT count(*) FROM jobs WHERE state IN ({jobs_pb2.PENDING:d}, {jobs_pb2.RUNNING:d})"
         return (await self._execute(sql))[0][0]
 
 

@@ -15,7 +15,7 @@ from ...protos import jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...protos.methods import Method, methods_of
 from ..transport.call import Call
-from .leadership import Term
+from .leadership import Leadership
 
 RETRY_SECONDS = 0.1
 _WAIT_EXECUTION = next(
@@ -28,15 +28,15 @@ class Target(Protocol):
     def stream(self, method: Method, request: Any, call: Call) -> AsyncGenerator[Any]: ...
 
 
-class Here:
-    """This replica's own term, as a target."""
+class LocalTarget:
+    """Sends calls to this replica's own services, while it leads."""
 
-    def __init__(self, term: Term) -> None:
-        self._services = {service.DESCRIPTOR.full_name: service for service in term.services.values()}
-        self._journal = term.engine.journal
+    def __init__(self, leadership: Leadership) -> None:
+        self._services = {service.DESCRIPTOR.full_name: service for service in leadership.services.values()}
+        self._engine = leadership.engine
 
     def unary(self, method: Method, request: Any, call: Call) -> Any:
-        self._journal.check()
+        self._engine.check()
         return getattr(self._services[method.service], method.name)(request, call)
 
     stream = unary

@@ -1,4 +1,4 @@
-"""A term: the time for which one process schedules. A lone server has just one."""
+"""The time for which one process is the one that schedules. A lone server leads from its start to its end."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
@@ -6,9 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
 from ..database.connections import Database
-from ..engine.engine import Engine
-from ..engine.jobs.retention import keep_pruning
-from ..engine.state.resources import Resources
+from ..engine import Engine, Resources
 from ..services.matchyard.fleet import FleetService
 from ..services.matchyard.jobs import JobsService
 from ..services.matchyard.logs import LogsService
@@ -31,19 +29,19 @@ class Scheduling(Protocol):
         """Why they cannot be served just now, or nothing."""
 
 
-class Term:
+class Leadership:
     def __init__(self, engine: Engine, chores: Iterable[Coroutine[Any, Any, None]]) -> None:
         self.engine = engine
         self.services = {kind.DESCRIPTOR.name: kind(engine) for kind in SERVICES}
-        self._tasks = [asyncio.create_task(work) for work in (engine.run(), keep_pruning(engine), *chores)]
+        self._tasks = [asyncio.create_task(work) for work in (engine.run(), *chores)]
         self.task: asyncio.Future[Any] = asyncio.gather(*self._tasks)
 
     def trouble(self) -> str:
-        return str(self.engine.journal.failure or "")
+        return self.engine.trouble()
 
     async def end(self) -> None:
         if not self.task.done():
-            await asyncio.wait([asyncio.create_task(self.engine.journal.drain())], timeout=DRAIN_SECONDS)
+            await asyncio.wait([asyncio.create_task(self.engine.drain())], timeout=DRAIN_SECONDS)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(self.task, *self._tasks, return_exceptions=True)
@@ -51,11 +49,13 @@ class Term:
 
 
 @asynccontextmanager
-async def open_term(parts: Resources, database: Database, *, is_alone: bool = False) -> AsyncIterator[Term]:
-    engine = Engine(parts, database)
+async def open_leadership(
+    resources: Resources, database: Database, *, is_alone: bool = False
+) -> AsyncIterator[Leadership]:
+    engine = Engine(resources, database)
     await engine.restore()
-    term = Term(engine, [parts.cache.results.load_keys()] if is_alone else [])
+    leadership = Leadership(engine, [resources.cache.results.load_keys()] if is_alone else [])
     try:
-        yield term
+        yield leadership
     finally:
-        await term.end()
+        await leadership.end()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import socket
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -13,14 +12,13 @@ from ...common.errors import Exhausted, SetupError, Unavailable
 from ..database.connections import Database
 from ..database.journal import Deposed
 from ..database.postgres import Postgres
-from ..engine.state.resources import Resources
-from ..startup.settings import Settings
+from ..engine import Resources
 from ..transport.addresses import Address, parse_listen
 from ..transport.grpc_server import add_service
 from ..transport.listening import listen
 from .election import Card, Election, Seat, own_host
-from .gateway import Gateway, Here, Target
-from .leadership import SERVICES, Term, open_term
+from .gateway import Gateway, LocalTarget, Target
+from .leadership import SERVICES, Leadership, open_leadership
 from .migration import MIGRATING
 from .peers import PEER_HEADER_BYTES_MAX, Peer, new_credentials, peer_guard
 
@@ -39,9 +37,9 @@ UNREACHED_SECONDS_MAX = LEASE_SECONDS + 2
 
 
 class Replica:
-    def __init__(self, parts: Resources, database: Postgres, election: Election) -> None:
-        self._parts, self._database, self._election = parts, database, election
-        self._here: Here | None = None
+    def __init__(self, resources: Resources, database: Postgres, election: Election) -> None:
+        self._resources, self._database, self._election = resources, database, election
+        self._local: LocalTarget | None = None
         self._peer: Peer | None = None
         self._followed = 0
         self._unreached_since: float | None = None
@@ -56,15 +54,15 @@ class Replica:
     def trouble(self) -> str:
         return self._trouble
 
-    def own_term(self) -> Target:
-        if self._here is None:
+    def local_target(self) -> Target:
+        if self._local is None:
             raise Unavailable(self._trouble or "no replica is scheduling just now: try again")
-        return self._here
+        return self._local
 
     def _target(self) -> Target:
         if self._peer and self._trouble and not self._peer.is_connected():
             raise Unavailable(self._trouble)
-        return self._peer or self.own_term()
+        return self._peer or self.local_target()
 
     def _patience(self) -> float:
         return 0 if self.task.done() else OUTAGE_PATIENCE_SECONDS if self._trouble else TAKEOVER_PATIENCE_SECONDS
@@ -142,20 +140,20 @@ class Replica:
             async with contextlib.AsyncExitStack() as stack:
                 keeping = asyncio.create_task(self._keep_seat(fence, seconds))
                 try:
-                    term = await stack.enter_async_context(open_term(self._parts, database))
+                    leadership = await stack.enter_async_context(open_leadership(self._resources, database))
                 finally:
                     keeping.cancel()
-                term.engine.journal.trusted_until = self._trusted_until
-                self._here = Here(term)
+                leadership.engine.trust_until(self._trusted_until)
+                self._local = LocalTarget(leadership)
                 self.has_looked.set()
                 log.info("this replica now schedules")
-                while await self._renew(fence, term):
-                    if (await asyncio.wait([term.task], timeout=RENEW_EVERY_SECONDS))[0]:
-                        term.task.result()
-                term.engine.journal.close()
+                while await self._renew(fence, leadership):
+                    if (await asyncio.wait([leadership.task], timeout=RENEW_EVERY_SECONDS))[0]:
+                        leadership.task.result()
+                leadership.engine.depose()
                 raise Deposed
         finally:
-            self._here = None
+            self._local = None
             with contextlib.suppress(Unavailable, Exhausted, TimeoutError):
                 await asyncio.wait_for(self._election.resign(fence), 1)
             await database.close()
@@ -169,8 +167,8 @@ class Replica:
                 if await self._election.renew(fence, seconds):
                     self._trusted_until = asked_at + seconds
 
-    async def _renew(self, fence: int, term: Term) -> bool:
-        """False once deposed. While the database is away the term goes on, but can store and so promise nothing."""
+    async def _renew(self, fence: int, leadership: Leadership) -> bool:
+        """Returns false once deposed. While the database is away, this replica leads on but can promise nothing."""
         asked_at = time.monotonic()
         try:
             if not await self._election.renew(fence, LEASE_SECONDS):
@@ -178,8 +176,8 @@ class Replica:
         except (Unavailable, Exhausted) as error:
             self._set_trouble(str(error))
         else:
-            term.engine.journal.trusted_until = asked_at + LEASE_SECONDS
-            self._set_trouble(term.trouble())
+            leadership.engine.trust_until(asked_at + LEASE_SECONDS)
+            self._set_trouble(leadership.trouble())
         return True
 
 
@@ -192,28 +190,26 @@ async def _advertised(given: str, bound: Address, database: Postgres) -> Address
 
 @contextlib.asynccontextmanager
 async def open_replica(
-    settings: Settings, parts: Resources, database: Database, address: Address
+    resources: Resources, database: Database, address: Address, *, peer_listen: str, advertise: str, blobs: str
 ) -> AsyncIterator[Replica]:
+    """`blobs` says where this replica keeps its blobs. All replicas have to say the same."""
     assert isinstance(database, Postgres)
     default = Address("127.0.0.1" if address.port is None else address.host, 0, "--peer-listen")
     credentials, certificate = new_credentials()
-    wanted = parse_listen(settings.peer_listen, "--peer-listen") if settings.peer_listen else default
+    wanted = parse_listen(peer_listen, "--peer-listen") if peer_listen else default
     server, bound = listen(wanted, credentials, PEER_HEADER_BYTES_MAX)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, 0)
-        blobs = (
-            settings.blobs.rstrip("/") or f"a folder on {socket.gethostname()}, {str(settings.data_dir.resolve())!a}"
-        )
-        advertised = await _advertised(settings.advertise, bound, database)
+        advertised = await _advertised(advertise, bound, database)
         card = Card(str(advertised), certificate, secrets.token_hex(32), blobs)
         # Its own connection, so that no query can make a renewal late.
         own = database.another(readers=1)
         stack.push_async_callback(own.close)
-        replica = Replica(parts, database, Election(own, card))
+        replica = Replica(resources, database, Election(own, card))
         try:
             for kind in SERVICES:
                 add_service(
-                    server, Gateway(kind.DESCRIPTOR, replica.own_term, lambda: 0), guard=peer_guard(card.secret)
+                    server, Gateway(kind.DESCRIPTOR, replica.local_target, lambda: 0), guard=peer_guard(card.secret)
                 )
             await server.start()
             await replica.has_looked.wait()

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Collection
 from grpc_health.v1 import health_pb2
 
 from ...common.errors import NotFound
+from ...common.limits import HEARTBEAT_SECONDS
 from ...common.text import clip
 from ..transport.call import Call
-from ..transport.heartbeats import HEARTBEAT_SECONDS
 
 CHECK_EVERY_SECONDS = 0.5
 _Response = health_pb2.HealthCheckResponse

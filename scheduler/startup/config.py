@@ -15,8 +15,7 @@ from ...common.toml_file import Node, read_toml
 from ...protos import dialect
 from ...storage.digests import FUNCTION_NAMES
 from ...storage.resources import check_instance_name
-from ..core.model import Bot, Policy, UserLimits
-from ..core.offers import Offer, parse_offer
+from ..engine import Offer, Policy, UserLimits, parse_offer
 
 if TYPE_CHECKING:
     from ..access.trust import Trust
@@ -51,9 +50,6 @@ class Config:
     on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
     policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
     trust: "Trust | None" = None
-
-    def on_demand_bots(self) -> list[Bot]:
-        return [Bot(name, instance, offer, on_demand=True) for name, (instance, offer) in self.on_demand.items()]
 
 
 def read_config(path: Path) -> Config:

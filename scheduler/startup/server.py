@@ -14,16 +14,13 @@ import grpc
 
 from ...common.data_dir import locked
 from ...common.errors import SetupError
-from ...storage.server import open_storage
-from ...storage.server.action_cache import ActionCache
+from ...storage.server import ActionCache, open_storage
 from ..database.action_results import ActionResults
 from ..database.connections import Database
 from ..database.opening import open_database
-from ..engine.state.counters import Counters
-from ..engine.state.live_logs import LiveLogs
-from ..engine.state.resources import Resources
+from ..engine import Counters, LiveLogs, Resources
 from ..identity import Identity, Role
-from ..replicas.leadership import Scheduling, open_term
+from ..replicas.leadership import Scheduling, open_leadership
 from ..services.health import HealthService
 from ..services.matchyard.blobs import BlobsService
 from ..services.reapi.action_cache import ActionCacheService
@@ -91,16 +88,18 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
 
             gate = await stack.enter_async_context(open_gate(database, config.trust))
             guard = partial(check_caller, gate)
-        parts = await stack.enter_async_context(_open_parts(settings, config, database, web_url))
+        resources = await stack.enter_async_context(_open_resources(settings, config, database, web_url))
         # After scheduling has ended, which sends its callers away with an error that they retry.
         stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
-        scheduling = await stack.enter_async_context(_open_scheduling(settings, parts, database, address))
-        services, timings = _services(parts, scheduling), RpcTimings()
+        scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
+        services, timings = _services(resources, scheduling), RpcTimings()
         for service in services:
             add_service(server, service, timings.observe, guard)
         if http and listener:
             by_name = {service.DESCRIPTOR.name: service for service in services}
-            site = Site(parts, by_name, scheduling.trouble, timings, address, gate=gate, tls=tls, http_host=http.host)
+            site = Site(
+                resources, by_name, scheduling.trouble, timings, address, gate=gate, tls=tls, http_host=http.host
+            )
             await stack.enter_async_context(open_web(listener, site))
         await server.start()
         log.info("serving on %s, with data in %s", address, settings.data_dir)
@@ -137,7 +136,9 @@ def _check_exposure(settings: Settings, addresses: list[Address]) -> None:
 
 
 @asynccontextmanager
-async def _open_parts(settings: Settings, config: Config, database: Database, web_url: str) -> AsyncIterator[Resources]:
+async def _open_resources(
+    settings: Settings, config: Config, database: Database, web_url: str
+) -> AsyncIterator[Resources]:
     policy = replace(
         config.policy,
         unmatched_timeout=settings.unmatched_timeout,
@@ -150,30 +151,43 @@ async def _open_parts(settings: Settings, config: Config, database: Database, we
         fsync=settings.fsync,
         remote=settings.blobs or None,
         ledger=settings.store or None,
-    ) as content:
-        tally, spool = Counters(), await LiveLogs.open(settings.data_dir / "logs")
-        cache = ActionCache(ActionResults(database), content)
-        yield Resources(config, policy, settings.job_retention, content, cache, spool, tally, web_url)
+    ) as storage:
+        yield Resources(
+            vocabulary=config.vocabulary,
+            presets=config.presets,
+            on_demand=config.on_demand,
+            policy=policy,
+            retention_seconds=settings.job_retention,
+            storage=storage,
+            cache=ActionCache(ActionResults(database), storage),
+            live_logs=await LiveLogs.open(settings.data_dir / "logs"),
+            counters=Counters(),
+            web_url=web_url,
+        )
 
 
 def _open_scheduling(
-    settings: Settings, parts: Resources, database: Database, address: Address
+    settings: Settings, resources: Resources, database: Database, address: Address
 ) -> AbstractAsyncContextManager[Scheduling]:
     if not settings.store:
-        return open_term(parts, database, is_alone=True)
+        return open_leadership(resources, database, is_alone=True)
     from ..replicas.replica import open_replica
 
-    return open_replica(settings, parts, database, address)
+    folder = f"a folder on {socket.gethostname()}, {str(settings.data_dir.resolve())!a}"
+    blobs = settings.blobs.rstrip("/") or folder
+    return open_replica(
+        resources, database, address, peer_listen=settings.peer_listen, advertise=settings.advertise, blobs=blobs
+    )
 
 
-def _services(parts: Resources, scheduling: Scheduling) -> list[Service]:
-    content = parts.storage
+def _services(resources: Resources, scheduling: Scheduling) -> list[Service]:
+    storage = resources.storage
     services: list[Service] = [
         *scheduling.services.values(),
-        ByteStreamService(content),
-        CasService(content),
-        ActionCacheService(parts.cache, content),
-        BlobsService(content),
+        ByteStreamService(storage),
+        CasService(storage),
+        ActionCacheService(resources.cache, storage),
+        BlobsService(storage),
         CapabilitiesService(),
     ]
     services.append(HealthService([service.DESCRIPTOR.full_name for service in services], scheduling.trouble))

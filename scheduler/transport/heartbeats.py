@@ -5,10 +5,9 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
-T = TypeVar("T")
+from ...common.limits import HEARTBEAT_SECONDS
 
-# nginx waits 60 seconds by default. This leaves room for a takeover between replicas as well.
-HEARTBEAT_SECONDS = 20.0
+T = TypeVar("T")
 
 
 async def with_heartbeats(replies: AsyncGenerator[T], heartbeat: Callable[[], T]) -> AsyncGenerator[T]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..engine.state.resources import Resources
+from ..engine import Resources
 from ..transport.addresses import Address
 from .timings import RpcTimings
 

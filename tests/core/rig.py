@@ -5,11 +5,15 @@ from itertools import count
 from matchyard.common.errors import Code
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
+from matchyard.scheduler.core.effects import AnswerBot
 from matchyard.scheduler.core.explain import explain
-from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report
+from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report, Request
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
+from matchyard.scheduler.engine.state.changes import Changes
+from matchyard.storage.digests import Digest
 
+REQUEST = Request(Digest.of(b""), True, b"")
 VOCABULARY = Vocabulary()
 
 
@@ -21,6 +25,16 @@ def pairs(text):
 def offer(properties="", devices=None, slots=1, configs="", vocabulary=VOCABULARY):
     attached = [(handle, pairs(text)) for handle, text in (devices or {}).items()]
     return parse_offer(pairs(properties), vocabulary, attached, [("capacity", str(slots)), *pairs(configs)])
+
+
+class Effects(Changes):
+    """One `settle`'s effects: what would be stored, and which bots would be answered."""
+
+    def __init__(self, effects):
+        super().__init__()
+        self.woken = {effect.bot_id: None for effect in effects if isinstance(effect, AnswerBot)}
+        for effect in effects:
+            self.add(effect)
 
 
 class Rig:
@@ -36,7 +50,7 @@ class Rig:
         self.core = Scheduler(Policy(**policy), lambda: f"lease-{next(self._names)}", declared)
 
     def settle(self):
-        self.effects = self.core.settle(self.now)
+        self.effects = Effects(self.core.settle(self.now))
         self.events += self.effects.events
 
     def advance(self, seconds):
@@ -95,7 +109,9 @@ class Rig:
     def new(self, needs="", bots=(), **fields):
         """A job that has not been submitted yet."""
         of_demand = {name: fields.pop(name) for name in Demand._fields if name in fields}
-        return Job(next(self._ids), self.demand(needs, bots, **of_demand), **{"submitted": True, **fields})
+        return Job(
+            next(self._ids), self.demand(needs, bots, **of_demand), **{"submitted": True, "request": REQUEST, **fields}
+        )
 
     def submit_all(self, jobs, ended=None):
         self.core.jobs.submit(jobs, self.now, ended)
@@ -114,10 +130,10 @@ class Rig:
         self.settle()
 
     def why(self, job):
-        return self.core.jobs.explain(job, self.now).summary
+        return self.core.jobs.explain(job).summary
 
     def explain(self, needs="", **fields):
-        return explain(self.core.placement, self.demand(needs, **fields), self.now)
+        return explain(self.core.placement, self.demand(needs, **fields))
 
     def run_in_turn(self, jobs):
         """Finishes whichever of `jobs` runs until none does. Returns them in that order."""

@@ -98,7 +98,8 @@ class SimulatedBot:
                 self._start(lease)
 
     def _start(self, lease):
-        devices = frozenset(lease.devices.values())
+        devices = frozenset(device.properties[0].value for device in lease.requirements.devices)
+        [job_id] = (int(config.value) for config in lease.requirements.configs if config.key == dialect.JOB_ID)
         assert lease.id not in self.started, "a lease ran twice"
         if not self.has_misled:
             assert all(devices.isdisjoint(other.devices) for other in self.processes.values()), (
@@ -106,8 +107,8 @@ class SimulatedBot:
             )
             assert len(self.processes) < self.full_hardware.slots, "a slot is still in use"
         self.started.add(lease.id)
-        fetching_seconds = 25 if lease.job.id % 3 == 0 else 0
-        self.processes[lease.id] = Process(lease.job.id, devices, self.clock() + fetching_seconds)
+        fetching_seconds = 25 if job_id % 3 == 0 else 0
+        self.processes[lease.id] = Process(job_id, devices, self.clock() + fetching_seconds)
 
     def end_process(self, lease_id, code=Code.OK, exit_code=0, handed_back=False):
         process = self.processes.pop(lease_id)

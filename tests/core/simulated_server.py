@@ -1,126 +1,316 @@
-"""The real core and the real store's tables, with the order of commits and replies that the server keeps."""
+"""The real engine on the real tables. The simulation decides when time passes and when a commit completes."""
 
+import asyncio
 import sqlite3
+from contextlib import aclosing
 from itertools import count
+from types import SimpleNamespace
 
-from matchyard.common.errors import Aborted, BadRequest
-from matchyard.common.needs.language import parse_needs
-from matchyard.scheduler.core.model import Bot
-from matchyard.scheduler.core.scheduler import Scheduler
-from matchyard.scheduler.database import entries, schema
-from matchyard.scheduler.engine.state import encoding as records
+from matchyard.common.errors import Aborted, BadRequest, Code, MatchyardError
+from matchyard.protos import bots_pb2, jobs_pb2, records_pb2, reports_pb2
+from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.scheduler.core.effects import JobAccepted, JobEnded
+from matchyard.scheduler.core.model import LeaseState, State
+from matchyard.scheduler.core.twins import Claim
+from matchyard.scheduler.database import schema
+from matchyard.scheduler.database.journal import GATHER_SECONDS
+from matchyard.scheduler.engine import Counters, Engine, Resources
+from matchyard.scheduler.engine.bots.sessions import CLAIM_CHECKED_EVERY_SECONDS
+from matchyard.scheduler.engine.state.restoring import pin_restored_jobs
+from matchyard.scheduler.identity import Identity, Requester, Role
+from matchyard.storage.digests import Digest
+from matchyard.storage.server import CachedResults, OpenAction
 from tests.core.rig import VOCABULARY
 from tests.core.simulated_bot import offer_of
 
+ANYONE = Requester()
+_REFUSALS = {Code.ALREADY_EXISTS: Claim.REFUSED, Code.UNAVAILABLE: Claim.POSTPONED}
 
-def read_needs(platform):
-    return parse_needs([(need.name, need.value) for need in platform.properties], VOCABULARY)
+
+def acting_as(user):
+    return Requester(Identity(user, Role.OPERATOR))
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    """`run_forever` returns as soon as nothing can run without time passing."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = 0.0
+        self.failures = []
+        self._selector = SimpleNamespace(select=lambda timeout: timeout == 0 or self.stop())
+        self.set_exception_handler(lambda _, context: self.failures.append(context))
+
+    def time(self):
+        return self.now
+
+    def _process_events(self, _):
+        pass
+
+    def _write_to_self(self):
+        pass
 
 
 class Tables:
-    def __init__(self):
+    """A database in memory. A journal entry is lost in a kill until `commit` has been called."""
+
+    def __init__(self, loop):
         self.connection = sqlite3.connect(":memory:")
+        self.appending = []
+        self._loop = loop
         key = "INTEGER PRIMARY KEY"
         schema.upgrade(self, 0, {"key": key, "serial": key, "bytes": "BLOB", "clustered": "WITHOUT ROWID"})
 
     def execute(self, sql, parameters=()):
         return self.connection.execute(sql, parameters).fetchall()
 
+    async def read(self, work):
+        return work(self)
 
-class SimulatedServer:
-    """The store learns only what the core's effects name."""
+    write = read
 
-    def __init__(self, policy, on_settled, on_committed):
-        self.now = 1000.0
-        self.tables = Tables()
-        self.polls = {}  # The open updates: who waits for the reply, if anyone does.
-        self.woken = {}
-        self._policy, self._on_settled, self._on_committed = policy, on_settled, on_committed
-        self._uncommitted, self._journal = [], []
-        self._numbers = count()
-        self.core = Scheduler(policy, self._new_id)
-
-    def _new_id(self):
-        return f"id-{next(self._numbers)}"
-
-    def settle(self):
-        effects = self.core.settle(self.now)
-        self.woken |= {bot_id: None for bot_id in effects.woken if bot_id in self.polls}
-        ended = [job for job in effects.jobs.values() if job.outcome]
-        [entry] = entries.encode(effects)
-        self._uncommitted.append((entry.SerializeToString(), ended))
-        self._on_settled()
+    def append(self, number, entry):
+        self.appending.append((number, entry, done := self._loop.create_future()))
+        return done
 
     def commit(self):
-        for entry, ended in self._uncommitted:
-            self._journal.append(entry)
-            self._on_committed(ended)
-        self._uncommitted.clear()
+        """Returns the entries that are now safe."""
+        appending, self.appending = self.appending, []
+        for number, entry, done in appending:
+            self.execute("INSERT INTO journal VALUES (?, ?)", [number, entry])
+            done.set_result(None)
+        return [records_pb2.JournalEntry.FromString(entry) for _, entry, _ in appending]
+
+
+class Actions:
+    """Stands for the storage: every action and output is there, and pins are only counted."""
+
+    def __init__(self):
+        self.opened, self.pins = {}, set()
+
+    def add(self, action):
+        digest = Digest.of(data := action.SerializeToString())
+        self.opened[digest] = OpenAction(digest, action, data, re_pb.Command(arguments=["true"]))
+        return digest
+
+    async def open_action(self, digest):
+        return self.opened[digest]
+
+    async def pin_inputs(self, opened):
+        self.pins.add(pin := object())
+        return pin
+
+    def release(self, pin):
+        self.pins.remove(pin)
+
+    async def missing_outputs(self, result, function):
+        return []
+
+    def start_evicting(self):
+        pass
+
+
+class SimulatedServer:
+    def __init__(self, policy, rules, on_settled):
+        self.now = 1000.0
+        self.loop = VirtualLoop()
+        self.tables = Tables(self.loop)
+        self.actions = Actions()
+        self._policy, self._rules, self._on_settled = policy, rules, on_settled
+        self._numbers = count()
+        self._tasks = {}
+        self._start()
+
+    def _start(self):
+        self._calls = {}  # Each bot's latest call.
+        self._claims = {}  # The registrations that are under way, by bot id and when they began.
+        self._streams = {}  # By the caller's token.
+        self._ending = {}  # Jobs whose ending is not committed yet.
+        resources = Resources(
+            vocabulary=VOCABULARY,
+            presets={},
+            on_demand={},
+            policy=self._policy,
+            retention_seconds=1e9,
+            storage=self.actions,
+            cache=SimpleNamespace(results=CachedResults(None)),
+            live_logs=SimpleNamespace(discard=lambda _: None),
+            counters=Counters(),
+        )
+        self.engine = Engine(resources, self.tables, lambda: self.now, lambda: f"id-{next(self._numbers)}")
+        self.state = self.engine._state
+        self.core, self.polls = self.state.core, self.state.polls
+        settle = self.core.settle
+        self.core.settle = lambda now: self._check(settle(now))
+        self._is_restoring = True
+        self._spawn(self.engine.restore()).result()
+        self._spawn(self.state.run_commits())
+        self._spawn(pin_restored_jobs(self.state)).result()
+
+    def _check(self, effects):
+        if self._is_restoring:
+            self._is_restoring = False
+            self._rules.note_jobs(self.core.jobs.live.values())
+        self._rules.note_jobs(effect.job for effect in effects if isinstance(effect, JobAccepted))
+        for job in (effect.job for effect in effects if isinstance(effect, JobEnded)):
+            assert job.id not in self._ending, f"job {job.id} ended twice"
+            self._ending[job.id] = job
+        self._on_settled(self)
+        return effects
+
+    # Time and commits
+
+    def _spawn(self, work):
+        task = self.loop.create_task(work)
+        self._tasks[task] = None
+        self._run()
+        return task
+
+    def _run(self, seconds=0.0):
+        """Lets everything run that can. A broken rule in any task fails the test."""
+        self.loop.now += seconds
+        self.loop.run_forever()
+        assert not self.loop.failures
+        for task in [task for task in self._tasks if task.done()]:
+            del self._tasks[task]
+            if not task.cancelled() and (error := task.exception()) and not isinstance(error, MatchyardError):
+                raise error
+
+    def commit(self):
+        """Completes commits until nothing is left to store."""
+        self._run(GATHER_SECONDS)
+        while entries := self.tables.commit():
+            for row in (row for entry in entries for row in entry.jobs):
+                if records_pb2.JobProgress.FromString(row.progress).state not in (State.PENDING, State.RUNNING):
+                    self._rules.note_endings(filter(None, [self._ending.pop(row.id, None)]))
+            self._run()
+            self._run(GATHER_SECONDS)
+
+    def call(self, work, may_change_nothing=False):
+        """Makes a call that changes something, and returns its reply."""
+        task = self._spawn(work)
+        assert may_change_nothing or not task.done() or task.exception(), "the engine answered before the commit"
+        self.commit()
+        return task.result()
 
     def pass_time(self, seconds):
         self.now += seconds
-        while self.core.tick(self.now):
-            self.settle()
-        self.settle()
+        self._run(seconds)
+        self._spawn(self.state.tick()).result()
 
     def fold(self):
-        entries.fold(self.tables, self._journal, 0)
-        self._journal.clear()
+        folding = self._spawn(self.engine.drain())
+        self.commit()
+        folding.result()
 
     def restart(self):
-        """As after a kill: what was not committed is gone. Follow with `settle`."""
-        self._uncommitted.clear()
-        self.polls.clear()
-        self.woken.clear()
-        self.fold()
-        self.core = Scheduler(self._policy, self._new_id)
-        self.core.restore(entries.load(self.tables, VOCABULARY, read_needs).snapshot, self.now)
+        """As after a kill: what was not committed is gone."""
+        self._stop()
+        self._start()
 
-    def new_job(self, job_id, origin):
-        origin.submitted_at = self.now
-        return records.new_job(job_id, origin, read_needs(origin.needs))
+    def _stop(self):
+        self.tables.appending.clear()
+        self.actions.pins.clear()
+        for task in self._tasks:
+            task.cancel()
+        self.loop.run_forever()
+        self._tasks.clear()
 
-    def claim(self, bot, asked_at):
-        claim = self.core.sessions.claim(Bot(bot.id, "", offer_of(bot.hardware)), asked_at, self.now)
-        self.settle()
-        return claim
+    def close(self):
+        self._stop()
+        self.loop.close()
+        self.tables.connection.close()
 
-    def register(self, bot, listener):
-        new = Bot(bot.id, "", offer_of(bot.hardware), self._new_id(), bot.status)
-        self.core.sessions.update(self.core.sessions.register(new, self.now), None, None, (), self.now)
-        if listener:
-            listener.session = new.session
-        self.polls[bot.id] = listener
-        self.settle()
-        self.answer(bot.id)
+    # Clients
 
-    def update(self, update, listener):
-        """Returns whether the session is known."""
-        sessions, offer = self.core.sessions, offer_of(update.hardware)
-        try:
-            bot = sessions.find(update.session)
-        except (Aborted, BadRequest):
-            self.commit()
-            return False
-        self.polls[bot.id] = listener
-        changed = None if offer.source == bot.offer.source else offer
-        is_owed = sessions.update(bot, update.status, changed, update.reports, self.now)
-        self.settle()
-        if is_owed or not sessions.may_hold(bot):
-            self.answer(bot.id)
-        return True
+    def submit(self, specs, user):
+        return self.call(self.engine.submissions.submit(jobs_pb2.SubmitJobsRequest(jobs=specs), acting_as(user)))
 
-    def answer(self, bot_id):
-        self.woken.pop(bot_id, None)
-        listener, bot = self.polls.pop(bot_id), self.core.fleet.bots.get(bot_id)
+    def execute(self, origin):
+        digest = Digest(origin.spec.action_digest.hash, origin.spec.action_digest.size_bytes)
+        self._watch(self.engine.executions.execute(origin, digest, look_up=False))
+
+    def toggle_watching(self, job, caller):
+        if stream := self._streams.pop(caller.token, None):
+            stream.cancel()
+            self._run()
+        else:
+            self._watch(self.engine.operations.follow(operation_name(job, caller), ANYONE))
+
+    def _watch(self, operations):
+        async def read():
+            async with aclosing(operations):
+                async for operation in operations:
+                    self._streams[operation.name.rpartition("-")[2]] = asyncio.current_task()
+
+        self._spawn(read())
         self.commit()
-        if bot and bot.session:
-            leases = self.core.sessions.answer(bot, self.now)
-            if listener:
-                listener.hear(leases)
+
+    # Bots
+
+    def claim(self, bot, asked_at, listener=None):
+        """Asks to register, or looks again at the registration that began at `asked_at`."""
+        key = (bot.id, asked_at)
+        if key in self._claims:
+            self._run(CLAIM_CHECKED_EVERY_SECONDS)
+        else:
+            session = bots_pb2.BotSession(bot_id=bot.id, status=bot.status, worker=_worker(bot.hardware))
+            self._claims[key] = self._spawn(_deliver(self.engine.bots.create("", session, ANYONE), lambda: listener))
+        self.commit()
+        if not self._claims[key].done():
+            return Claim.UNDECIDED
+        error = self._claims.pop(key).exception()
+        return _REFUSALS[error.code] if error else Claim.GRANTED
+
+    def update(self, bot_id, update, listener):
+        """Returns whether the session is known. Without a listener, nobody waits for the reply."""
+        session = bots_pb2.BotSession(
+            status=update.status, worker=_worker(update.hardware), leases=map(_lease, update.reports)
+        )
+        # A bot that has called again no longer listens to its earlier call.
+        reply = self.engine.bots.update(update.session, session, ANYONE)
+        task = self.loop.create_task(_deliver(reply, lambda: self._calls.get(bot_id) is task and listener))
+        self._tasks[task], self._calls[bot_id] = None, task
+        self._run()
+        if not task.done():
+            self.commit()
+        return not (task.done() and isinstance(task.exception(), Aborted | BadRequest))
 
     def hang_up(self, bot_id):
-        self.woken.pop(bot_id, None)
-        self.polls.pop(bot_id, None)
-        if bot := self.core.fleet.bots.get(bot_id):
-            self.core.sessions.hang_up(bot)
+        """The bot's process is gone, and with it its connection."""
+        tasks = [self._claims.pop(key) for key in list(self._claims) if key[0] == bot_id]
+        tasks += [self._calls.pop(bot_id)] if bot_id in self._calls else []
+        for task in tasks:
+            task.cancel()
+        self._run()
+
+
+def operation_name(job, caller):
+    return f"operations/{job.id}-{caller.token}"
+
+
+async def _deliver(call, listener):
+    """`listener` says, once the reply is there, which bot hears it."""
+    session = (await call).session
+    if bot := listener():
+        bot.session = session.name
+        bot.hear(session.leases)
+
+
+def _worker(hardware):
+    return bots_pb2.Worker.FromString(offer_of(hardware).source)
+
+
+def _lease(report):
+    lease, outcome = bots_pb2.Lease(id=report.lease_id, state=report.state), report.outcome
+    if report.state == LeaseState.ACTIVE:
+        running = reports_pb2.Running(seconds=report.running_seconds, grace_seconds=report.grace_seconds)
+        lease.inline_assignment.Pack(running)
+    elif report.handed_back:
+        lease.status.code, lease.status.message = Code.ABORTED, outcome.message
+        lease.status.details.add().Pack(reports_pb2.HandBack())
+    elif outcome.code:
+        lease.status.code, lease.status.message = outcome.code, outcome.message
+    elif report.state == LeaseState.COMPLETED:
+        lease.result.Pack(re_pb.ActionResult(exit_code=outcome.exit_code))
+    return lease

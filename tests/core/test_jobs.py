@@ -38,7 +38,7 @@ def test_an_execute_that_nobody_watches_is_cancelled(rig):
     job = rig.execute()
     [caller] = job.callers
     for change, seconds in [(-1, 50), (1, 100), (-1, 50), (0, 59)]:
-        rig.core.jobs.watch(job, caller, change, rig.now)
+        rig.core.jobs.watchers.watch(job, caller, change, rig.now)
         rig.advance(seconds)
         assert job.state == State.RUNNING
     rig.advance(1)

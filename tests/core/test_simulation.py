@@ -3,17 +3,15 @@
 import os
 import random
 from collections import Counter
-from hashlib import sha256
 
 import pytest
 
 from matchyard.common.errors import Code, NotFound, NotReady
-from matchyard.protos import records_pb2
+from matchyard.protos import fleet_pb2, jobs_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import (
     Availability,
     BotStatus,
-    Caller,
     Hold,
     Policy,
     Reason,
@@ -25,7 +23,7 @@ from matchyard.scheduler.core.twins import ANSWER_SECONDS, Claim
 from tests.core.invariants import Invariants, fits, picture
 from tests.core.rig import pairs
 from tests.core.simulated_bot import Hardware, SimulatedBot
-from tests.core.simulated_server import SimulatedServer
+from tests.core.simulated_server import SimulatedServer, acting_as, operation_name
 
 SEEDS = int(os.environ.get("MATCHYARD_SEEDS") or 200)
 STEPS = 500
@@ -59,6 +57,18 @@ NEEDS = [
 ]
 
 
+OLGA = acting_as("olga")
+
+
+def relative(spec, first_id):
+    """As a request has it, where -1 is its first job."""
+    spec = jobs_pb2.JobSpec.FromString(spec.SerializeToString())
+    for others in (spec.after, spec.after_any):
+        others[:] = [other if other < first_id else first_id - other - 1 for other in others]
+    spec.follows = spec.follows and first_id - spec.follows - 1
+    return spec
+
+
 class Farm:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -71,30 +81,26 @@ class Farm:
             quarantine_strikes=2,
             users={"capped": UserLimits(running=2)} if seed % 2 else {},
         )
+        self.seen = Counter()
         self.rules = Invariants(policy)
-        self.server = SimulatedServer(policy, self.check, self.rules.note_endings)
+        self.server = SimulatedServer(policy, self.rules, self.check)
         self.bots = [
             SimulatedBot(f"b{i}", self.random.choice(HARDWARE), lambda: self.server.now)
             for i in range(self.random.randint(2, 5))
         ]
         self.last_id = 0
-        self.seen = Counter()
 
     @property
     def core(self):
         return self.server.core
 
-    def check(self):
-        self.rules.check(self.core, self.server.polls, self.server.now)
-        self.seen["saving"] += any(bot.saving_for for bot in self.core.fleet.bots.values())
-        self.seen["strays"] += any(bot.strays for bot in self.core.fleet.bots.values())
+    def check(self, server):
+        self.rules.check(server.core, server.polls, server.now)
+        self.seen["saving"] += any(bot.saving_for for bot in server.core.fleet.bots.values())
+        self.seen["strays"] += any(bot.strays for bot in server.core.fleet.bots.values())
 
     def chance(self, probability):
         return self.random.random() < probability
-
-    def acknowledge(self):
-        self.server.settle()
-        self.server.commit()
 
     def run(self):
         weights = {
@@ -125,32 +131,27 @@ class Farm:
 
     # Clients and operators
 
-    def origin(self, needs, **spec):
-        origin = records_pb2.JobOrigin(user=self.random.choice(["ann", "bob", "capped"]))
-        origin.needs.MergeFrom(type(origin.needs)(properties=[{"name": k, "value": v} for k, v in pairs(needs)]))
-        digest = {"hash": sha256(needs.encode()).hexdigest(), "size_bytes": 1}
-        spec |= {"group": self.random.choice("xy"), "priority": self.random.choice([0, 0, 0, -1, 1])}
-        origin.spec.MergeFrom(type(origin.spec)(action_digest=digest, **spec))
-        origin.target = self.random.choice(["", "//a", "//b"])
-        return origin
+    def spec(self, needs, cacheable=False, **fields):
+        """Also tells the rules what the next job will be."""
+        timeout = self.rules.timeouts[self.last_id + 1] = self.random.choice([1, 5, 3600])
+        platform = {"properties": [{"name": key, "value": value} for key, value in pairs(needs)]}
+        action = re_pb.Action(timeout={"seconds": timeout}, platform=platform, do_not_cache=not cacheable)
+        fields |= {"group": self.random.choice("xy"), "priority": self.random.choice([0, 0, 0, -1, 1])}
+        fields["name"] = self.random.choice(["", "//a", "//b"])
+        spec = jobs_pb2.JobSpec(action_digest=self.server.actions.add(action).to_proto(), **fields)
+        self.rules.requests[self.last_id + 1] = (needs, spec)
+        return spec
 
-    def new_job(self, needs, origin):
-        self.last_id += 1
-        timeout = self.rules.timeouts[self.last_id] = self.random.choice([1, 5, 3600])
-        origin.action = re_pb.Action(timeout={"seconds": timeout}).SerializeToString()
-        job = self.server.new_job(self.last_id, origin)
-        self.rules.requests[job.id] = (needs, origin.spec)
-        self.rules.note_jobs([job])
-        return job
+    def user(self):
+        return self.random.choice(["ann", "bob", "capped"])
 
     def submit(self):
-        self.server.commit()
-        jobs, first_id = [], self.last_id + 1
+        specs, first_id = [], self.last_id + 1
         stop_after_failures = self.random.choice([0, 0, 1, 2])
         line = self.random.choice([0, 0, 1])
         for _ in range(self.random.randint(1, 4)):
             needs, recent = self.random.choice(NEEDS), range(max(1, self.last_id - 5), self.last_id + 1)
-            origin = self.origin(
+            spec = self.spec(
                 needs,
                 bots=[bot.id for bot in self.random.sample(self.bots, self.random.choice([0, 0, 0, 1, 2]))],
                 exclusive=self.chance(0.1),
@@ -161,49 +162,46 @@ class Farm:
                 stop_after_failures=stop_after_failures,
                 line=line,
             )
-            origin.submitted, origin.batch_id, spec = True, first_id, origin.spec
-            if line and jobs and self.last_id not in spec.after_any:
+            if line and specs and self.last_id not in spec.after_any:
                 spec.after_any.append(self.last_id)
             named = [bot for bot in self.bots if not spec.bots or bot.id in spec.bots]
             if spec.reservation or self.chance(0.1) or not any(fits(needs, b.id, b.full_hardware) for b in named):
                 spec.start_within_seconds = 30
-            jobs.append(self.new_job(needs, origin))
+            specs.append(spec)
+            self.last_id += 1
             if self.chance(0.15):
-                second = records_pb2.JobOrigin.FromString(origin.SerializeToString())
-                del second.spec.after[:], second.spec.after_any[:]
-                second.spec.follows = self.last_id
-                jobs.append(self.new_job(needs, second))
-        self.core.jobs.submit(jobs, self.server.now, {i: job.state for i, job in self.rules.endings.items()})
-        self.acknowledge()
+                spec.exclusive = spec.exclusive or "device:" not in needs
+                second = jobs_pb2.JobSpec.FromString(spec.SerializeToString())
+                del second.after[:], second.after_any[:]
+                second.follows = self.last_id
+                specs.append(second)
+                self.last_id += 1
+                self.rules.requests[self.last_id] = (needs, second)
+                self.rules.timeouts[self.last_id] = self.rules.timeouts[second.follows]
+        ids = self.server.submit([relative(spec, first_id) for spec in specs], self.user())
+        assert ids == list(range(first_id, self.last_id + 1))
 
     def execute(self):
-        needs = self.random.choice(NEEDS)
-        origin = self.origin(needs)
-        origin.cacheable = self.chance(0.7)
-        caller = Caller(f"c{self.random.getrandbits(32)}", watchers=1)
-        merge_key = self.server.new_job(0, origin).merge_key
-        if not self.core.jobs.join(merge_key, caller, origin.spec.priority, self.server.now):
-            job = self.new_job(needs, origin)
-            job.callers = (caller,)
-            self.core.jobs.submit([job], self.server.now)
-        self.acknowledge()
+        spec = self.spec(self.random.choice(NEEDS), cacheable=self.chance(0.7))
+        self.server.execute(records_pb2.JobOrigin(user=self.user(), spec=spec, target=spec.name))
+        self.last_id = self.server.state.last_job_id  # Unchanged if it has joined an identical job.
 
     def use_operation(self):
-        if operations := [(job, caller) for job in self.core.jobs.live.values() for caller in job.callers]:
+        live = self.core.jobs.live.values()
+        if operations := [(job, one) for job in live for one in job.callers if not (one.deleted or one.cancelled)]:
             job, caller = self.random.choice(operations)
             if self.chance(0.3):
-                self.core.jobs.cancel_caller(job, caller, "by its caller", self.server.now)
+                self.server.call(self.server.engine.operations.cancel(operation_name(job, caller), OLGA))
             elif self.chance(0.2):
-                self.core.jobs.delete_caller(job, caller)
+                self.server.call(self.server.engine.operations.delete(operation_name(job, caller), OLGA))
             else:
-                self.core.jobs.watch(job, caller, -1 if caller.watchers else 1, self.server.now)
-            self.acknowledge()
+                self.server.toggle_watching(job, caller)
 
     def cancel(self):
         running = [job for job in self.core.jobs.live.values() if job.lease or self.chance(0.2)]
         if running:
-            self.core.jobs.cancel(self.random.choice(running), "by a user", self.server.now)
-            self.acknowledge()
+            chosen = jobs_pb2.JobFilter(ids=[self.random.choice(running).id])
+            self.server.call(self.server.engine.removal.cancel(chosen, OLGA))
 
     def hold(self):
         if self.rules.held and self.chance(0.6):
@@ -213,26 +211,26 @@ class Farm:
             self.set_hold(self.random.choice(self.bots).id, self.random.choice(["", "p1", "g1"]), Hold(kind, "work"))
 
     def set_hold(self, bot_id, device, hold):
-        try:
-            self.core.holds.set(bot_id, device, hold, "olga", self.server.now)
-        except NotFound:
-            return
+        kind = "RESUME" if hold is None else "DRAIN" if hold.kind == Availability.DRAINING else "QUARANTINE"
+        request = fleet_pb2.SetHoldRequest(bot=bot_id, device=device, hold=kind, reason=hold and hold.reason)
+        before = set(self.rules.held)
         (self.rules.held.add if hold else self.rules.held.discard)((bot_id, device))
-        self.acknowledge()
+        try:
+            # A drain of what is quarantined changes nothing.
+            self.server.call(self.server.engine.administration.set_hold(request, OLGA), may_change_nothing=True)
+        except NotFound:
+            self.rules.held = before
 
     def reserve(self):
         bot_id, now = self.random.choice(self.bots).id, self.server.now
-        reservation = Reservation(self.random.choice(["demo", "demo", "other"]), now + self.random.uniform(5, 40))
+        name = self.random.choice(["demo", "demo", "other"])
+        until = 0 if self.chance(0.2) else now + self.random.uniform(5, 40)
+        before = dict(self.rules.reservations)
+        self.rules.reservations[bot_id] = Reservation(name, until)
         try:
-            if self.chance(0.2):
-                self.core.holds.release(reservation.name, [bot_id], "olga", now)
-                reservation = Reservation("", 0)
-            else:
-                self.core.holds.reserve(reservation, [bot_id], "olga", now)
+            self.server.call(self.server.engine.administration.reserve(name, [bot_id], until, OLGA))
         except (NotFound, NotReady):
-            return
-        self.rules.reservations[bot_id] = reservation
-        self.acknowledge()
+            self.rules.reservations = before
 
     # Bots
 
@@ -244,11 +242,9 @@ class Farm:
             return
         if not bot.session:
             bot.asked_at = bot.asked_at or self.server.now
-            if (claim := self.server.claim(bot, bot.asked_at)) != Claim.UNDECIDED:
+            if self.server.claim(bot, bot.asked_at, bot if is_heard else None) != Claim.UNDECIDED:
                 bot.asked_at = None
-            if claim == Claim.GRANTED:
-                self.server.register(bot, bot if is_heard else None)
-        elif not self.server.update(bot.next_update(), bot if is_heard else None):
+        elif not self.server.update(bot.id, bot.next_update(), bot if is_heard else None):
             self.seen["expired session"] += 1
             bot.crash()
         else:
@@ -275,10 +271,12 @@ class Farm:
             if bot.session:
                 assert self.server.claim(bot, asked_at) == Claim.REFUSED
                 self.seen["twin"] += 1
+            else:
+                self.server.hang_up(bot.id)
 
     def answer(self):
-        if waiting := list(self.server.woken or self.server.polls):
-            self.server.answer(self.random.choice(waiting))
+        """Replies that waited for a commit reach their bots."""
+        self.server.commit()
 
     def end_process(self):
         if processes := [(bot, lease_id) for bot in self.bots for lease_id in bot.processes]:
@@ -306,7 +304,7 @@ class Farm:
         if bot.sent:
             update = self.random.choice(bot.sent[-6:])
             bot.has_misled = bot.has_misled or update is not bot.sent[-1]
-            self.server.update(update, None)
+            self.server.update(bot.id, update, None)
 
     def change_hardware(self):
         bot = self.random.choice(self.bots)
@@ -336,7 +334,6 @@ class Farm:
         self.server.restart()
         if is_all_committed:
             assert picture(self.core) == before
-        self.rules.note_jobs(self.core.jobs.live.values())
         self.server.pass_time(0)
         self.seen["lease kept over a restart"] += self.core.queue.running
 
@@ -353,8 +350,7 @@ class Farm:
                 for lease_id in list(bot.processes):
                     bot.end_process(lease_id)
                 self.poll(bot)
-            while self.server.woken:
-                self.answer()
+            self.answer()
             self.server.pass_time(5)
             if not (self.core.jobs.live or self.core.queue.running):
                 break
@@ -366,9 +362,10 @@ def run(seed):
     farm = Farm(seed)
     try:
         farm.run()
+        assert not farm.server.actions.pins, "an ended job still pins its inputs"
         stored = dict(farm.server.tables.execute("SELECT id, state FROM jobs"))
     finally:
-        farm.server.tables.connection.close()
+        farm.server.close()
     return farm, stored
 
 
@@ -383,7 +380,7 @@ def ended_by_server(farm):
 def test_a_farm_with_faults(seed):
     farm, stored = run(seed)
     core, endings = farm.core, farm.rules.endings
-    assert {job.id: core.jobs.explain(job, farm.server.now).summary for job in core.jobs.live.values()} == {}
+    assert {job.id: core.jobs.explain(job).summary for job in core.jobs.live.values()} == {}
     assert sorted(endings) == list(range(1, farm.last_id + 1))
     assert stored == {job.id: job.state for job in endings.values()}
     succeeded = {lease_id for bot in farm.bots for lease_id in bot.succeeded}

@@ -1,12 +1,12 @@
 """A build tool's action starts only while somebody wants its result."""
 
-from matchyard.scheduler.core.jobs import POLL_COUNTS_SECONDS
 from matchyard.scheduler.core.model import Caller, Reason, State
+from matchyard.scheduler.core.watchers import POLL_COUNTS_SECONDS
 from tests.core.rig import where
 
 
 def watch(rig, job, change, token="first"):
-    rig.core.jobs.watch(job, job.caller(token), change, rig.now)
+    rig.core.jobs.watchers.watch(job, job.caller(token), change, rig.now)
     rig.settle()
 
 

@@ -5,8 +5,7 @@ import uuid
 from matchyard.common.needs.language import Needs
 from matchyard.protos import bots_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.scheduler.core.effects import Effects
-from matchyard.scheduler.database import entries
+from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.scheduler.engine.state.encoding import new_job
 from tests.server.wire import Code, Wire, active, refusal
 
@@ -22,7 +21,10 @@ def padded_action(wire, size):
 
 def test_no_journal_entry_grows_with_its_commit():
     origin = records_pb2.JobOrigin(action=re_pb.Action(salt=bytes(MIB)).SerializeToString())
-    encoded = list(entries.encode(Effects({number: new_job(number, origin, Needs()) for number in range(1, 21)})))
+    changes = Changes()
+    for number in range(1, 21):
+        changes.add_whole(new_job(number, origin, Needs()))
+    encoded = list(changes.entries())
     assert [row.id for entry in encoded for row in entry.jobs] == list(range(1, 21))
     assert max(entry.ByteSize() for entry in encoded) < 6 * MIB
 

@@ -1,7 +1,12 @@
-"""Known bots by class, demands by shape, and which fits which. Knows nothing of who is busy."""
+"""Groups bots into classes and demands into shapes, and knows which class fits which shape.
+
+A class is a set of bots that agree on every key that a queued job names. A shape is one distinct demand. Fit is decided
+once for each pair of them, so its cost follows variety and not the number of jobs or bots.
+Nothing here knows who is busy.
+"""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import count, filterfalse
 from typing import TypeVar
 
@@ -10,7 +15,7 @@ from ....common.needs.clauses import ANY_OF
 from ....common.needs.vocabulary import ID
 from ..model import Bot, BotClass, Demand, Job, Shape
 from ..offers import Offer
-from .refusals import bot_refusal, bot_refusals, class_refusal
+from .refusals import Refusal, bot_refusal, bot_refusals, class_refusal
 
 SHAPES_MAX = 100_000
 # An unused shape lingers, or a build that runs one action at a time would reclassify the fleet for each.
@@ -146,16 +151,14 @@ class Fleet:
         """The one shape for this demand. Follow with `note_use` once its jobs are in or out."""
         if shape := self.shapes.get(demand):
             return shape
-        needs = demand.needs
-        pinned = next((clause.operands for clause in needs.identity if clause.sign == ANY_OF), None)
-        names_a_device = any(clause.key == ID for _, clauses in needs.devices for clause in clauses)
-        shape = Shape(next(self._numbers), demand, pinned, bool(needs.identity or demand.avoid or names_a_device))
+        shape = _new_shape(next(self._numbers), demand)
+        pinned = shape.pinned
         keys = _keys_of(shape)
         new_keys = [key for key in keys if key not in self._named_keys]
         self._named_keys.update(keys)
         self._reclassify(new_keys)
         self.shapes[demand] = shape
-        if needs.foreign:
+        if demand.needs.foreign:
             self.foreign[shape] = None
         if pinned is None:
             self._unpinned[shape] = None
@@ -211,7 +214,39 @@ class Fleet:
             bots = (bot for bot in self.named(shape.pinned) if not class_refusal(shape.demand, bot.bot_class))
         return filterfalse(bot_refusals(shape), bots)
 
-    # A shape is matched while it has a witness, so a bot's going costs only the shapes that relied on it.
+    # Questions. These change nothing, so asking about a demand never slows down scheduling.
+
+    def preview(self, demand: Demand) -> Shape:
+        """The demand's shape if jobs have it, or else one that the fleet does not keep."""
+        if shape := self.shapes.get(demand):
+            return shape
+        shape = _new_shape(-1, demand)
+        shape.witness = next(self.bots_for(shape), None)
+        return shape
+
+    def bots_for(self, shape: Shape) -> Iterator[Bot]:
+        """Like `able_bots`, but for a previewed shape too."""
+        fitting = (bot for refusal, bots in self.class_verdicts(shape) if not refusal for bot in bots)
+        if shape.pinned is not None:
+            named = self.named(shape.pinned)
+            fitting = (bot for bot in named if not class_refusal(shape.demand, bot.bot_class, bot.offer.host))
+        return filterfalse(bot_refusals(shape), fitting)
+
+    def class_verdicts(self, shape: Shape) -> Iterator[tuple[Refusal | None, Collection[Bot]]]:
+        """All known bots, in groups that get the same `class_refusal`. A key that no shape names splits a class."""
+        demand = shape.demand
+        unnamed = [key for key in _keys_of(shape) if key not in self._named_keys and key in self.bots_by_key]
+        for bot_class in self.classes.values():
+            if not unnamed:
+                yield class_refusal(demand, bot_class), bot_class.bots
+                continue
+            groups: dict[tuple[object, ...], dict[Bot, None]] = {}
+            for bot in bot_class.bots:
+                groups.setdefault(tuple(map(bot.offer.host.get, unnamed)), {})[bot] = None
+            for bots in groups.values():
+                yield class_refusal(demand, bot_class, next(iter(bots)).offer.host), bots
+
+    # A witness is one bot that could run a shape. When a bot goes, only the shapes that it witnessed need a new one.
 
     def _set_witness(self, shape: Shape, bot: Bot | None) -> None:
         if shape.witness:
@@ -232,6 +267,13 @@ class Fleet:
     def _replace_witness(self, bot: Bot, now: float) -> None:
         for shape in list(bot.witnessed):
             self._find_witness(shape, now)
+
+
+def _new_shape(number: int, demand: Demand) -> Shape:
+    needs = demand.needs
+    pinned = next((clause.operands for clause in needs.identity if clause.sign == ANY_OF), None)
+    names_a_device = any(clause.key == ID for _, clauses in needs.devices for clause in clauses)
+    return Shape(number, demand, pinned, bool(needs.identity or demand.avoid or names_a_device))
 
 
 def _keys_of(shape: Shape) -> list[str]:

@@ -1,10 +1,13 @@
 """The part of reading a platform that depends on the fleet: routing keys, oversized estimates and units."""
 
+from collections.abc import Callable
+from functools import partial
+
 from ....common.errors import BadRequest
 from ....common.needs.language import Needs
 from ....common.needs.run_settings import with_likely_unit
 from ....common.needs.vocabulary import MEMORY
-from ..model import Demand
+from ..model import Demand, Shape
 from .fleet import Fleet
 
 
@@ -41,15 +44,22 @@ def _counts_memory_only_in_bytes(fleet: Fleet) -> bool:
 
 
 def interpret(fleet: Fleet, demand: Demand, now: float) -> Demand:
-    """What the demand means in today's fleet. It may be one that was interpreted before."""
-    if not demand.needs.foreign:
-        return demand
+    """What a job's demand means in today's fleet. It may be one that was interpreted before."""
+    return _interpret(fleet, demand, partial(fleet.shape, now=now)) if demand.needs.foreign else demand
+
+
+def preview(fleet: Fleet, demand: Demand) -> Shape:
+    """The shape that a new job with this demand would get. This changes nothing."""
+    return fleet.preview(_interpret(fleet, demand, fleet.preview) if demand.needs.foreign else demand)
+
+
+def _interpret(fleet: Fleet, demand: Demand, shape_of: Callable[[Demand], Shape]) -> Demand:
     try:
         needs = routed(fleet, demand.needs)
     except BadRequest:
         return demand  # A new bot reports a key whose value here is malformed as a need.
     demand = demand._replace(needs=needs, exclusive=demand.exclusive and not demand.needs.is_oversized)
-    if not needs.estimated or fleet.shape(demand, now).witness:
+    if not needs.estimated or shape_of(demand).witness:
         return demand
     whole = demand._replace(needs=needs.without_estimates()._replace(is_oversized=not demand.exclusive), exclusive=True)
-    return whole if fleet.shape(whole, now).witness else demand
+    return whole if shape_of(whole).witness else demand

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ....common.needs.clauses import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, first_unmet
+from ....common.needs.clauses import ANY_OF, NO_VALUES, NOT, PRESENT, Clause, Properties, first_unmet
 from ....common.needs.comparisons import format_amount
 from ....common.needs.language import Needs, Setting
 from ....common.needs.masking import is_sensitive
@@ -27,17 +27,20 @@ class Refusal(NamedTuple):
 BUSY = Refusal("fit and are busy", for_room=True)
 NOT_IDLE = Refusal("fit and are busy, and the job needs a whole bot", for_room=True)
 NO_FREE_DEVICE = Refusal("fit and are busy: the devices are in use", for_room=True)
-SAVED = Refusal("fit but are being kept for a larger job")
 AVOIDED = Refusal("fit but have already failed to launch it")
 _NO_DEVICES: Mapping[str, str] = {}
 
 
-def class_refusal(demand: Demand, bot_class: BotClass) -> Refusal | None:
-    """What can be decided once for all the bots of a class."""
+def class_refusal(demand: Demand, bot_class: BotClass, properties: Properties | None = None) -> Refusal | None:
+    """What can be decided once for all the bots of a class.
+
+    A class has only the keys that queued jobs name. For any other demand, pass a member's own `properties`.
+    """
+    properties = bot_class.properties if properties is None else properties
     if bot_class.instance and bot_class.instance != demand.instance:
         return Refusal(f"serve only the instance '{clip(bot_class.instance)}'", lasting=True)
-    if clause := first_unmet(demand.needs.host, bot_class.properties):
-        return _unmet(clause, bot_class.properties.get(clause.key, NO_VALUES))
+    if clause := first_unmet(demand.needs.host, properties):
+        return _unmet(clause, properties.get(clause.key, NO_VALUES))
     if demand.needs.network and bot_class.forbids_network:
         return Refusal("forbid the network", "network", lasting=True)
     if demand.function not in bot_class.functions:
@@ -134,36 +137,21 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
                 return Refusal("fit but the devices are drained, quarantined or out of service")
             return NO_FREE_DEVICE
         devices = found
+    return room_refusal(demand, bot) or devices
+
+
+def room_refusal(demand: Demand, bot: Bot) -> Refusal | None:
+    """Why the jobs that the bot is running leave no room for this one."""
     if not bot.has_slot:
         return BUSY
     if demand.exclusive and bot.leases:
         return NOT_IDLE
-    if needs.resources and (key := scarce_resource(needs, bot)):
-        return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
-    return devices
-
-
-def scarce_resource(needs: Needs, bot: Bot) -> str:
-    """The first resource of which too little is free. An estimate asks nothing of a bot that does not count it."""
-    totals = bot.offer.resources
+    needs, totals = demand.needs, bot.offer.resources
     for key, wanted in needs.resources:
+        # An estimate asks nothing of a bot that does not count that resource.
         if bot.used.get(key, 0) + wanted > totals.get(key, 0) and (key in totals or key not in needs.estimated):
-            return key
-    return ""
-
-
-def is_saved_from(demand: Demand, priority: int, bot: Bot) -> bool:
-    """Whether starting this job would delay the larger one that the bot is draining for."""
-    if bot.saving_for is None or priority < bot.saving_priority or demand == bot.saving_for.demand:
-        return False
-    saved = bot.saving_for.demand
-    if saved.exclusive or demand.exclusive:
-        return True
-    if not dict(saved.needs.resources).keys().isdisjoint(key for key, _ in demand.needs.resources):
-        return True
-    return bool(demand.needs.devices) and any(
-        _suits(saved.needs, device) and _suits(demand.needs, device) for device in free_devices(bot)
-    )
+            return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
+    return None
 
 
 def usable_devices(bot: Bot) -> list[Device]:
@@ -210,7 +198,7 @@ def assign_devices(needs: Needs, devices: Iterable[Device]) -> dict[str, str] | 
     return dict(sorted((label, handle) for handle, label in holders.items()))
 
 
-def _suits(needs: Needs, device: Device) -> bool:
+def suits(needs: Needs, device: Device) -> bool:
     return any(not first_unmet(clauses, device.properties) for _, clauses in needs.devices)
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 
 from ....protos import fleet_pb2
 from ...core.model import Availability, Job, Shape
-from ...transport.call import Call
-from ..engine import Engine
+from ...identity import Requester
 from ..jobs.views import explain_job
+from ..state.encoding import origin_of
 from ..state.masking import mask
+from ..state.state import EngineState
 from .pacing import in_turns, pause_if_large
 from .views import is_visible
 
@@ -18,10 +19,14 @@ BOTS_LOOKED_AT_MAX = 50_000
 EXPLANATIONS_MIN = 3
 
 
-async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: Call) -> fleet_pb2.Overview:
-    states, slots = await _count_bots(engine, call)
-    shapes = [shape for shape in engine.core.fleet.shapes.values() if shape.jobs and call.sees(shape.demand.instance)]
-    view = _count_jobs(engine, shapes, call)
+async def overview(
+    state: EngineState, request: fleet_pb2.GetOverviewRequest, requester: Requester
+) -> fleet_pb2.Overview:
+    states, slots = await _count_bots(state, requester)
+    shapes = [
+        shape for shape in state.core.fleet.shapes.values() if shape.jobs and requester.sees(shape.demand.instance)
+    ]
+    view = _count_jobs(state, shapes, requester)
     view.slots = slots
     view.bots.update({state.name: number for state, number in states.items()})
     longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))
@@ -29,7 +34,7 @@ async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: 
         front = _front(shape)
         view.shapes.add(
             instance_name=shape.demand.instance,
-            needs=front.payload.read_origin().needs,
+            needs=origin_of(front).needs,
             queued=len(shape.jobs),
             waiting_since=front.submitted_at,
             example_job_id=front.id,
@@ -37,12 +42,12 @@ async def overview(engine: Engine, request: fleet_pb2.GetOverviewRequest, call: 
         )
         mask(view.shapes[-1].needs)
     if not request.without_explanations:
-        bots = len(engine.core.fleet.bots)
+        bots = len(state.core.fleet.bots)
         explained = longest[: max(BOTS_LOOKED_AT_MAX // (bots + 1), EXPLANATIONS_MIN)]
         for index, shape in enumerate(explained):
             await pause_if_large(bots)
             if shape.jobs:  # It may have emptied during a pause.
-                view.shapes[index].explanation.CopyFrom(explain_job(engine, _front(shape)))
+                view.shapes[index].explanation.CopyFrom(explain_job(state, _front(shape)))
     return view
 
 
@@ -50,24 +55,24 @@ def _front(shape: Shape) -> Job:
     return next(iter(shape.jobs.values()))
 
 
-async def _count_bots(engine: Engine, call: Call) -> tuple[Counter[Availability], int]:
+async def _count_bots(state: EngineState, requester: Requester) -> tuple[Counter[Availability], int]:
     """By state, and the slots of those that live."""
     states, slots = Counter[Availability](), 0
-    async for bots in in_turns(engine.core.fleet.bots.values()):
-        seen = [(bot.availability[0], bot.offer.slots) for bot in bots if is_visible(bot, call)]
+    async for bots in in_turns(state.core.fleet.bots.values()):
+        seen = [(bot.availability[0], bot.offer.slots) for bot in bots if is_visible(bot, requester)]
         states.update(state for state, _ in seen)
         slots += sum(number for state, number in seen if state != Availability.DEAD)
     return states, slots
 
 
-def _count_jobs(engine: Engine, shapes: list[Shape], call: Call) -> fleet_pb2.Overview:
+def _count_jobs(state: EngineState, shapes: list[Shape], requester: Requester) -> fleet_pb2.Overview:
     view = fleet_pb2.Overview(
         queued=sum(len(shape.jobs) for shape in shapes),
         unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
-        running=sum(number for instance, number in engine.core.placement.running.items() if call.sees(instance)),
+        running=sum(number for instance, number in state.core.placement.running.items() if requester.sees(instance)),
         shapes_total=len(shapes),
     )
-    if call.instances is None:
-        view.blocked = len(engine.core.jobs.live) - view.queued - view.running
-        view.cache_hits, view.leases = engine.parts.cache.hits, engine.parts.counters.leases
+    if requester.instances is None:
+        view.blocked = len(state.core.jobs.live) - view.queued - view.running
+        view.cache_hits, view.leases = state.resources.cache.hits, state.resources.counters.leases
     return view

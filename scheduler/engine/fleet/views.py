@@ -10,7 +10,7 @@ from ....common.text import natural_key
 from ....protos import fleet_pb2
 from ...core.model import Availability, Bot, Hold, Holds
 from ...core.offers import Device
-from ...transport.call import Call
+from ...identity import Requester
 
 
 def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
@@ -72,5 +72,5 @@ def _device_availability(bot: Bot, device: Device) -> tuple[Availability, str]:
     return state, f"its bot: {reason}" if reason else ""
 
 
-def is_visible(bot: Bot, call: Call) -> bool:
-    return not bot.instance or call.sees(bot.instance)
+def is_visible(bot: Bot, requester: Requester) -> bool:
+    return not bot.instance or requester.sees(bot.instance)

@@ -1,23 +1,27 @@
-"""An operation is one caller's view of a job. Its name holds the job's id and the caller's token."""
+"""An operation is one caller's handle on a job. Its name holds the job's id and the caller's token."""
 
+import asyncio
+import contextlib
+import dataclasses
 import re
-import time
 from collections.abc import AsyncGenerator
 from functools import lru_cache
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import status_pb2
 
-from ....common.errors import Code, NotFound
+from ....common.errors import Code, Denied, NotFound
+from ....common.limits import HEARTBEAT_SECONDS
 from ....common.text import clip
+from ....protos import jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import SHA256, Digest
 from ...core.model import Caller, Job, State
-from ...transport.call import Call
-from ...transport.heartbeats import HEARTBEAT_SECONDS
-from ..engine import Engine
-
-RESEND_SECONDS = HEARTBEAT_SECONDS
+from ...database import history
+from ...identity import Requester
+from ..paging import PAGE_BYTES_MAX, page_size, parse_token
+from ..state.job_record import AnyJob, JobRecord
+from ..state.state import EngineState
 
 _NAME = re.compile(r"(?:.*/)?operations/([0-9]{1,18})-([0-9a-f]{1,32})", re.DOTALL)
 _METADATA_URL = f"type.googleapis.com/{re_pb.ExecuteOperationMetadata.DESCRIPTOR.full_name}"
@@ -25,20 +29,121 @@ _RESPONSE_URL = f"type.googleapis.com/{re_pb.ExecuteResponse.DESCRIPTOR.full_nam
 _Stage = re_pb.ExecutionStage
 
 
-def operation_name(job: Job, caller: Caller) -> str:
-    instance = job.demand.instance
+class Operations:
+    def __init__(self, state: EngineState) -> None:
+        self._state = state
+
+    async def get(self, name: str, requester: Requester) -> operations_pb.Operation:
+        """This counts as a poll, which shows that the caller still wants the result."""
+        job, caller = await find_operation(self._state, name, requester)
+        self._watch(job, caller, 0)
+        return await _operation(self._state, job, caller)
+
+    async def follow(self, name: str, requester: Requester) -> AsyncGenerator[operations_pb.Operation]:
+        job, caller = await find_operation(self._state, name, requester)
+        async with contextlib.aclosing(self.follow_job(job, caller)) as operations:
+            async for operation in operations:
+                yield operation
+
+    async def follow_job(self, job: AnyJob, caller: Caller) -> AsyncGenerator[operations_pb.Operation]:
+        """Yields the operation now, at each new stage and as a heartbeat, until it is done. The caller is watching."""
+        state, time = self._state, asyncio.get_running_loop().time
+        self._watch(job, caller, 1)
+        try:
+            with state.signals.on([job.id]) as signal:
+                while True:
+                    told = _stage_of(job, caller)
+                    yield await _operation(state, job, caller)
+                    if told == _Stage.COMPLETED:
+                        return
+                    # A change that leaves the stage as it is, such as a retry, must not put the heartbeat off.
+                    resend_at = time() + HEARTBEAT_SECONDS
+                    while _stage_of(job, caller) == told and not state.trouble():
+                        if not await signal.wait(resend_at - time()):
+                            break
+        finally:
+            self._watch(job, caller, -1)
+
+    async def wait(self, name: str, seconds: float | None, requester: Requester) -> operations_pb.Operation:
+        """Returns the operation once it is done, or as it stands after `seconds`."""
+        job, caller = await find_operation(self._state, name, requester)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds), contextlib.aclosing(self.follow_job(job, caller)) as operations:
+                async for _ in operations:
+                    pass
+        return await _operation(self._state, job, caller)
+
+    async def page(
+        self, chosen: jobs_pb2.JobFilter, asked_size: int, token: str
+    ) -> operations_pb.ListOperationsResponse:
+        """The newest job comes first. A token may end with how many of its first job's callers have been listed."""
+        state = self._state
+        job_token, _, caller_token = token.partition("-")
+        size, before = page_size(asked_size), parse_token(job_token)
+        listed = parse_token(caller_token) if caller_token else 0
+        ids = await state.query(lambda session: history.find_ids(session, chosen, before, size + 1))
+        jobs = await state.find_jobs(ids[:size])
+        reply, room = operations_pb.ListOperationsResponse(), PAGE_BYTES_MAX
+        for index, job_id in enumerate(ids):
+            if index == size or len(reply.operations) >= size or room <= 0:
+                reply.next_page_token = str(job_id + 1)
+                break
+            for place, caller in enumerate(jobs[job_id].callers if job_id in jobs else ()):
+                if caller.deleted or (job_id == before - 1 and place < listed):
+                    continue
+                if len(reply.operations) >= size or room <= 0:
+                    reply.next_page_token = f"{job_id + 1}-{place}"
+                    return reply
+                reply.operations.append(await _operation(state, jobs[job_id], caller))
+                room -= reply.operations[-1].ByteSize()
+        return reply
+
+    async def cancel(self, name: str, requester: Requester) -> None:
+        """The job goes on while any other caller wants it."""
+        job, caller = await self._own(name, requester)
+        if isinstance(job, Job):
+            jobs, why = self._state.core.jobs, f"cancelled by {requester.user}"
+            await self._state.transact(lambda now: jobs.cancel_caller(job, caller, why, now))
+
+    async def delete(self, name: str, requester: Requester) -> None:
+        """Forgets the operation without cancelling the job."""
+        state = self._state
+        job, caller = await self._own(name, requester)
+        if isinstance(job, JobRecord):
+            deleted = dataclasses.replace(caller, deleted=True, detached=True)
+            callers = tuple(deleted if one is caller else one for one in job.callers)
+            await state.transact(lambda _: state.amend(dataclasses.replace(job, callers=callers)))
+        else:
+            await state.transact(lambda _: state.core.jobs.delete_caller(job, caller))
+
+    async def _own(self, name: str, requester: Requester) -> tuple[AnyJob, Caller]:
+        job, caller = await find_operation(self._state, name, requester)
+        if not requester.may_act_for(caller.user):
+            raise Denied(f"the operation belongs to {clip(caller.user)}: only they or an operator can change it")
+        return job, caller
+
+    def _watch(self, job: AnyJob, caller: Caller, change: int) -> None:
+        """Who watches is not stored, so this needs no transaction. The core acts on it in its next `settle`."""
+        if isinstance(job, Job):
+            self._state.core.jobs.watchers.watch(job, caller, change, self._state.clock())
+
+
+def _name_of(job: AnyJob, caller: Caller) -> str:
+    instance = job.instance
     return f"{instance}{'/' if instance else ''}operations/{job.id}-{caller.token}"
 
 
-async def find_operation(engine: Engine, name: str, call: Call) -> tuple[Job, Caller]:
+async def find_operation(state: EngineState, name: str, requester: Requester) -> tuple[AnyJob, Caller]:
     if match := _NAME.fullmatch(name):
-        job = (await engine.find_jobs([int(match[1])])).get(int(match[1]))
-        if job and call.sees(job.demand.instance) and (caller := job.caller(match[2])):
-            return job, caller
+        job = (await state.find_jobs([int(match[1])])).get(int(match[1]))
+        if job and requester.sees(job.instance):
+            for caller in job.callers:
+                if caller.token == match[2] and not caller.deleted:
+                    return job, caller
     raise NotFound(f"there is no operation '{clip(name)}': it may have been deleted or pruned")
 
 
-def stage_of(job: Job, caller: Caller) -> "_Stage.Value.ValueType":
+def _stage_of(job: AnyJob, caller: Caller) -> "_Stage.Value.ValueType":
     if job.outcome or caller.cancelled:
         return _Stage.COMPLETED
     # Once it has started it stays so through retries: Pants gives up after five steps back.
@@ -54,28 +159,27 @@ def stage_metadata(stage: "_Stage.Value.ValueType", action: Digest) -> bytes:
     return metadata.SerializeToString()
 
 
-async def operation(engine: Engine, job: Job, caller: Caller) -> operations_pb.Operation:
-    """As it stands, and once that is safely stored."""
-    stage = stage_of(job, caller)
-    reply = operations_pb.Operation(name=operation_name(job, caller))
-    reply.metadata.type_url, reply.metadata.value = _METADATA_URL, stage_metadata(stage, job.payload.digest)
+async def _operation(state: EngineState, job: AnyJob, caller: Caller) -> operations_pb.Operation:
+    """The operation as it stands, once that is safely stored."""
+    stage = _stage_of(job, caller)
+    reply = operations_pb.Operation(name=_name_of(job, caller))
+    reply.metadata.type_url, reply.metadata.value = _METADATA_URL, stage_metadata(stage, job.request.action)
     if stage == _Stage.COMPLETED:
-        response = _response(job, caller, engine.parts.web_url)
+        response = _response(job, caller, state.resources.web_url)
         if caller.inline and response.HasField("result"):
             wanted = re_pb.ExecuteRequest.FromString(caller.inline)
-            await engine.parts.storage.inline(
+            await state.storage.inline(
                 response.result,
-                job.payload.digest.function,
+                job.request.action.function,
                 stdout=wanted.inline_stdout,
                 stderr=wanted.inline_stderr,
                 files=wanted.inline_output_files,
             )
         reply.done, reply.response.type_url, reply.response.value = True, _RESPONSE_URL, response.SerializeToString()
-    await engine.journal.committed()
-    return reply
+    return await state.confirmed(reply)
 
 
-def _response(job: Job, caller: Caller, web_url: str) -> re_pb.ExecuteResponse:
+def _response(job: AnyJob, caller: Caller, web_url: str) -> re_pb.ExecuteResponse:
     outcome = job.outcome
     if caller.cancelled or outcome is None:
         return re_pb.ExecuteResponse(status=status_pb2.Status(code=Code.CANCELLED, message=caller.cancelled))
@@ -85,22 +189,3 @@ def _response(job: Job, caller: Caller, web_url: str) -> re_pb.ExecuteResponse:
     if job.state == State.FAILED:
         response.message = f"Matchyard job {job.id}" + (f": {web_url}/jobs/{job.id}" if web_url else "")
     return response
-
-
-async def follow(engine: Engine, job: Job, caller: Caller) -> AsyncGenerator[operations_pb.Operation]:
-    """The operation now, at each new stage and as a heartbeat, until it is done. The caller counts as watching."""
-    engine.core.jobs.watch(job, caller, 1, engine.clock())
-    try:
-        with engine.signals.on([job.id]) as signal:
-            while True:
-                told = stage_of(job, caller)
-                yield await operation(engine, job, caller)
-                if told == _Stage.COMPLETED:
-                    return
-                # A change that leaves the stage as it is, such as a retry, must not put the heartbeat off.
-                resend_at = time.monotonic() + RESEND_SECONDS
-                while stage_of(job, caller) == told and not engine.journal.failure:
-                    if not await signal.wait(resend_at - time.monotonic()):
-                        break
-    finally:
-        engine.core.jobs.watch(job, caller, -1, engine.clock())

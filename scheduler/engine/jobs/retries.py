@@ -1,15 +1,19 @@
-"""Copies of ended jobs. They drop their dependencies, but not what keeps a pair together or a rollout in order."""
+"""Makes the copies with which ended jobs are run again.
+
+A copy drops its dependencies, but keeps what holds a pair together and a rollout in order.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ....protos import jobs_pb2
-from ...core.model import Job
+from ..state.encoding import origin_of
+from ..state.job_record import AnyJob
 
 
 @dataclass(slots=True)
-class _Line:
+class _Rollout:
     number: int
     # Originals that waited for the same job had one turn.
     waited_for: int = -1
@@ -17,12 +21,12 @@ class _Line:
     this_turn: list[int] = field(default_factory=list)
 
 
-def copies(jobs: Sequence[Job]) -> list[tuple[str, jobs_pb2.JobSpec]]:
+def copies(jobs: Sequence[AnyJob]) -> list[tuple[str, jobs_pb2.JobSpec]]:
     """A request for `jobs`, which are in order of id."""
-    origins = [job.payload.read_origin() for job in jobs]
+    origins = [origin_of(job) for job in jobs]
     is_one_batch = len({origin.batch_id for origin in origins}) == 1
     unfollowed: dict[int, list[int]] = defaultdict(list)
-    lines: dict[tuple[int, int], _Line] = {}
+    lines: dict[tuple[int, int], _Rollout] = {}
     for index, (job, origin) in enumerate(zip(jobs, origins, strict=True)):
         spec, reference = origin.spec, -index - 1
         waited_for = max(spec.after_any, default=0)
@@ -32,9 +36,9 @@ def copies(jobs: Sequence[Job]) -> list[tuple[str, jobs_pb2.JobSpec]]:
         if not is_one_batch:  # A request counts its failures together.
             spec.stop_after_failures = 0
         if spec.line:
-            line = lines.setdefault((origin.batch_id, spec.line), _Line(len(lines) + 1))
+            line = lines.setdefault((origin.batch_id, spec.line), _Rollout(len(lines) + 1))
             if waited_for != line.waited_for:
                 line.waited_for, line.last_turn, line.this_turn = waited_for, line.this_turn, []
             line.this_turn.append(reference)
             spec.line, spec.after_any[:] = line.number, () if spec.follows else line.last_turn
-    return [(job.demand.instance, origin.spec) for job, origin in zip(jobs, origins, strict=True)]
+    return [(job.instance, origin.spec) for job, origin in zip(jobs, origins, strict=True)]

@@ -1,23 +1,25 @@
-"""Batch jobs' way in: a request is checked, and then accepted whole or not at all."""
+"""Takes in batch jobs. A request is checked, and then accepted whole or not at all."""
 
 import asyncio
 import math
 from collections.abc import Sequence
 from operator import attrgetter
 
-from ....common.errors import BadRequest, NotFound
+from ....common.errors import BadRequest, NotFound, NotReady
 from ....common.limits import JOBS_PER_REQUEST_MAX, MIB, NAME_CHARS_MAX
 from ....common.text import clip
 from ....common.units import DURATION_MAX_SECONDS, format_size
 from ....protos import jobs_pb2, records_pb2
-from ....storage.digests import Digest, digest_function
+from ....storage.digests import Digest, MissingBlobs, digest_function
 from ....storage.resources import check_instance_name
 from ....storage.server import OpenAction
 from ...core.model import State
 from ...database import history
 from ...database.labels import request_label
-from ..engine import Engine
-from .intake import Arrival, cached, describe_action
+from ...identity import Requester
+from ..state.state import Arrival, EngineState
+from .arrivals import cached, describe_action
+from .retries import copies
 
 LABEL_CHARS_MAX = 1024  # A job's name, or one tag.
 TAGS_MAX = 64
@@ -29,13 +31,37 @@ ARGUMENT_CHARS_LISTED = 2000
 STORED_BYTES_PER_REQUEST_MAX = 256 * MIB
 
 
+Specs = Sequence[tuple[str, jobs_pb2.JobSpec]]  # Each job with its instance.
+
+
 class Submissions:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, state: EngineState) -> None:
+        self._state = state
         self._under_way: dict[int, asyncio.Event] = {}
 
-    async def submit(self, specs: Sequence[tuple[str, jobs_pb2.JobSpec]], user: str, request_id: str) -> list[int]:
-        """`specs` pairs each job with its instance. A repeated `request_id` gets the same ids again."""
+    async def submit(self, request: jobs_pb2.SubmitJobsRequest, requester: Requester) -> list[int]:
+        if requester.instances is not None:
+            others = {other for spec in request.jobs for other in (*spec.after, *spec.after_any) if other > 0}
+            _check_count(len(others), "job ids", JOBS_PER_REQUEST_MAX)
+            await self._state.get_jobs(sorted(others), requester, with_results=False)
+        specs = [(request.instance_name, spec) for spec in request.jobs]
+        return await self._accept_once(specs, requester.user, request.request_id)
+
+    async def retry(self, request: jobs_pb2.RetryJobsRequest, requester: Requester) -> list[int]:
+        """Submits a copy of each ended job, and returns the new ids in the same order."""
+        jobs = await self._state.get_jobs(request.ids, requester, with_results=False)
+        for job in jobs:
+            if job.outcome is None:
+                raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
+        order = sorted(range(len(jobs)), key=lambda index: jobs[index].id)
+        try:
+            ids = await self._accept_once(copies([jobs[index] for index in order]), requester.user, request.request_id)
+        except MissingBlobs:
+            raise NotReady("the command or inputs are no longer in the store: submit the job afresh") from None
+        return [new_id for _, new_id in sorted(zip(order, ids, strict=False))]
+
+    async def _accept_once(self, specs: Specs, user: str, request_id: str) -> list[int]:
+        """A repeated `request_id` gets the same ids again."""
         _check_request(specs, request_id)
         if not request_id:
             return await self._accept(specs, user, "")
@@ -44,14 +70,13 @@ class Submissions:
             await self._under_way[key].wait()
         self._under_way[key] = asyncio.Event()
         try:
-            await self._engine.journal.folded()
-            earlier = await self._engine.database.read(lambda session: history.labelled(session, key))
+            earlier = await self._state.query(lambda session: history.labelled(session, key))
             return earlier or await self._accept(specs, user, request_id)
         finally:
             self._under_way.pop(key).set()
 
-    async def _accept(self, specs: Sequence[tuple[str, jobs_pb2.JobSpec]], user: str, request_id: str) -> list[int]:
-        engine = self._engine
+    async def _accept(self, specs: Specs, user: str, request_id: str) -> list[int]:
+        state = self._state
         arrivals: list[Arrival] = []
         opened: dict[Digest, OpenAction] = {}
         paired = {index for index, (_, spec) in enumerate(specs) if spec.follows}
@@ -60,67 +85,58 @@ class Submissions:
         try:
             for index, (instance, spec) in enumerate(specs):
                 origin = records_pb2.JobOrigin(instance_name=instance, spec=spec, user=user, request_id=request_id)
-                arrivals.append(await self._prepare(origin, opened, is_paired=index in paired))
-                room -= origin.ByteSize() + (hit.result.ByteSize() if (hit := arrivals[-1].outcome) else 0)
+                arrivals.append(arrival := await self._prepare(origin, opened, is_paired=index in paired))
+                hit = arrival.outcome.result if arrival.outcome else None
+                room -= origin.ByteSize() + (hit.ByteSize() if hit is not None else 0)
                 if room < 0:
                     raise BadRequest(
                         f"the actions and cached results of these jobs are over the limit of "
                         f"{format_size(STORED_BYTES_PER_REQUEST_MAX)} for one request: submit at most {index:,} at once"
                     )
                 if spec.follows:
-                    _check_pair(arrivals[-spec.follows - 1], arrivals[-1])
+                    _check_pair(arrivals[-spec.follows - 1], arrival)
                 if index % 100 == 99:
                     await asyncio.sleep(0)
             ended = await self._ended_dependencies(specs)
-            now, first_id = engine.begin(), engine.last_job_id + 1
-            for arrival in arrivals:
-                _make_ids_absolute(arrival.origin, first_id)
-            jobs = [arrival.to_job(first_id + index, now) for index, arrival in enumerate(arrivals)]
-            engine.core.jobs.submit(jobs, now, ended)
+            jobs = state.apply(lambda now: state.add_jobs(arrivals, now, ended))
         except BaseException:
-            for arrival in arrivals:
-                if arrival.pin is not None:
-                    engine.parts.storage.release(arrival.pin)
+            state.turn_away(arrivals)
             raise
-        engine.last_job_id += len(jobs)
-        engine.settle(now)
-        await engine.journal.committed()
-        return [job.id for job in jobs]
+        return await state.confirmed([job.id for job in jobs])
 
     async def _prepare(
         self, origin: records_pb2.JobOrigin, opened: dict[Digest, OpenAction], *, is_paired: bool
     ) -> Arrival:
-        spec, parts = origin.spec, self._engine.parts
+        spec, state = origin.spec, self._state
         digest = Digest.from_proto(spec.action_digest, digest_function(spec.digest_function))
         if digest not in opened:
-            opened[digest] = await parts.storage.open_action(digest)
-        needs = describe_action(self._engine, opened[digest], origin)
+            opened[digest] = await state.storage.open_action(digest)
+        needs = describe_action(state, opened[digest], origin)
         origin.submitted, origin.target = True, spec.name
         origin.arguments.extend(_abridged(opened[digest].command.arguments))
         # With no device to hold, only having the whole bot keeps other work from running beside a pair.
         spec.exclusive = spec.exclusive or (is_paired and not needs.devices)
         may_look_up = origin.cacheable and not (is_paired or spec.after or spec.after_any)
-        if may_look_up and (result := await parts.cache.get(origin.instance_name, digest)) is not None:
+        if may_look_up and (result := await state.resources.cache.get(origin.instance_name, digest)) is not None:
             return Arrival(origin, needs, outcome=cached(result))
-        return Arrival(origin, needs, await parts.storage.pin_inputs(opened[digest]))
+        return Arrival(origin, needs, await state.storage.pin_inputs(opened[digest]))
 
-    async def _ended_dependencies(self, specs: Sequence[tuple[str, jobs_pb2.JobSpec]]) -> dict[int, State]:
-        """Returns without yielding once it has them all, since more may end while it waits."""
-        engine = self._engine
+    async def _ended_dependencies(self, specs: Specs) -> dict[int, State]:
+        """More may end while this waits for the database, so it asks again until it has them all."""
+        state = self._state
         named = {other for _, spec in specs for other in (*spec.after, *spec.after_any) if other > 0}
         ended: dict[int, State] = {}
-        while unknown := sorted(other for other in named if other not in ended and other not in engine.core.jobs.live):
+        while unknown := sorted(other for other in named if other not in ended and other not in state.core.jobs.live):
             ended |= await self._stored_states(unknown)
         return ended
 
     async def _stored_states(self, ids: Sequence[int]) -> dict[int, State]:
-        engine = self._engine
-        issued = [job_id for job_id in ids if job_id <= engine.last_job_id]
-        await engine.journal.folded()
-        states = await engine.database.read(lambda session: history.get_states(session, issued))
+        state = self._state
+        issued = [job_id for job_id in ids if job_id <= state.last_job_id]
+        states = await state.query(lambda session: history.get_states(session, issued))
         if absent := [job_id for job_id in ids if job_id not in states]:
             raise NotFound(f"there is no job {absent[0]} to wait for: see `matchyard job list`")
-        return states
+        return {job_id: State(number) for job_id, number in states.items()}
 
 
 def _abridged(arguments: Sequence[str]) -> list[str]:
@@ -133,14 +149,6 @@ def _abridged(arguments: Sequence[str]) -> list[str]:
     return kept
 
 
-def _make_ids_absolute(origin: records_pb2.JobOrigin, first_id: int) -> None:
-    spec, origin.batch_id = origin.spec, first_id
-    for others in (spec.after, spec.after_any):
-        others[:] = dict.fromkeys(other if other > 0 else first_id - other - 1 for other in others)
-    if spec.follows:
-        spec.follows = first_id - spec.follows - 1
-
-
 def _check_length(text: str, what: str, chars_max: int = NAME_CHARS_MAX) -> None:
     if len(text) > chars_max:
         raise BadRequest(f"{what} '{clip(text, 40)}' has {len(text):,} characters; the limit is {chars_max:,}")
@@ -151,7 +159,7 @@ def _check_count(number: int, what: str, limit: int) -> None:
         raise BadRequest(f"{number:,} {what} are too many; the limit is {limit:,}")
 
 
-def _check_request(specs: Sequence[tuple[str, jobs_pb2.JobSpec]], request_id: str) -> None:
+def _check_request(specs: Specs, request_id: str) -> None:
     _check_length(request_id, "the request id")
     _check_count(len(specs), "jobs in one request", JOBS_PER_REQUEST_MAX)
     dependencies = sum(len(spec.after) + len(spec.after_any) for _, spec in specs)

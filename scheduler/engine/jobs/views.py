@@ -5,13 +5,14 @@ from ....common.units import format_duration
 from ....protos import jobs_pb2
 from ...core.explain import Explanation
 from ...core.model import Job, State
-from ..engine import Engine
-from ..state.encoding import progress_of
+from ..state.encoding import origin_of, progress_of
+from ..state.job_record import AnyJob
 from ..state.masking import mask
+from ..state.state import EngineState
 
 
-def job_view(job: Job, *, with_result: bool = False, with_timings: bool = False) -> jobs_pb2.Job:
-    origin, progress = job.payload.read_origin(), progress_of(job)
+def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = False) -> jobs_pb2.Job:
+    origin, progress = origin_of(job), progress_of(job)
     view = jobs_pb2.Job(
         id=job.id,
         instance_name=origin.instance_name,
@@ -54,18 +55,18 @@ def explanation_view(explanation: Explanation) -> jobs_pb2.Explanation:
     return view
 
 
-def explain_job(engine: Engine, job: Job) -> jobs_pb2.Explanation:
-    now = engine.clock()
-    if job.state == State.PENDING:
-        view = explanation_view(engine.core.jobs.explain(job, now))
+def explain_job(state: EngineState, job: AnyJob) -> jobs_pb2.Explanation:
+    now = state.clock()
+    if isinstance(job, Job) and job.state == State.PENDING:
+        view = explanation_view(state.core.jobs.explain(job))
     else:
         view = jobs_pb2.Explanation(summary=_standing(job, now))
-    view.notes[:] = job.demand.needs.notes
+    view.notes[:] = job.notes
     view.job_id, view.state, view.reason = job.id, job.state, job.reason  # type: ignore[assignment]
     return view
 
 
-def _standing(job: Job, now: float) -> str:
+def _standing(job: AnyJob, now: float) -> str:
     outcome = job.outcome
     if outcome is None:
         attempt = job.attempts[-1]

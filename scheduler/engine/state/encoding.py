@@ -1,9 +1,6 @@
-"""The core's objects to stored bytes, and back."""
+"""Turns the core's objects into the messages that are stored, and back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from ....common.needs.language import Needs
 from ....common.needs.vocabulary import Vocabulary
@@ -22,34 +19,32 @@ from ...core.model import (
     Job,
     Outcome,
     Reason,
+    Request,
     Reservation,
     State,
+    start_by,
 )
 from ...core.offers import Offer, parse_offer
-
-NeedsReader = Callable[[re_pb.Platform], Needs]
-
-
-@dataclass(slots=True)
-class Work:
-    """A job's `payload`. An outcome's `result` is an ActionResult, and its `status` a google.rpc.Status."""
-
-    origin: bytes
-    digest: Digest
-    cacheable: bool
-    pin: Any = None
-    # What has been done about it so far.
-    is_stored: bool = False
-    leases_counted: int = 0
-    has_ended: bool = False
-
-    def read_origin(self) -> records_pb2.JobOrigin:
-        return records_pb2.JobOrigin.FromString(self.origin)
+from ...database.history import JobRow
+from .job_record import AnyJob, JobRecord
 
 
-def action_key(instance: str, action: Digest) -> str:
-    """Equal for requests that may share a run or a cached result."""
+def merge_key(instance: str, action: Digest) -> str:
+    """Equal for Execute calls that may share one run."""
     return f"{action} {instance}"
+
+
+def origin_of(job: AnyJob) -> records_pb2.JobOrigin:
+    return records_pb2.JobOrigin.FromString(job.request.origin)
+
+
+def _request(origin: records_pb2.JobOrigin, data: bytes) -> Request:
+    digest, function = origin.spec.action_digest, digest_function(origin.spec.digest_function)
+    return Request(Digest(digest.hash, digest.size_bytes, function), origin.cacheable, data)
+
+
+def _deadline(origin: records_pb2.JobOrigin) -> float:
+    return origin.spec.start_within_seconds and origin.submitted_at + origin.spec.start_within_seconds
 
 
 # Jobs with equal demands share one object.
@@ -58,9 +53,8 @@ _demand = lru_cache(maxsize=4096)(Demand)
 
 def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
     """The job as it arrived. New and restored jobs both come from here, so they cannot differ."""
-    spec, instance, cacheable = origin.spec, origin.instance_name, origin.cacheable
-    digest = Digest(spec.action_digest.hash, spec.action_digest.size_bytes, digest_function(spec.digest_function))
-    function = FUNCTION_NAMES[digest.function]
+    spec, instance, request = origin.spec, origin.instance_name, _request(origin, origin.SerializeToString())
+    function = FUNCTION_NAMES[request.action.function]
     job = Job(
         job_id,
         _demand(needs, instance, function),
@@ -70,7 +64,7 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         spec.priority,
         target=origin.target,
         mnemonic=origin.mnemonic,
-        payload=Work(origin.SerializeToString(), digest, cacheable),
+        request=request,
     )
     timeout = re_pb.Action.FromString(origin.action).timeout
     job.timeout = timeout.seconds + timeout.nanos / 1e9 or job.timeout
@@ -78,16 +72,16 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         needs = needs.on_bots(spec.bots) if spec.bots else needs
         job.demand = _demand(needs, instance, function, spec.exclusive, spec.reservation)
         job.submitted, job.attempts_max = True, spec.max_attempts
-        job.deadline = spec.start_within_seconds and origin.submitted_at + spec.start_within_seconds
+        job.deadline = _deadline(origin)
         job.after, job.after_any, job.follows = tuple(spec.after), tuple(spec.after_any), spec.follows
         job.batch_id, job.stop_after_failures, job.line = origin.batch_id, spec.stop_after_failures, spec.line
-    elif cacheable:
-        job.merge_key = action_key(instance, digest)
+    elif request.cacheable:
+        job.merge_key = merge_key(instance, request.action)
     return job
 
 
-def progress_of(job: Job) -> records_pb2.JobProgress:
-    progress = records_pb2.JobProgress(state=job.state, priority=job.priority, notes=job.demand.needs.notes)
+def progress_of(job: AnyJob) -> records_pb2.JobProgress:
+    progress = records_pb2.JobProgress(state=job.state, priority=job.priority, notes=job.notes)
     for attempt in job.attempts:
         progress.attempts.add(
             bot=attempt.bot_id,
@@ -109,7 +103,7 @@ def progress_of(job: Job) -> records_pb2.JobProgress:
             inline=caller.inline,
         )
     if outcome := job.outcome:
-        progress.reason, progress.ended_at, progress.cached = job.end_reason, job.ended_at, outcome.cached
+        progress.reason, progress.ended_at, progress.cached = job.reason, job.ended_at, outcome.cached
         if outcome.exit_code is not None:
             progress.exit_code = outcome.exit_code
         if outcome.status is not None:
@@ -119,36 +113,55 @@ def progress_of(job: Job) -> records_pb2.JobProgress:
     return progress
 
 
-def decode_job(
-    job_id: int, origin: bytes, progress: bytes, result: bytes | None, read_needs: NeedsReader | None = None
-) -> Job:
-    """Only a job that will be scheduled again needs `read_needs`."""
-    arrived, stored = records_pb2.JobOrigin.FromString(origin), records_pb2.JobProgress.FromString(progress)
-    job = new_job(job_id, arrived, read_needs(arrived.needs) if read_needs else Needs(notes=tuple(stored.notes)))
-    job.state, job.priority = State(stored.state), stored.priority
-    job.attempts = tuple(
+def _attempts(stored: records_pb2.JobProgress) -> tuple[Attempt, ...]:
+    return tuple(
         Attempt(a.bot, a.lease_id, a.started_at, dict(a.devices), a.ended_at, a.cause, a.handed_back, a.launch_failed)
         for a in stored.attempts
     )
-    job.callers = tuple(
+
+
+def _callers(stored: records_pb2.JobProgress) -> tuple[Caller, ...]:
+    return tuple(
         Caller(c.token, c.user, c.detached, cancelled=c.cancelled, deleted=c.deleted, inline=c.inline)
         for c in stored.callers
     )
-    if job.state in (State.PENDING, State.RUNNING):
-        job.payload.is_stored = True
-        return job
-    # If it is stored again, that is not to put its old result back into the cache.
-    job.payload.has_ended, job.payload.cacheable = True, False
-    job.end_reason, job.ended_at = Reason(stored.reason), stored.ended_at
-    job.outcome = Outcome(
+
+
+def decode_job(job_id: int, origin: records_pb2.JobOrigin, progress: bytes, needs: Needs) -> Job:
+    """An unfinished job, to be scheduled again."""
+    job, stored = new_job(job_id, origin, needs), records_pb2.JobProgress.FromString(progress)
+    job.state, job.priority = State(stored.state), stored.priority
+    job.attempts, job.callers = _attempts(stored), _callers(stored)
+    return job
+
+
+def decode_record(row: JobRow) -> JobRecord:
+    origin, stored = records_pb2.JobOrigin.FromString(row.origin), records_pb2.JobProgress.FromString(row.progress)
+    attempts = _attempts(stored)
+    outcome = Outcome(
         stored.status.code,
         stored.status.message,
         stored.exit_code if stored.HasField("exit_code") else None,
-        None if result is None else re_pb.ActionResult.FromString(result),
+        None if row.result is None else re_pb.ActionResult.FromString(row.result),
         stored.status if stored.status.code else None,
         stored.cached,
     )
-    return job
+    return JobRecord(
+        id=row.id,
+        request=_request(origin, row.origin),
+        instance=origin.instance_name,
+        user=origin.user,
+        priority=stored.priority,
+        notes=tuple(stored.notes),
+        state=State(stored.state),
+        reason=Reason(stored.reason),
+        attempts=attempts,
+        callers=_callers(stored),
+        outcome=None if stored.state in (State.PENDING, State.RUNNING) else outcome,
+        submitted_at=origin.submitted_at,
+        start_by=start_by(_deadline(origin), origin.submitted_at, attempts, stored.ended_at),
+        ended_at=stored.ended_at,
+    )
 
 
 def read_offer(worker: bots_pb2.Worker, vocabulary: Vocabulary) -> Offer:

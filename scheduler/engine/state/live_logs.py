@@ -1,4 +1,4 @@
-"""The output of running jobs, in files. A finished job's output is in the blob store instead.
+"""Keeps the output of running jobs in files. A finished job's output is in the blob store instead.
 
 Files of attempts that ended without a result (their bot was lost, or the job is tried again) stay until room is needed
 or their job is pruned.
@@ -47,7 +47,7 @@ class LiveLogs:
         self._folder = folder
         self._sizes = sizes  # The least recently written first.
         self._total = sum(sizes.values())
-        self._thread = ThreadPoolExecutor(1, "spool")  # One, so that work on a file happens in order.
+        self._thread = ThreadPoolExecutor(1, "live-logs")  # One, so that work on a file happens in order.
 
     @classmethod
     async def open(cls, folder: Path) -> "LiveLogs":

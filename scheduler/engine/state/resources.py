@@ -1,23 +1,48 @@
 """What a server has whether or not it is the one that schedules."""
 
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from ....storage.server import Storage
-from ....storage.server.action_cache import ActionCache
+from ....common.needs.vocabulary import Vocabulary
+from ....protos import remote_execution_pb2 as re_pb
+from ....storage.digests import Digest, Function
+from ....storage.server import ActionCache, OpenAction, Pin, Storage
 from ...core.model import Policy
-from ...startup.config import Config
+from ...core.offers import Offer
 from .counters import Counters
 from .live_logs import LiveLogs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Resources:
-    config: Config
+    vocabulary: Vocabulary
+    presets: Mapping[str, Sequence[tuple[str, str]]]
+    on_demand: Mapping[str, tuple[str, Offer]]  # The instance and the offer of each bot that is started on demand.
     policy: Policy
     retention_seconds: float
     storage: Storage
     cache: ActionCache
     live_logs: LiveLogs
     counters: Counters
-    # The dashboard's address as users reach it, without a final slash; empty if there is none.
+    # The dashboard's address as users reach it, without a final slash. It is empty if there is no dashboard.
     web_url: str = ""
+
+
+class StorageCalls(Protocol):
+    """All that the engine asks of the storage, besides looking up cached results."""
+
+    async def open_action(self, digest: Digest) -> OpenAction: ...
+    async def pin_inputs(self, opened: OpenAction) -> Pin: ...
+    def release(self, pin: Pin) -> None: ...
+    async def missing_outputs(self, result: re_pb.ActionResult, function: Function) -> list[Digest]: ...
+    def start_evicting(self) -> None: ...
+    def stop_evicting(self) -> None: ...
+
+    # These move the bytes that travel inside leases, results and logs.
+    def at_hand(self, digest: Digest) -> bytes | None: ...
+    async def write_verified(self, blobs: Mapping[Digest, bytes]) -> None: ...
+    def stream(self, digest: Digest, offset: int = 0) -> AsyncGenerator[bytes]: ...
+    async def inline(
+        self, result: re_pb.ActionResult, function: Function, *, stdout: bool, stderr: bool, files: Sequence[str]
+    ) -> None: ...

@@ -1,4 +1,4 @@
-"""Waking the streams that follow jobs."""
+"""Wakes the calls that wait: streams that follow jobs, and bots' open updates."""
 
 import asyncio
 from collections.abc import Hashable, Iterable
@@ -48,7 +48,7 @@ class Signal:
 
 
 class Signals:
-    """By job id, or by any other key."""
+    """Subscriptions, by job id or by any other key."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[Signal]] = {}
@@ -63,3 +63,37 @@ class Signals:
     def notify_all(self) -> None:
         for key in self._by_key:
             self.notify(key)
+
+
+class Polls:
+    """The bots' open updates, one for each bot at most."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, asyncio.Future[None]] = {}
+
+    def __contains__(self, bot_id: str) -> bool:
+        return bot_id in self._open
+
+    def open(self, bot_id: str) -> "asyncio.Future[None]":
+        """Returns what to wait for. An older update of the bot is answered, and gives up its place."""
+        self.supersede(bot_id)
+        poll = self._open[bot_id] = asyncio.get_running_loop().create_future()
+        return poll
+
+    def supersede(self, bot_id: str) -> None:
+        self.answer(bot_id)
+        self._open.pop(bot_id, None)
+
+    def close(self, bot_id: str, poll: "asyncio.Future[None]") -> bool:
+        """Returns whether this was still the bot's latest update."""
+        if is_latest := self._open.get(bot_id) is poll:
+            del self._open[bot_id]
+        return is_latest
+
+    def answer(self, bot_id: str) -> None:
+        if (poll := self._open.get(bot_id)) and not poll.done():
+            poll.set_result(None)
+
+    def answer_all(self) -> None:
+        for bot_id in self._open:
+            self.answer(bot_id)

@@ -1,6 +1,4 @@
-"""From an uploaded action to a job: the steps that Execute and SubmitJobs share."""
-
-from typing import Any, NamedTuple
+"""Checks an uploaded action and describes it as a job. Execute and SubmitJobs share these steps."""
 
 from ....common.errors import BadRequest, Code
 from ....common.limits import ACTION_TIMEOUT_MAX_SECONDS, MIB
@@ -10,31 +8,17 @@ from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import MissingBlobs
 from ....storage.server import OpenAction
-from ...core.model import Job, Outcome
-from ..engine import Engine, platform_of
-from ..state.encoding import new_job
+from ...core.model import Outcome
 from ..state.masking import mask
+from ..state.restoring import platform_of
+from ..state.state import EngineState
 
-# The Action message alone, without its Command or inputs. It is kept with the job, and sent in each lease.
+# This limits the Action message alone, without its Command or inputs.
+# That message is kept with the job, and sent in each lease.
 ACTION_BYTES_MAX = MIB
 
 
-class Arrival(NamedTuple):
-    """A job but for its id and its time. It has a pin on its inputs, or else is already over."""
-
-    origin: records_pb2.JobOrigin
-    needs: Needs
-    pin: Any = None
-    outcome: Outcome | None = None
-
-    def to_job(self, job_id: int, now: float) -> Job:
-        self.origin.submitted_at = now
-        job = new_job(job_id, self.origin, self.needs)
-        job.payload.pin, job.outcome = self.pin, self.outcome
-        return job
-
-
-def describe_action(engine: Engine, opened: OpenAction, origin: records_pb2.JobOrigin) -> Needs:
+def describe_action(state: EngineState, opened: OpenAction, origin: records_pb2.JobOrigin) -> Needs:
     """Checks the action, and fills in what `origin` takes from it."""
     action, command = opened.action, opened.command
     if opened.digest.size > ACTION_BYTES_MAX:
@@ -45,7 +29,7 @@ def describe_action(engine: Engine, opened: OpenAction, origin: records_pb2.JobO
             limit = format_duration(ACTION_TIMEOUT_MAX_SECONDS)
             raise BadRequest(f"the action's timeout is {seconds:,.15g} seconds; it can be from 0 to {limit}")
     platform = platform_of(opened)
-    needs = engine.needs(platform)
+    needs = state.needs(platform)
     origin.needs.CopyFrom(platform)
     origin.action, origin.dummy = opened.action_bytes, not command.arguments
     if mask(origin.needs):

@@ -1,0 +1,112 @@
+"""Reads what a bot says about a lease, and checks a result before the core hears of it."""
+
+import contextlib
+
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
+
+from ....common.errors import BadRequest, Code, Exhausted
+from ....common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX
+from ....common.text import clip
+from ....protos import bots_pb2, dialect, reports_pb2
+from ....protos import remote_execution_pb2 as re_pb
+from ....storage.digests import Digest, MissingBlobs
+from ...core.model import Bot, Lease, LeaseState, Outcome, Report
+from ..state.encoding import origin_of
+from ..state.job_record import AnyJob
+from ..state.resources import StorageCalls
+from .leases import set_time
+
+MESSAGE_CHARS_MAX = 4000
+_CODES = frozenset(Code)
+
+
+async def read_completion(reported: bots_pb2.Lease, lease: Lease, storage: StorageCalls, now: float) -> Report:
+    """A result that cannot be right counts as the bot's failure, so the job is tried elsewhere."""
+    status, job = reported.status, lease.job
+    code = status.code if status.code in _CODES else Code.UNKNOWN
+    if code and (code != Code.DEADLINE_EXCEEDED or not reported.result.type_url):
+        handed_back = code == Code.ABORTED and any(d.Is(reports_pb2.HandBack.DESCRIPTOR) for d in status.details)
+        message = status.message[:MESSAGE_CHARS_MAX] or f"the bot reported {Code(code).name}"
+        kept = status_pb2.Status(code=code, message=message, details=status.details)
+        partial = await read_partial_result(reported, job, lease.bot, storage, now)
+        return Report(lease.id, LeaseState.COMPLETED, Outcome(code, message, None, partial, kept), handed_back)
+    try:
+        result = await _checked_result(reported, job, lease.bot, storage)
+    except (BadRequest, MissingBlobs) as error:
+        return Report(lease.id, LeaseState.COMPLETED, Outcome(Code.INTERNAL, f"the bot's result is unusable: {error}"))
+    except Exhausted as error:
+        return Report(lease.id, LeaseState.COMPLETED, Outcome(error.code, str(error)))
+    _stamp(result.execution_metadata, job, now)
+    if code:
+        outcome = Outcome(code, status.message[:MESSAGE_CHARS_MAX] or "the action timed out", None, result)
+    else:
+        is_pretended = any(detail.Is(reports_pb2.NotRun.DESCRIPTOR) for detail in status.details)
+        outcome = Outcome(Code.OK, "", result.exit_code, result, is_pretended=is_pretended)
+    return Report(lease.id, LeaseState.COMPLETED, outcome)
+
+
+async def read_partial_result(
+    reported: bots_pb2.Lease, job: AnyJob, bot: Bot, storage: StorageCalls, now: float
+) -> re_pb.ActionResult | None:
+    """What a command wrote before it was stopped or failed, if the bot sent that and it is all in the store."""
+    if not reported.result.value:
+        return None
+    try:
+        result = await _checked_result(reported, job, bot, storage)
+    except (BadRequest, MissingBlobs, Exhausted):
+        return None
+    _stamp(result.execution_metadata, job, now)
+    return result
+
+
+def read_progress(reported: bots_pb2.Lease) -> Report:
+    """For a lease that has not ended."""
+    running = reports_pb2.Running()
+    with contextlib.suppress(DecodeError):
+        reported.inline_assignment.Unpack(running)
+    return Report(reported.id, reported.state, running_seconds=running.seconds, grace_seconds=running.grace_seconds)
+
+
+def reported_job_id(reported: bots_pb2.Lease) -> int:
+    """0 unless the bot names one."""
+    text = next((config.value for config in reported.requirements.configs if config.key == dialect.JOB_ID), "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
+
+
+async def _checked_result(reported: bots_pb2.Lease, job: AnyJob, bot: Bot, storage: StorageCalls) -> re_pb.ActionResult:
+    result = _result(reported, job)
+    if bot.offer.carries_blobs and reported.HasField("inline_assignment"):
+        await storage.write_verified(_carried(reported, job))
+    if missing := await storage.missing_outputs(result, job.request.action.function):
+        raise MissingBlobs(missing)
+    return result
+
+
+def _result(reported: bots_pb2.Lease, job: AnyJob) -> re_pb.ActionResult:
+    kind = reported.result.type_url.rpartition("/")[2]
+    if kind != re_pb.ActionResult.DESCRIPTOR.full_name and (kind or not origin_of(job).dummy):
+        raise BadRequest(f"it is {clip(kind) or 'absent'}, and not an ActionResult")
+    try:
+        return re_pb.ActionResult.FromString(reported.result.value)
+    except DecodeError:
+        raise BadRequest("it is not a valid ActionResult") from None
+
+
+def _carried(reported: bots_pb2.Lease, job: AnyJob) -> dict[Digest, bytes]:
+    try:
+        blobs = reports_pb2.CarriedBlobs.FromString(reported.inline_assignment.value).blobs
+    except DecodeError:
+        raise BadRequest("the blobs that came with it cannot be read") from None
+    if len(blobs) > CARRIED_BLOBS_MAX or sum(map(len, blobs)) > CARRIED_BYTES_MAX:
+        raise BadRequest(f"it carries over {CARRIED_BLOBS_MAX} blobs or {CARRIED_BYTES_MAX:,} bytes")
+    return {Digest.of(data, job.request.action.function): data for data in blobs}
+
+
+def _stamp(metadata: re_pb.ExecutedActionMetadata, job: AnyJob, now: float) -> None:
+    metadata.worker = metadata.worker or job.attempts[-1].bot_id
+    set_time(metadata.queued_timestamp, job.submitted_at)
+    if not metadata.HasField("worker_start_timestamp"):
+        set_time(metadata.worker_start_timestamp, job.attempts[-1].started_at)
+    if not metadata.HasField("worker_completed_timestamp"):
+        set_time(metadata.worker_completed_timestamp, now)

@@ -1,0 +1,83 @@
+"""Reads a job's output: from the live logs while it runs, and from the storage once it has a result."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from ....common.errors import NotFound
+from ....common.limits import HEARTBEAT_SECONDS, LOG_CHUNK_BYTES_MAX
+from ....protos import jobs_pb2
+from ....protos import remote_execution_pb2 as re_pb
+from ....storage.digests import Digest, MissingBlobs
+from ...identity import Requester
+from ..state.job_record import AnyJob
+from ..state.state import EngineState
+
+# Nothing announces the end of a stop that brings no result.
+STOPPING_CHECKED_EVERY_SECONDS = 0.2
+
+
+class Logs:
+    def __init__(self, state: EngineState) -> None:
+        self._state = state
+
+    async def open(self, request: jobs_pb2.ReadLogRequest, requester: Requester) -> "LogReader":
+        [job] = await self._state.get_jobs([request.id], requester)
+        return LogReader(self._state, job, request)
+
+
+class LogReader:
+    """Reads files at its caller's own pace, so a slow caller holds up nothing else."""
+
+    def __init__(self, state: EngineState, job: AnyJob, request: jobs_pb2.ReadLogRequest) -> None:
+        self._state, self._job, self._request = state, job, request
+        self._last_attempt_sent = request.attempt
+
+    def empty_chunk(self) -> jobs_pb2.LogChunk:
+        """A caller takes any other attempt than the last that it saw for a restart of the job."""
+        self._last_attempt_sent = self._last_attempt_sent or max(len(self._job.attempts), 1)
+        return jobs_pb2.LogChunk(attempt=self._last_attempt_sent)
+
+    async def chunks(self) -> AsyncGenerator[jobs_pb2.LogChunk]:
+        state, job, request = self._state, self._job, self._request
+        attempt, offsets = request.attempt, [request.stdout_offset, request.stderr_offset]
+        with state.signals.on([job.id, ("log", job.id)]) as signal:
+            while True:
+                outcome, is_stopping, latest = job.outcome, job.is_stopping, max(len(job.attempts), 1)
+                lease_id = await state.confirmed(job.attempts[-1].lease_id if job.attempts else "")
+                if attempt != latest:
+                    attempt, offsets = latest, [0, 0]
+                for stream in (jobs_pb2.STDOUT, jobs_pb2.STDERR):
+                    if outcome and outcome.result is not None:
+                        pieces = _stored(state, job, outcome.result, stream, offsets[stream])
+                    else:
+                        pieces = _live(state, lease_id, stream, offsets[stream])
+                    async for data in pieces:
+                        offsets[stream] += len(data)
+                        self._last_attempt_sent = attempt
+                        yield jobs_pb2.LogChunk(stream=stream, data=data, attempt=attempt)
+                if job.outcome is not outcome:
+                    continue  # The live log may have given way to the result while it was read.
+                if not request.follow or (outcome and not is_stopping):
+                    return
+                await signal.wait(STOPPING_CHECKED_EVERY_SECONDS if is_stopping else HEARTBEAT_SECONDS)
+
+
+async def _live(state: EngineState, lease_id: str, stream: int, offset: int) -> AsyncIterator[bytes]:
+    """Up to the present end, so that a busy stdout cannot keep stderr waiting."""
+    end = state.resources.live_logs.size(lease_id, stream)
+    while offset < end and (data := await state.resources.live_logs.read(lease_id, stream, offset)):
+        offset += len(data)
+        yield data
+
+
+async def _stored(
+    state: EngineState, job: AnyJob, result: re_pb.ActionResult, stream: int, offset: int
+) -> AsyncIterator[bytes]:
+    raw, stored = (result.stderr_raw, result.stderr_digest) if stream else (result.stdout_raw, result.stdout_digest)
+    for start in range(offset, len(raw), LOG_CHUNK_BYTES_MAX):
+        yield raw[start : start + LOG_CHUNK_BYTES_MAX]
+    if not raw and offset < stored.size_bytes:
+        try:
+            async for data in state.storage.stream(Digest.from_proto(stored, job.request.action.function), offset):
+                yield bytes(data)
+        except (MissingBlobs, NotFound):
+            raise NotFound(f"the output of job {job.id} has been evicted from the store") from None

@@ -1,0 +1,103 @@
+"""What has changed since the last commit began, and the journal entries that store it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ....protos import records_pb2
+from ....storage.server import cache_key
+from ...core.effects import (
+    BatchChanged,
+    BotChanged,
+    BotEvent,
+    Effect,
+    HoldsChanged,
+    JobAccepted,
+    JobChanged,
+    JobEnded,
+    LeaseGranted,
+    ResultAdded,
+)
+from ...core.model import Batch, Bot, Holds
+from ...database.entries import ENTRY_BYTES
+from .encoding import encode_bot, encode_holds, progress_of
+from .job_record import AnyJob
+
+_Entry = records_pb2.JournalEntry
+_Fact = _Entry.Fact
+
+
+@dataclass(slots=True)
+class Changes:
+    """Something that changes several times is stored once, as it is when the commit begins. None deletes."""
+
+    jobs: dict[int, AnyJob] = field(default_factory=dict)
+    whole_jobs: set[int] = field(default_factory=set)  # Those whose request is stored along with their progress.
+    cached_jobs: set[int] = field(default_factory=set)  # Those whose result also goes into the action cache.
+    bots: dict[str, Bot | None] = field(default_factory=dict)
+    holds: dict[str, Holds | None] = field(default_factory=dict)
+    batches: dict[int, Batch | None] = field(default_factory=dict)
+    events: list[BotEvent] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.bots or self.holds or self.batches or self.events)
+
+    def add(self, effect: Effect) -> None:
+        match effect:
+            case LeaseGranted() | JobChanged():
+                self.jobs[effect.job.id] = effect.job
+            case JobEnded():
+                self.jobs[effect.job.id] = effect.job
+                if effect.fills_cache:
+                    self.cached_jobs.add(effect.job.id)
+            case JobAccepted() | ResultAdded():
+                self.add_whole(effect.job)
+            case BotChanged():
+                self.bots[effect.bot_id] = effect.bot
+            case HoldsChanged():
+                self.holds[effect.bot_id] = effect.holds
+            case BatchChanged():
+                self.batches[effect.batch_id] = effect.batch
+            case BotEvent():
+                self.events.append(effect)
+
+    def add_whole(self, job: AnyJob) -> None:
+        """For a new job, or for an ended one, which may have been pruned meanwhile."""
+        self.jobs[job.id] = job
+        self.whole_jobs.add(job.id)
+
+    def entries(self) -> Iterator[_Entry]:
+        """Nearly always just one."""
+        entry, size = _Entry(), 0
+        for job in self.jobs.values():
+            if size > ENTRY_BYTES:
+                yield entry
+                entry, size = _Entry(), 0
+            size += self._add_job(entry, job)
+        for bot_id, bot in self.bots.items():
+            if size > ENTRY_BYTES:
+                yield entry
+                entry, size = _Entry(), 0
+            size += len(bot.offer.source) if bot else 0
+            entry.facts.add(kind=_Fact.BOT, key=bot_id, value=encode_bot(bot) if bot else None)
+        for bot_id, holds in self.holds.items():
+            entry.facts.add(kind=_Fact.HOLDS, key=bot_id, value=encode_holds(holds) if holds else None)
+        for batch_id, batch in self.batches.items():
+            failures = b"%d" % batch.failures if batch else None
+            entry.facts.add(kind=_Fact.BATCH_FAILURES, key=str(batch_id), value=failures)
+        for event in self.events:
+            entry.events.add(bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail)
+        yield entry
+
+    def _add_job(self, entry: _Entry, job: AnyJob) -> int:
+        """Returns about how many bytes that took."""
+        progress = progress_of(job).SerializeToString()
+        row, size = entry.jobs.add(id=job.id, progress=progress), len(progress)
+        if job.outcome and job.outcome.result is not None:
+            row.result = result = job.outcome.result.SerializeToString()
+            size += len(result)
+            if job.id in self.cached_jobs:
+                row.cache_key = cache_key(job.instance, job.request.action)
+        if job.id in self.whole_jobs:
+            row.origin = job.request.origin
+            size += len(job.request.origin)
+        return size

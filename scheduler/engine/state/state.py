@@ -1,0 +1,289 @@
+"""The engine's one transaction, and everything that acts on the core's effects.
+
+The scheduler decides in memory, and answers only after the decision is committed. So nobody hears of anything that a
+kill could undo. Every change goes through `apply`, and every reply through `confirmed`. `transact` is the two together.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+from ....common.errors import NotFound
+from ....common.needs.language import Needs, parse_needs
+from ....protos import records_pb2
+from ....protos import remote_execution_pb2 as re_pb
+from ....storage.server import Pin
+from ...core.effects import AnswerBot, BotEvent, JobChanged, JobEnded, LeaseGranted, ResultAdded
+from ...core.matching.interpretation import check_new
+from ...core.model import Bot, Caller, Job, Outcome, State
+from ...core.scheduler import Scheduler
+from ...database import history
+from ...database.connections import Database, Session
+from ...database.journal import Journal
+from ...identity import Requester
+from .changes import Changes
+from .clock import Clock
+from .encoding import decode_record, new_job
+from .job_record import AnyJob, JobRecord
+from .resources import Resources, StorageCalls
+from .signals import Polls, Signals
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TICK_SECONDS = 0.1
+# A tick this late means that the server was frozen or overloaded, and could not hear anyone.
+STALL_SECONDS = 2.0
+# Longer platforms are parsed each time, which bounds the memory of the cache.
+CACHED_PLATFORM_BYTES_MAX = 4096
+
+_random = random.Random()
+
+
+def random_id() -> str:
+    """Unique, but not secret. It has the form of a UUID, because some bots put it in the names of headers."""
+    digits = f"{_random.getrandbits(128):032x}"
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+class Arrival(NamedTuple):
+    """A job that has no id and no time yet. It either has a pin on its inputs, or already has its outcome."""
+
+    origin: records_pb2.JobOrigin
+    needs: Needs
+    pin: Pin | None = None
+    outcome: Outcome | None = None
+    callers: tuple[Caller, ...] = ()
+
+
+class EngineState:
+    def __init__(self, resources: Resources, database: Database, clock: Clock, new_id: Callable[[], str]) -> None:
+        self.resources = resources
+        self.storage: StorageCalls = resources.storage
+        self.database = database
+        self.clock = clock
+        self.new_id = new_id
+        on_demand = [Bot(name, *declared, on_demand=True) for name, declared in resources.on_demand.items()]
+        self.core = Scheduler(resources.policy, new_id, on_demand)
+        self.signals = Signals()
+        self.polls = Polls()
+        self.pins: dict[int, Pin] = {}  # On the inputs of unfinished jobs, by job id.
+        self.last_job_id = 0
+        self._changes = Changes()
+        self._journal = Journal(database, resources.cache.results, self._take_entries)
+        # Jobs whose watchers have not been told yet: those that changed since the last tick, and in the tick before.
+        self._untold: dict[int, Job] = {}
+        self._untold_earlier: dict[int, Job] = {}
+        self._cached_needs = lru_cache(maxsize=2048)(self._parse_needs)
+
+    # The transaction
+
+    def apply(self, change: Callable[[float], T]) -> T:
+        """Gives the core an event, and acts on the effects. It refuses if they could not be stored.
+
+        `change` gets the time. It cannot await, so nothing else ever sees the core halfway through a change.
+        """
+        self._journal.check()
+        now = self.clock()
+        result = change(now)
+        self.settle(now)
+        return result
+
+    async def confirmed(self, reply: T) -> T:
+        """Returns `reply` once every change so far would survive a kill. Build the reply first."""
+        await self._journal.committed()
+        return reply
+
+    async def transact(self, change: Callable[[float], T]) -> T:
+        return await self.confirmed(self.apply(change))
+
+    async def query(self, work: Callable[[Session], T]) -> T:
+        """Reads tables that show every change so far."""
+        await self._journal.folded()
+        return await self.database.read(work)
+
+    async def erase(self, work: Callable[[Session], T]) -> T:
+        """Deletes from tables that show every change so far. Only for rows that the core no longer has."""
+        await self._journal.folded()
+        return await self.database.write(work)
+
+    def check(self) -> None:
+        """Raises if a change could not be stored just now."""
+        self._journal.check()
+
+    def trouble(self) -> str:
+        return str(self._journal.failure or "")
+
+    # Jobs
+
+    def add_jobs(self, arrivals: Sequence[Arrival], now: float, ended: Mapping[int, State] | None = None) -> list[Job]:
+        """Within `apply`. This alone gives out job ids. It accepts all, with their pins, or none."""
+        first_id = self.last_job_id + 1
+        jobs = [_job_of(arrival, job_id, first_id, now) for job_id, arrival in enumerate(arrivals, first_id)]
+        self.core.jobs.submit(jobs, now, ended)
+        self.last_job_id += len(jobs)
+        for job, arrival in zip(jobs, arrivals, strict=True):
+            if arrival.pin is not None:
+                self.pins[job.id] = arrival.pin
+        return jobs
+
+    def turn_away(self, arrivals: Iterable[Arrival]) -> None:
+        """Releases the pins of arrivals that have not become jobs."""
+        for arrival in arrivals:
+            if arrival.pin is not None:
+                self.storage.release(arrival.pin)
+
+    def amend(self, record: JobRecord) -> None:
+        """Within `apply`. Stores a changed copy of an ended job's record."""
+        self._changes.add_whole(record)
+        self._journal.note_changes()
+
+    async def find_jobs(self, ids: Collection[int], *, with_results: bool = True) -> dict[int, AnyJob]:
+        """Those that exist. For an unfinished or stopping job, that is the core's own object."""
+        live, stopping = self.core.jobs.live, self.core.jobs.stopping
+        found: dict[int, AnyJob] = {job_id: live[job_id] for job_id in ids if job_id in live}
+        if ended := [job_id for job_id in ids if job_id not in found and 0 < job_id <= self.last_job_id]:
+            changing = {job_id: stopping[job_id] for job_id in ended if job_id in stopping}
+            records = await self.query(
+                lambda session: list(map(decode_record, history.get_jobs(session, ended, with_results=with_results)))
+            )
+            found |= {record.id: changing.get(record.id, record) for record in records}
+        return found
+
+    async def get_jobs(self, ids: Collection[int], requester: Requester, *, with_results: bool = True) -> list[AnyJob]:
+        """In the order given. A job that the requester may not see counts as unknown."""
+        found = await self.find_jobs(ids, with_results=with_results)
+        for job_id in ids:
+            if job_id not in found or not requester.sees(found[job_id].instance):
+                raise NotFound(f"there is no job {job_id}: see `matchyard job list`")
+        return [found[job_id] for job_id in ids]
+
+    def needs(self, platform: re_pb.Platform) -> Needs:
+        """The needs of a new job, or of a question about one."""
+        return check_new(self.core.fleet, self.read_needs(platform))
+
+    def read_needs(self, platform: re_pb.Platform) -> Needs:
+        """The same without a look at the fleet, for a job that was accepted before."""
+        data = platform.SerializeToString()
+        return self._cached_needs(data) if len(data) <= CACHED_PLATFORM_BYTES_MAX else self._parse_needs(data)
+
+    def _parse_needs(self, platform: bytes) -> Needs:
+        pairs = [(need.name, need.value) for need in re_pb.Platform.FromString(platform).properties]
+        return parse_needs(pairs, self.resources.vocabulary)
+
+    # Effects
+
+    def settle(self, now: float) -> None:
+        for effect in self.core.settle(now):
+            match effect:
+                case AnswerBot():
+                    self.polls.answer(effect.bot_id)
+                    continue
+                case LeaseGranted():
+                    self._on_lease(effect)
+                case JobEnded():
+                    self._on_end(effect.job)
+                case JobChanged() | ResultAdded():
+                    self._on_change(effect.job)
+                case BotEvent():
+                    log.info(
+                        "bot %s%s", effect.kind, effect.detail and f": {effect.detail}", extra={"bot": effect.bot_id}
+                    )
+            self._changes.add(effect)
+            self._journal.note_changes()
+
+    def _on_change(self, job: Job) -> None:
+        if job.outcome is None:
+            # Watchers are told a whole tick later. A short job has ended by then, which saves its client a message.
+            self._untold[job.id] = job
+        else:
+            self.signals.notify(job.id, job)
+
+    def _on_lease(self, lease: LeaseGranted) -> None:
+        job, previous = lease.job, lease.previous_attempt
+        self._untold[job.id] = job
+        self.resources.counters.count_lease(lease.waited_seconds, previous is not None)
+        if previous:
+            log.info("job tried again: %s", previous.cause, extra={"job": job.id, "bot": previous.bot_id})
+
+    def _on_end(self, job: Job) -> None:
+        assert job.outcome
+        self._untold.pop(job.id, None)
+        self.signals.notify(job.id, job)
+        self.resources.counters.ended[job.state.name.lower(), job.end_reason.name if job.end_reason else ""] += 1
+        if (pin := self.pins.pop(job.id, None)) is not None:
+            self.storage.release(pin)
+        if job.outcome.result is not None:
+            for attempt in job.attempts:
+                self.resources.live_logs.discard(attempt.lease_id)
+        if job.state != State.COMPLETED:
+            cause = job.outcome.message or f"exit code {job.outcome.exit_code}"
+            log.info("job %s: %s", job.state.name.lower(), cause, extra={"job": job.id})
+        elif log.isEnabledFor(logging.DEBUG):
+            log.debug("job completed", extra={"job": job.id})
+
+    def _take_entries(self) -> list[records_pb2.JournalEntry]:
+        changes, self._changes = self._changes, Changes()
+        return list(changes.entries())
+
+    # Running and stopping
+
+    async def run_commits(self) -> None:
+        await self._journal.run()
+
+    async def keep_time(self) -> None:
+        last = self.clock()
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.clock.catch_up()
+            now = self.clock()
+            if now - last > min(STALL_SECONDS, self.resources.policy.bot_timeout / 2) or self._journal.failure:
+                self.core.forgive_silence(now)
+            last = now
+            await self.tick()
+
+    async def tick(self) -> None:
+        """Runs the core's timers that are due, and tells watchers of earlier changes."""
+        is_more_due = not self._journal.failure
+        while is_more_due:
+            is_more_due = self.core.tick(now := self.clock())
+            self.settle(now)
+            await asyncio.sleep(0)
+        for job in self._untold_earlier.values():
+            self.signals.notify(job.id, job)
+        self._untold_earlier, self._untold = self._untold, {}
+
+    def trust_until(self, monotonic_time: float) -> None:
+        self._journal.trusted_until = monotonic_time
+
+    async def drain(self) -> None:
+        await self._journal.drain()
+
+    def close(self) -> None:
+        """Wakes every open call, which then finds that nothing more can be stored."""
+        self._journal.close()
+        self.signals.notify_all()
+        self.polls.answer_all()
+
+    def release_all(self) -> None:
+        self.storage.stop_evicting()
+        while self.pins:
+            self.storage.release(self.pins.popitem()[1])
+
+
+def _job_of(arrival: Arrival, job_id: int, first_id: int, now: float) -> Job:
+    origin = arrival.origin
+    origin.submitted_at = now
+    if origin.submitted:
+        # Within a request, -1 names its first job, -2 its second, and so on.
+        spec, origin.batch_id = origin.spec, first_id
+        for others in (spec.after, spec.after_any):
+            others[:] = dict.fromkeys(other if other > 0 else first_id - other - 1 for other in others)
+        if spec.follows:
+            spec.follows = first_id - spec.follows - 1
+    job = new_job(job_id, origin, arrival.needs)
+    job.outcome, job.callers = arrival.outcome, arrival.callers
+    return job
