@@ -147,11 +147,11 @@ ONLY_IN_A_SANDBOX = [
 @pytest.mark.parametrize(("key", "value", "_"), ONLY_IN_A_SANDBOX)
 def test_a_bot_with_no_sandbox_refuses_what_only_a_sandbox_can_give(key, value, _):
     with pytest.raises(NotReady, match=f"{key}.* but this bot has no sandbox"):
-        PlainExecutor(LauncherPool(1)).admit(read_run_settings([(key, value)]))
+        PlainExecutor(LauncherPool(0, Path())).admit(read_run_settings([(key, value)]))
 
 
 def test_a_bot_with_no_sandbox_admits_its_own_user_and_ignores_unix_ids():
-    PlainExecutor(LauncherPool(1)).admit(
+    PlainExecutor(LauncherPool(0, Path())).admit(
         read_run_settings([("dockerUser", str(os.geteuid())), ("unixUID", "77"), ("unixGID", "88")])
     )
 

@@ -16,7 +16,7 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
 from matchyard.worker.session.held_lease import HeldLease
 from tests.harness import MATCHYARD, free_port, wait_until
-from tests.worker.rig import Yard, sleepers, unique_sleep
+from tests.worker.rig import Yard, need_bwrap, sleepers, unique_sleep
 
 
 def submit(yard, script, **options):
@@ -136,6 +136,24 @@ def test_nothing_of_a_killed_bot_runs_once_it_is_back(yard, launcher_too):
     wait_until(lambda: bot.log.count("registered") == 2)
     assert is_gone(sleeper)
     wait_until(lambda: not list((bot.work_dir / "run").iterdir()), "the old job folders to go")
+
+
+def job_that_ignores_sigterm(yard):
+    seconds = unique_sleep()
+    command = Command(["sh", "-c", f"trap '' TERM; sleep {seconds}; true"], grace=600)
+    job = yard.client.jobs.submit(command, bots=yard.bot.id, max_attempts=1)
+    return job, wait_until(lambda: sleepers(seconds), "the job to start")[0]
+
+
+def test_a_restarted_bot_ends_the_grace_of_a_sandboxed_command_that_it_left(yard):
+    need_bwrap()
+    bot = yard.start_bot("--sandbox", "bwrap")
+    _, sleeper = job_that_ignores_sigterm(yard)
+    (launcher,) = psutil.Process(bot.pid).children()
+    bot.restart()
+    wait_until(lambda: bot.log.count("registered") == 2)
+    assert is_gone(sleeper)
+    wait_until(lambda: is_gone(launcher), "the old launcher to exit")
 
 
 def test_a_command_that_kills_its_launcher_harms_no_other(yard):

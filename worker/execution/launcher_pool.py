@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from ...common.errors import MatchyardError
-from ..system.processes import kill_strays, spawn
+from ..system.processes import LAUNCHER_VARIABLE, kill_strays, spawn
 from . import launcher
 from .executor import Run, RunControl
 from .launcher import Report, Request
@@ -23,7 +23,8 @@ class LauncherLost(MatchyardError):
 class _Launcher:
     """Our end of one `launcher.py`, which starts when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_folder: Path) -> None:
+        self._run_folder = run_folder
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._sending = threading.Lock()
@@ -37,6 +38,7 @@ class _Launcher:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+                    env[LAUNCHER_VARIABLE] = str(self._run_folder)
                     script = [sys.executable, "-I", "-S", launcher.__file__]
                     self._process = spawn(script, stdin=theirs, stdout=subprocess.DEVNULL, env=env, cwd="/")
                 self._channel = ours
@@ -69,11 +71,11 @@ class _Launcher:
 class LauncherPool:
     """Lends a launcher to each command. It is thread-safe."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, run_folder: Path) -> None:
         # The launcher that was used last is used next, so a bot that is seldom busy starts few processes.
         self._idle: queue.LifoQueue[_Launcher] = queue.LifoQueue()
         for _ in range(size):
-            self._idle.put(_Launcher())
+            self._idle.put(_Launcher(run_folder))
 
     def run(self, request: Request, run: Run, control: RunControl) -> Report:
         """Returns once all of the request's processes have gone, and raises if one may be left."""

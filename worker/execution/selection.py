@@ -27,7 +27,7 @@ class Executors:
     """All of one bot's executors. `default` runs the actions that name no image."""
 
     def __init__(self, settings: Settings, work_dir: WorkDir) -> None:
-        self._launchers = launchers = LauncherPool(settings.slots)
+        self._launchers = launchers = LauncherPool(settings.slots, work_dir.run)
         self.default: Executor = PlainExecutor(launchers)
         by_image: dict[str, Executor] = {
             name: WrapperExecutor(launchers, template) for name, template in settings.image_wrappers.items()

@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+# A launcher has this variable, which names its bot's `run` folder, so that the bot's next run can find it.
+LAUNCHER_VARIABLE = "MATCHYARD_LAUNCHER_OF"
 _KILL_SECONDS_MAX = 30.0
 
 _spawning = threading.Lock()
@@ -28,9 +30,10 @@ def wait_for_spawns() -> None:
 
 
 def kill_strays(folders: Sequence[Path]) -> int:
-    """Ends what no launcher is left to end: processes that work in `folders`, or were given one as TMPDIR.
+    """Kills the commands that were running in `folders`, and returns how many processes that took.
 
-    A process with a terminal is somebody looking around, and is spared. Returns how many were killed.
+    It finds a process by its working directory or its TMPDIR. A sandbox hides both, so it also kills the descendants of
+    any launcher that belongs to one of the folders. A process with a terminal is somebody's shell, and is spared.
     """
     prefixes = tuple(f"{folder}/" for folder in folders)
     spared = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
@@ -41,12 +44,21 @@ def kill_strays(folders: Sequence[Path]) -> int:
         for pid in set(psutil.pids()) - spared:
             with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
-                places = (process.cwd(), process.environ().get("TMPDIR", ""))
-                if any(f"{place}/".startswith(prefixes) for place in places) and not process.terminal():
-                    process.kill()
-                    strays.append(pid)
+                for stray in _strays_at(process, prefixes):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        stray.kill()
+                        strays.append(stray.pid)
         if not strays:
             break
         killed.update(strays)
         time.sleep(0.01)
     return len(killed)
+
+
+def _strays_at(process: psutil.Process, prefixes: tuple[str, ...]) -> list[psutil.Process]:
+    env = process.environ()
+    if f"{env.get(LAUNCHER_VARIABLE)}/".startswith(prefixes):
+        # The launcher is left alive to adopt orphans. It exits by itself once its command has gone.
+        return process.children(recursive=True)
+    is_inside = any(f"{place}/".startswith(prefixes) for place in (process.cwd(), env.get("TMPDIR", "")))
+    return [process] if is_inside and not process.terminal() else []
