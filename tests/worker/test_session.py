@@ -197,6 +197,19 @@ def test_a_bot_that_was_given_up_for_dead_stops_its_work_and_returns(farm):
     yard.close()
 
 
+def test_a_bot_that_lost_its_session_gives_a_job_no_more_than_its_own_grace(farm):
+    farm.start_server("--bot-timeout", "3s")
+    yard = Yard(farm)
+    bot = yard.start_bot("--grace", "0.1s")
+    job, sleeper = job_that_ignores_sigterm(yard)
+    os.kill(bot.pid, signal.SIGSTOP)
+    assert yard.client.jobs.wait(job, 30).reason == "BotLost"
+    os.kill(bot.pid, signal.SIGCONT)
+    wait_until(lambda: bot.log.count("registered") == 2)
+    assert is_gone(sleeper)
+    yard.close()
+
+
 def test_a_bot_waits_for_its_server_and_stops_with_stdin(tmp_path):
     arguments = ["bot", "--remote", f"127.0.0.1:{free_port()}", "--work-dir", tmp_path, "--dummy", "--exit-with-stdin"]
     with subprocess.Popen([*MATCHYARD, *arguments], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as bot:

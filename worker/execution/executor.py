@@ -95,8 +95,12 @@ class Ending:
 class RunControl(Protocol):
     """How an executor lets another thread stop its command. The lease that the run belongs to implements it."""
 
-    def start_command(self, start: Callable[[], None], stop: Callable[[], None], grace: float) -> None:
-        """Calls `start`, or raises if the run has been stopped. From then on, stopping the run calls `stop`."""
+    def start_command(self, start: Callable[[], None], stop: Callable[[float], None], grace: float) -> None:
+        """Calls `start`, or raises if the run has already been stopped.
+
+        From then on, stopping the run calls `stop` with the most seconds of grace that the command may still have. A
+        later call may shorten that.
+        """
 
     def end_command(self) -> None:
         """Records that the command has ended, so that `stop` is no longer called."""

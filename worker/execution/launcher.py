@@ -23,8 +23,11 @@ from collections import namedtuple
 # `files` are opened for the command as (descriptor, path, flags). A limit of 0 is no limit.
 # `in_bubblewrap` says that the program is bubblewrap, and so that the command is its grandchild.
 Request = namedtuple(
-    "Request", "program arguments env cwd stdout stderr files in_bubblewrap timeout grace memory_max output_max"
+    "Request",
+    "program arguments env cwd stdout stderr files in_bubblewrap timeout grace grace_min memory_max output_max",
 )
+# Stops the command that is running, if there is one, and leaves it at most `grace_max` more seconds.
+Stop = namedtuple("Stop", "grace_max")
 # `cause` is one of those below. `number` is the exit code, or the errno of UNSTARTED and UNWRITABLE.
 Report = namedtuple("Report", "cause number seconds survivors")
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
@@ -40,7 +43,6 @@ _PIPE_BYTES = 1 << 16
 
 
 def send(channel: socket.socket, message: tuple[bytes | float, ...], descriptors: list[int]) -> None:
-    """An empty message stops the command that is running, if one is."""
     data = marshal.dumps(tuple(message))
     data = len(data).to_bytes(8) + data
     sent = socket.send_fds(channel, [data[:8]], descriptors) if descriptors else 0
@@ -126,6 +128,8 @@ class _Supervisor:
         self._open_pipes: list[int] = []
         self._output_bytes = 0
         self._write_errno: int | None = None
+        self._grace_ends_at = 0.0
+        self._has_bot_gone = False
         self._measure_at = time.monotonic() + MEMORY_CHECK_SECONDS
 
     def run(self, channel: socket.socket) -> Report:
@@ -138,7 +142,7 @@ class _Supervisor:
             try:
                 cause = self._watch(channel, started + self._request.timeout)
                 if cause not in (EXITED, OUT_OF_MEMORY):
-                    self._terminate()
+                    self._terminate(channel)
             finally:
                 seconds = time.monotonic() - started
                 survivors = not self._kill_all()
@@ -213,9 +217,9 @@ class _Supervisor:
         self._measure_at = now + max(MEMORY_CHECK_SECONDS, 10 * (time.monotonic() - now))
         return is_over
 
-    def _terminate(self) -> None:
+    def _terminate(self, channel: socket.socket) -> None:
         """Sends SIGTERM, and returns when everything has ended or the grace is over. The memory cap still holds."""
-        give_up_at = time.monotonic() + self._request.grace
+        self._grace_ends_at = time.monotonic() + max(self._request.grace, self._request.grace_min)
         if self._request.in_bubblewrap:
             # It would end the whole sandbox as soon as the command had gone, while its children were still writing.
             _signal(self._pid, signal.SIGSTOP)
@@ -225,10 +229,11 @@ class _Supervisor:
                 for group in set(groups) if signalled else groups[:1]:
                     _signal(-group, signal.SIGTERM)
                     signalled.add(group)
-            look_at = min(time.monotonic() + _GRACE_CHECK_SECONDS, give_up_at)
+            look_at = min(time.monotonic() + _GRACE_CHECK_SECONDS, self._grace_ends_at)
             while time.monotonic() < look_at:
-                self._wait(look_at)
-            if look_at == give_up_at or self._is_over_memory():
+                if self._wait(look_at, *([] if self._has_bot_gone else [channel.fileno()])):
+                    self._read_stop(channel)
+            if look_at >= self._grace_ends_at or self._is_over_memory():
                 return
         if self._request.in_bubblewrap and signalled:
             # Only bubblewrap can say what the command exited with.
@@ -236,6 +241,15 @@ class _Supervisor:
             give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
             while self._exit_code is None and time.monotonic() < give_up_at:
                 self._wait(time.monotonic() + _GRACE_CHECK_SECONDS)
+
+    def _read_stop(self, channel: socket.socket) -> None:
+        try:
+            stop = Stop(*receive(channel)[0])
+        except (EOFError, ConnectionError):
+            self._has_bot_gone = True
+        else:
+            ends_at = time.monotonic() + max(stop.grace_max, self._request.grace_min)
+            self._grace_ends_at = min(self._grace_ends_at, ends_at)
 
     def _living_groups(self) -> list[int]:
         """The process groups of the command and of all that it started, its own first."""
@@ -337,7 +351,8 @@ def main() -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             message, locks = receive(channel)
-            if message:
+            # A Stop that is read here came too late for its command.
+            if len(message) == len(Request._fields):
                 for lock in locks:
                     os.set_inheritable(lock, False)
                 report = _Supervisor(Request(*message), wakeup).run(channel)

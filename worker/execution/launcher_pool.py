@@ -54,11 +54,11 @@ class _Launcher:
             self.close()
             raise LauncherLost("the process that watched over the command was killed") from None
 
-    def stop(self) -> None:
+    def stop(self, grace_max: float) -> None:
         """From any thread."""
         with self._sending, contextlib.suppress(OSError):
             if self._channel:
-                launcher.send(self._channel, (), [])
+                launcher.send(self._channel, launcher.Stop(grace_max), [])
 
     def close(self) -> None:
         with self._sending:
@@ -81,7 +81,11 @@ class LauncherPool:
         """Returns once all of the request's processes have gone, and raises if one may be left."""
         process = self._idle.get()
         try:
-            control.start_command(lambda: process.start(request, list(run.devices.locks)), process.stop, request.grace)
+            control.start_command(
+                lambda: process.start(request, list(run.devices.locks)),
+                process.stop,
+                max(request.grace, request.grace_min),
+            )
             report = process.wait()
             if report.survivors:
                 process.close()

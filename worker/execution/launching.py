@@ -59,7 +59,8 @@ class LaunchingExecutor(Executor):
             stdout=run.stdout,
             stderr=run.stderr,
             timeout=run.limits.timeout_seconds,
-            grace=max(run.limits.grace_seconds, self.grace_seconds_min),
+            grace=run.limits.grace_seconds,
+            grace_min=self.grace_seconds_min,
             memory_max=run.limits.memory_bytes if self.caps_memory else 0,
             output_max=run.limits.output_bytes,
         )

@@ -214,6 +214,7 @@ class Session:
         self._wait(lambda: False, self._backoff * random.uniform(0.5, 1))
 
     def _abandon_leases(self) -> None:
-        self._leases.abandon()
+        # The bot takes no work until these have gone, so a job's own grace counts only up to the bot's.
+        self._leases.abandon(self._settings.grace)
         while self._leases.count_unfinished():
             self._wakeup.wait()

@@ -1,6 +1,7 @@
 """One lease as the bot holds it, shared between the session and the thread that works on it."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -78,7 +79,7 @@ class HeldLease:
         self.stopping = threading.Event()
         self._lock = threading.Lock()
         self._has_started = False
-        self._stop_command: Callable[[], None] | None = None
+        self._stop_command: Callable[[float], None] | None = None
 
     def read_action(self, blobs: Blobs) -> re_pb.Action:
         with contextlib.suppress(DecodeError):
@@ -112,13 +113,21 @@ class HeldLease:
             self.stop_status = status(Code.UNAVAILABLE, reason) if self._has_started else hand_back(reason)
             self.stopping.set()
             if self._stop_command:
-                self._stop_command()
+                self._stop_command(math.inf)
+
+    def abandon(self, grace_max: float) -> None:
+        """Stops the lease with nobody left to tell. Its command has at most `grace_max` more seconds to end."""
+        self.is_withdrawn = True
+        self.stop("the session has ended")
+        with self._lock:
+            if self._stop_command:
+                self._stop_command(grace_max)
 
     def check(self) -> None:
         if self.stop_status is not None:
             raise Stopped
 
-    def start_command(self, start: Callable[[], None], stop: Callable[[], None], grace: float) -> None:
+    def start_command(self, start: Callable[[], None], stop: Callable[[float], None], grace: float) -> None:
         """Either the command never starts, or a later `stop` reaches it."""
         with self._lock:
             self.check()

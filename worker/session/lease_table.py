@@ -90,13 +90,12 @@ class LeaseTable:
                 self._dropped.append(self.held.pop(held.id))
         return new
 
-    def abandon(self) -> None:
+    def abandon(self, grace_max: float) -> None:
         """Stops them all, with nobody left to tell. They count as unfinished until their processes are gone."""
-        for held in self.held.values():
-            held.is_withdrawn = True
-            held.stop("the session has ended")
         self._dropped += self.held.values()
         self.held.clear()
+        for held in self._dropped:
+            held.abandon(grace_max)
 
 
 def _add_active(session: bots_pb2.BotSession, held: HeldLease) -> None:
