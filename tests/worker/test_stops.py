@@ -98,6 +98,12 @@ def test_a_command_that_ignores_sigterm_is_killed_after_the_grace(slot):
     assert slot(grace=0.2).stop("trap '' TERM; echo so far > o; sleep {}; true") == (137, b"", b"so far\n")
 
 
+@pytest.mark.parametrize("mode", ["none", "bwrap"])
+def test_a_child_in_another_process_group_gets_sigterm_while_its_parent_waits(yard, tmp_path, mode):
+    with contextlib.closing(Slot(yard, tmp_path, mode, grace=8)) as slot:
+        assert slot.stop(f'trap : TERM; setsid sh -c "{LAST_WORDS}" & wait; wait')[1:] == (b"dump\n", b"report\n")
+
+
 def test_a_jobs_own_grace_comes_before_the_bots(yard):
     bot = yard.start_bot("--grace", "10m")
     flags = ["--timeout", "2s", "--grace", "0.1s", "-p", "id", bot.id]

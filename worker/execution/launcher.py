@@ -4,8 +4,8 @@ The bot runs this file as a script, once per slot, so it imports only the standa
 It adopts the command's orphans, never holds an input open for writing, and outlives a killed
 bot just long enough to end the command.
 
-A command that is stopped gets SIGTERM, as a process group. When that group has gone, so do the
-groups of whatever it left behind. All that is alive when the grace is over gets SIGKILL.
+A command that is stopped gets SIGTERM, as a process group. The other process groups that it started get SIGTERM
+when that group has gone, or halfway through the grace. Whatever is alive when the grace is over gets SIGKILL.
 """
 
 import contextlib
@@ -224,9 +224,11 @@ class _Supervisor:
             # It would end the whole sandbox as soon as the command had gone, while its children were still writing.
             _signal(self._pid, signal.SIGSTOP)
         signalled: set[int] = set()
+        started = time.monotonic()
         while groups := self._living_groups():
-            if signalled.isdisjoint(groups):
-                for group in set(groups) if signalled else groups[:1]:
+            is_half_over = time.monotonic() >= (started + self._grace_ends_at) / 2
+            if signalled.isdisjoint(groups) or is_half_over:
+                for group in set(groups) - signalled if signalled else groups[:1]:
                     _signal(-group, signal.SIGTERM)
                     signalled.add(group)
             look_at = min(time.monotonic() + _GRACE_CHECK_SECONDS, self._grace_ends_at)
