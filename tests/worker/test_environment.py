@@ -49,6 +49,20 @@ def boxed(shared_farm, server, tmp_path_factory):
     yard.close()
 
 
+def test_an_image_whose_etc_is_a_symlink_gets_accounts_and_name_service(yard, tmp_path):
+    need_bwrap()
+    targets, flags = {"relative": "usr/etc", "absolute": "/usr/etc"}, []
+    for name, target in targets.items():
+        flags += ["--image", name, busybox_image(tmp_path / name, *APPLETS)]
+        (tmp_path / name / "usr" / "etc").mkdir(parents=True)
+        (tmp_path / name / "usr" / "etc" / "own").write_text("kept\n")
+        (tmp_path / name / "etc").symlink_to(target)
+    yard.start_bot(*flags)
+    for name in targets:
+        done = yard.run(f"{WHO}; cat /etc/own /etc/hosts", needs=[image(name), ("dockerNetwork", "standard")])
+        assert done.ok().stdout == "1000 1000 matchyard matchyard\nkept\n" + Path("/etc/hosts").read_text()
+
+
 def test_tar_unpacks_another_users_archive(boxed):
     with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
         (member := tarfile.TarInfo("theirs")).uid = member.gid = 4321

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...common.errors import SetupError
 from ...common.needs.run_settings import ROOT_PATH, RunSettings
 from ..system import files
-from ..system.tree_paths import TreeView
+from ..system.tree_paths import SymlinkEscape, TreeView
 from .accounts import Account, Accounts
 from .bubblewrap import Bubblewrap, BubblewrapExecutor, has_program_in
 from .executor import Run, refusal
@@ -21,7 +21,7 @@ from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
 MOUNT_POINT = b"/matchyard"
 HOST_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc", "opt", "nix/store", "gnu/store", "snap")
 _NOT_FROM_IMAGES = {b"dev", b"proc", b"sys", b"tmp", MOUNT_POINT[1:]}
-_NAME_SERVICE_FILES = (b"/etc/resolv.conf", b"/etc/hosts")
+_NAME_SERVICE_FILES = (b"resolv.conf", b"hosts")
 # What runtimes and allocators read to size themselves.
 _SYS_FOLDERS = (
     b"/sys/devices/system/cpu",
@@ -59,6 +59,10 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         self._sources |= {os.fsencode(os.path.abspath(path)): os.fsencode(os.path.realpath(path)) for path in extra}
         if taken := self._sources.keys() & {b"/", b"/dev", b"/proc", b"/tmp", MOUNT_POINT}:
             raise SetupError(f"a sandbox has its own {min(taken).decode()}: give --sandbox-mount a folder within it")
+        # In some images /etc is a symlink, and a file can be mounted only in the folder that it leads to.
+        self._etc, tools = b"/etc", TreeView(self._tools_root, b"")
+        with contextlib.suppress(SymlinkEscape):
+            self._etc = tools.inside(tools.resolve((b"etc",)))
         self._private = [os.fsencode(os.path.abspath(path)) for path in private]
         self._root_only = [] if image or os.geteuid() else list(_readable_only_by_root(b"/etc", 2))
 
@@ -81,10 +85,10 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
     def _mounts(self, run: Run, accounts: Accounts, account: Account) -> list[bytes]:
         root_path, tmp = run.view.seen_as, run.scratch + b"/tmp"
         read_only = Mounts(self._sources, self._links)
-        for path, source in self._files_for_etc(run, accounts, account).items():
-            # An image whose /etc is a symlink keeps its own files.
+        for name, source in self._files_for_etc(run, accounts, account).items():
+            # An image whose /etc is not a folder, or has too many entries to split, keeps its own files.
             with contextlib.suppress(NoRoom):
-                read_only.show_file(source, path)
+                read_only.show_file(source, os.path.join(self._etc, name))
         try:
             read_only.make_room(root_path)
         except NoRoom as error:
@@ -112,11 +116,12 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         """From where the action finds a file to where it is. The password file's home is the action's HOME."""
         home = run.env.get(b"HOME", b"")
         home = home if re.fullmatch(rb"/[^:\n]*", home) else b"/tmp"
-        sources = {b"/etc/passwd": run.scratch + b"/passwd", b"/etc/group": run.scratch + b"/group"}
-        files.write_file(sources[b"/etc/passwd"], accounts.password_file(account, home))
-        files.write_file(sources[b"/etc/group"], accounts.group_file(account))
+        sources = {b"passwd": run.scratch + b"/passwd", b"group": run.scratch + b"/group"}
+        files.write_file(sources[b"passwd"], accounts.password_file(account, home))
+        files.write_file(sources[b"group"], accounts.group_file(account))
         if run.settings.network:
-            sources |= {path: os.path.realpath(path) for path in _NAME_SERVICE_FILES if os.path.isfile(path)}
+            paths = {name: b"/etc/" + name for name in _NAME_SERVICE_FILES}
+            sources |= {name: os.path.realpath(path) for name, path in paths.items() if os.path.isfile(path)}
         return sources
 
 
