@@ -1,9 +1,11 @@
 """Runs the bot of `matchyard up` as a child process. If `up` is killed, the bot finishes its jobs and exits."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +16,12 @@ from ...common.errors import SetupError
 from ...common.paths import default_work_dir
 from ...scheduler.startup.server import Running
 from ...scheduler.startup.settings import Settings
-from ...worker.system.work_folder import is_in_use
+from ...worker.system.work_folder import is_in_use, kill_commands
 
 log = logging.getLogger(__name__)
 
-# This is longer than the grace that the bot gives its commands.
-STOP_SECONDS = 15.0
+# If the bot takes longer than this to stop, the user is told why.
+QUIET_STOP_SECONDS = 2.0
 # A bot whose `up` was killed has this long to finish. The next run waits up to this long for the work folder.
 ORPHAN_SECONDS = 120
 
@@ -55,20 +57,33 @@ class LocalBot:
         bot = await asyncio.create_subprocess_exec(
             *command, "--exit-with-stdin", stdin=asyncio.subprocess.PIPE, env=environment, start_new_session=True
         )
-        assert bot.stdin
         click.echo(_welcome(str(address), server.web_url, self._settings))
         try:
             code = await bot.wait()
         except asyncio.CancelledError:
-            if not bot.stdin.is_closing():
-                bot.stdin.write(b"stop\n")
-            bot.stdin.close()
-            try:
-                await asyncio.wait_for(bot.wait(), STOP_SECONDS)
-            except TimeoutError:
-                bot.kill()
+            await self._stop(bot)
             raise
         raise SetupError(f"the local bot exited with code {code}; its reason is above")
+
+    async def _stop(self, bot: asyncio.subprocess.Process) -> None:
+        """Waits while the bot gives its commands their grace. A second signal kills the bot and its commands."""
+        assert bot.stdin
+        if not bot.stdin.is_closing():
+            bot.stdin.write(b"stop\n")
+        bot.stdin.close()
+
+        def kill() -> None:
+            with contextlib.suppress(ProcessLookupError):
+                bot.kill()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, kill)
+        try:
+            await asyncio.wait_for(bot.wait(), QUIET_STOP_SECONDS)
+        except TimeoutError:
+            log.info("waiting for running commands to use their grace: press Ctrl-C again to kill them")
+        if await bot.wait():
+            await asyncio.to_thread(kill_commands, self._work_dir)
 
 
 def _write_secret(path: Path, text: str) -> Path:

@@ -30,6 +30,11 @@ def is_in_use(work_dir: Path) -> bool:
     return False
 
 
+def kill_commands(work_dir: Path) -> None:
+    """Kills the commands that a killed bot has left running in its work folder."""
+    kill_strays([Path(os.path.realpath(work_dir), "run")])
+
+
 class WorkDir:
     """Held by one bot at a time. `cache` lasts from run to run; `run` does not."""
 
