@@ -79,6 +79,7 @@ class LauncherPool:
 
     def run(self, request: Request, run: Run, control: RunControl) -> Report:
         """Returns once all of the request's processes have gone, and raises if one may be left."""
+        locks, grace = list(run.devices.locks), max(request.grace, request.grace_min)
         process = self._idle.get()
         try:
             control.start_command(
