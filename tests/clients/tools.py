@@ -23,6 +23,11 @@ def bazel(major_version):
     return _installed(f"bazel{major_version}", "bazel-real")
 
 
+def docker(tool):
+    """Docker's client: `tool` is "docker" for version 29, or "docker27"."""
+    return _installed(tool, "docker")
+
+
 def pants():
     return _installed("pants", "pants")
 

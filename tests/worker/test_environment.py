@@ -16,6 +16,7 @@ from matchyard.common.needs.run_settings import read_run_settings
 from matchyard.worker.execution import bubblewrap
 from matchyard.worker.execution.launcher_pool import LauncherPool
 from matchyard.worker.execution.plain import PlainExecutor
+from tests.clients import tools
 from tests.harness import program
 from tests.worker.rig import Yard, busybox_image, busybox_root, need_bwrap
 
@@ -195,19 +196,26 @@ def test_a_bot_runs_an_action_outside_its_image_only_if_it_claims_the_image(farm
     assert (done.code, "the image other, which this bot" in done.message) == (Code.FAILED_PRECONDITION, True)
 
 
-def test_dockers_own_failure_is_the_bots_fault(yard, tmp_path_factory):
-    """The real client, and a socket that it may not open."""
+@pytest.mark.parametrize("tool", ["docker", "docker27"])
+def test_dockers_own_failure_is_the_bots_fault(yard, tmp_path_factory, tool):
+    """The real client meets a socket that it may not open, and one that is absent. Its exit code differs by version."""
     path = tmp_path_factory.mktemp("d") / "s"
-    docker = f"{program('docker')} --host unix://{path} run {{image}}"
+    flags = ["--image-wrapper", "plain", "env"]
+    for name, address in [("docker", path), ("absent", path.with_name("absent"))]:
+        flags += ["--image-wrapper", name, f"{tools.docker(tool)} --host unix://{address} run {{image}}"]
     with socket.socket(socket.AF_UNIX) as engine:
         engine.bind(str(path))
         path.chmod(0)
-        yard.start_bot("--image-wrapper", "docker", docker, "--image-wrapper", "plain", "env", unprivileged=True)
+        yard.start_bot(*flags, unprivileged=True)
         done = yard.run("true", needs=[image("docker")])
     assert done.code != Code.OK
     assert "the wrapper for docker failed" in done.message
     assert "permission denied" in done.message
     assert yard.run("/etc/passwd", needs=[image("plain")]).result.exit_code == 126
+    script = "echo a test failed >&2; echo failed to connect to the docker API >&2; exit 1"
+    assert yard.run(script, needs=[image("plain")]).result.exit_code == 1
+    yard.start_bot(*flags)
+    assert "the wrapper for absent failed" in yard.run("true", needs=[image("absent")]).message
 
 
 @pytest.mark.parametrize("restricted", [0, 1])

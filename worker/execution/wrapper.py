@@ -18,9 +18,13 @@ from .launching import LaunchingExecutor, Spawn
 
 # How podman and docker say that they, not the command, failed.
 WRAPPER_FAILED = 125
-# Docker exits with this when its socket is denied, and also when the command cannot be run.
-_DENIED = 126
-_SOCKET_DENIED = re.compile(r"(?im)^(docker: )?(got )?permission denied while trying to connect to the docker ")
+# When Docker cannot reach its daemon it may exit with one of these instead: 1 in version 29, and 126 before. Commands
+# exit with them too, so only the text tells the two apart. The complaint has to be all that was printed.
+_AMBIGUOUS_CODES = (1, 126)
+_NO_DAEMON = re.compile(
+    r"(warning: .*\n)*(docker: )?(got )?(permission denied while trying|failed|cannot)( to)? connect to the docker .*",
+    re.IGNORECASE,
+)
 _USAGE_HINT = re.compile(r"(See|Run) '\w+ run --help'.*")
 _COMPLAINT_BYTES_MAX = 4 * KIB
 _WRAPPER_VARIABLES = (b"PATH", b"HOME", b"USER", b"XDG_RUNTIME_DIR", b"DOCKER_HOST", b"CONTAINER_HOST")
@@ -87,11 +91,11 @@ class WrapperExecutor(LaunchingExecutor):
     def conclude(self, run: Run, report: Report) -> None:
         if report.cause == UNSTARTED:
             raise MatchyardError(f"cannot start the wrapper {shown(self._program)}: {os.strerror(report.number)}")
-        if report.cause != EXITED or report.number not in (WRAPPER_FAILED, _DENIED):
+        if report.cause != EXITED or report.number not in (WRAPPER_FAILED, *_AMBIGUOUS_CODES):
             return
         complaint = _complaint(run.stderr)
         has_printed = os.path.getsize(run.stdout)
-        if report.number == WRAPPER_FAILED or (_SOCKET_DENIED.search(complaint) and not has_printed):
+        if report.number == WRAPPER_FAILED or (_NO_DAEMON.fullmatch(complaint) and not has_printed):
             last_line = clip(complaint.rpartition("\n")[2], 300)
             raise MatchyardError(f"the wrapper for {clip(run.settings.image)} failed: {last_line}")
 
