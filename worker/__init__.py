@@ -1,1 +1,5 @@
-"""The bot: session, device discovery, staging, sandbox and outputs."""
+"""The bot, which takes leases from a server and runs their actions.
+
+`bot.py` puts the parts together, and `runner.py` takes one lease through them. Imports run one way: the files at this
+level use the folders, and every folder may use `system/`.
+"""

@@ -1,4 +1,4 @@
-"""Puts a bot together and runs it until it is told to stop."""
+"""Puts a bot together from its parts, and runs it until it is told to stop."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ from .system.work_folder import WorkDir
 
 log = logging.getLogger(__name__)
 
-# Short, because the runner tries again, and between tries it notices a cancellation.
+# This is short because the runner tries again, and it notices a cancellation only between tries.
 _TRANSFER_PATIENCE_SECONDS = 2.0
 _FILES_PER_SLOT = 8
 
@@ -43,7 +43,7 @@ class Bot:
             read_secret(name, path)
 
     def run(self, *, exit_with_stdin: bool = False) -> None:
-        """On the main thread, whose signals it takes over."""
+        """Returns when the bot has left the server. Call it on the main thread, because it handles signals."""
         settings = self._settings
         os.umask(0o022)
         _allow_open_files(256 + _FILES_PER_SLOT * settings.slots)
@@ -62,7 +62,7 @@ class Bot:
             runner = Runner(settings, work_dir, cas, executors, self._devices, LiveLogs(connection))
             describer = Describer(settings, self._host, executors.default.name)
             slots = stack.enter_context(ThreadPoolExecutor(settings.slots, "slot"))
-            self._start_watching()
+            self._start_periodic_checks()
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: session.leave())
             if exit_with_stdin:
@@ -75,7 +75,7 @@ class Bot:
             log.info("starting with %s, %s", count(settings.slots, "slot"), how)
             session.run(lambda: describer.describe(self._devices.reported(), self._health.complaint), start)
 
-    def _start_watching(self) -> None:
+    def _start_periodic_checks(self) -> None:
         settings = self._settings
         if settings.health_command:
             self._health.check_health()
@@ -96,7 +96,11 @@ class Bot:
         threading.Thread(target=repeat, name=chore.__name__, daemon=True).start()
 
     def _leave_with_stdin(self) -> None:
-        """Any input asks it to stop. With none, the parent was killed, and its successor will want the results."""
+        """Stops the bot when stdin has input or ends.
+
+        Input is the parent's request to stop at once. An end without input means that the parent was killed, so running
+        jobs may finish, and the parent's next run collects their results.
+        """
         is_asked = False
         with contextlib.suppress(OSError):
             is_asked = bool(os.read(0, 1))
@@ -104,7 +108,7 @@ class Bot:
 
 
 def _allow_open_files(wanted: int) -> None:
-    """For the bot itself. The launcher raises the limit for actions."""
+    """Raises the bot's own limit on open files. The launcher raises the limit for commands."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):

@@ -1,4 +1,4 @@
-"""An Action and its Command, read into checked values."""
+"""Reads an Action and its Command into checked values, so that the rest of the bot need not check them again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from .system.tree_paths import PathParts, normalize
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedAction:
+    """What an action asks the bot to do."""
+
     command: re_pb.Command
     arguments: list[bytes]
     env: dict[bytes, bytes]
@@ -28,7 +30,7 @@ class CheckedAction:
 def check_action(
     action: re_pb.Action, command_data: bytes, resolved: Sequence[tuple[str, str]] | None = None
 ) -> CheckedAction:
-    """`resolved` is the server's reading of the platform, if the lease brought one."""
+    """`resolved` holds the action's platform properties as the server has read them, if the lease has that."""
     try:
         command = re_pb.Command.FromString(command_data)
     except DecodeError:

@@ -1,4 +1,8 @@
-"""One lease from start to end: fetch, stage, run, collect, upload, clean up."""
+"""Takes one lease from start to end.
+
+The runner fetches the action, stages its inputs, borrows its devices, hands the command to an executor, and uploads the
+outputs. It also decides which status a failure gets, and so whether the server tries the job again.
+"""
 
 import contextlib
 import dataclasses
@@ -44,17 +48,17 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RESULT_BYTES_MAX = MESSAGE_BYTES_MAX // 2
-# How long a lease waits for a blob store that is away.
+# A lease waits this long for a blob store that is unavailable.
 OUTAGE_SECONDS_MAX = 600.0
-# How long a stopped task may spend on reading what its command wrote.
+# A stopped lease may spend this long on reading what its command wrote.
 STOPPED_COLLECTION_SECONDS_MAX = 30.0
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-# A command that fails with less than this left is taken to have failed for that reason.
+# If a command fails while the disk has less free space than this, the full disk is taken to be the cause.
 _FREE_BYTES_MIN = MIB
 
 
 class Runner:
-    """What all slots share. `run` is called by one thread for each slot."""
+    """One runner serves all slots. Each slot's thread calls `run`."""
 
     def __init__(
         self,
@@ -78,7 +82,7 @@ class Runner:
         self._xcodes = Xcodes()
 
     def run(self, lease: HeldLease) -> None:
-        """Always gives the task its report."""
+        """Works on the lease, and always ends by giving it a report."""
         result = re_pb.ActionResult()
         times = result.execution_metadata
         times.worker = self._settings.id
@@ -105,7 +109,11 @@ class Runner:
         lease.finish(outcome, result if has_result else None)
 
     def _status_of(self, error: MatchyardError | OSError) -> status_pb2.Status:
-        """A final code only where the action is at fault, and never a code that would pass for its timeout."""
+        """Chooses the status for a failure.
+
+        A code that ends the job is used only if the action is at fault. DEADLINE_EXCEEDED is never passed on, because
+        it would be taken for the action's own timeout.
+        """
         if isinstance(error, MissingBlobs):
             return error.to_status()
         if isinstance(cause := error if isinstance(error, OSError) else error.__cause__, OSError):
@@ -155,7 +163,7 @@ class Runner:
         view = executor.view(tree.root, action.settings.root_path.encode())
         cwd = make_folder(view, action.working_directory, "the working directory")
         if (reached := view.parts_of(cwd)) != action.working_directory:
-            # By way of a symlink, so `.` and `..` in an output's path are not what they seemed.
+            # The working directory is behind a symlink, which changes what `..` means in an output's path.
             action = dataclasses.replace(action, outputs=declared_outputs(action.command, reached))
         make_parents(view, action.outputs)
         times.input_fetch_completed_timestamp.FromNanoseconds(time.time_ns())
@@ -228,6 +236,7 @@ class Runner:
         blobs: Blobs,
         result: re_pb.ActionResult,
     ) -> status_pb2.Status:
+        """Collects and uploads what the command produced, and returns the lease's status."""
         times = result.execution_metadata
         times.output_upload_start_timestamp.FromNanoseconds(time.time_ns())
         collector = OutputCollector(
@@ -250,7 +259,7 @@ class Runner:
         if ending.cause == Cause.TIMED_OUT:
             outcome = status(Code.DEADLINE_EXCEEDED, f"the command timed out after {format_duration(action.timeout)}")
         outcome = lease.stop_status or outcome
-        # The server takes no carried blobs with a failure.
+        # The server accepts blobs inside a report only if the lease succeeded.
         if outcome.code or not lease.carry_in_report(collector.sources):
             _retry_while_unavailable(lease, lambda: blobs.upload(collector.sources))
         times.output_upload_completed_timestamp.FromNanoseconds(time.time_ns())
@@ -259,7 +268,7 @@ class Runner:
 
 
 def _lenient_check(lease: HeldLease) -> Callable[[], None]:
-    """Like `task.check`, but it raises only once the task has been found stopped for a while."""
+    """Returns a function like `lease.check` that raises only some time after the lease has been stopped."""
     give_up_at = None
 
     def check() -> None:
@@ -273,7 +282,7 @@ def _lenient_check(lease: HeldLease) -> Callable[[], None]:
 
 
 def _retry_while_unavailable(lease: HeldLease, attempt: Callable[[], T]) -> T:
-    """Rides out a restart of the blob store, unless the task is stopped meanwhile."""
+    """Calls `attempt` until the blob store is back, the lease is stopped, or the time is up."""
     give_up_at = None
     while True:
         try:

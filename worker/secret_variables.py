@@ -11,7 +11,7 @@ SECRET_BYTES_MAX = 64 * KIB
 
 
 def read_secret(name: str, path: Path) -> bytes:
-    """Without the line ending that an editor adds. No message quotes it."""
+    """Returns the file's contents without the line ending that an editor adds. No error quotes the secret."""
     try:
         with path.open("rb") as file:
             value = file.read(SECRET_BYTES_MAX + 1)
@@ -23,7 +23,7 @@ def read_secret(name: str, path: Path) -> bytes:
 
 
 def secret_variables(wanted: Iterable[str], held: Mapping[str, Path]) -> dict[bytes, bytes]:
-    """Read for each action, so that a file can be replaced while the bot runs."""
+    """The files are read again for each action, so that a secret can be replaced while the bot runs."""
     try:
         names = [name for name in wanted if name in held]
         return {variable_name("MATCHYARD_SECRET_", name).encode(): read_secret(name, held[name]) for name in names}

@@ -1,4 +1,4 @@
-"""Everything that an operator decides about one bot."""
+"""The settings that an operator chooses for one bot."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class Settings:
     hook_timeout: float = 300.0
 
     def private_paths(self) -> list[Path]:
-        """What no sandboxed action may see."""
+        """Lists the files and folders that no sandboxed action may see."""
         remotes = [self.remote, self.remote_cas or self.remote]
         credentials = [path for remote in remotes for path in (remote.auth_token, remote.client_key) if path]
         return [self.work_dir, *credentials, *self.secrets.values()]

@@ -19,8 +19,8 @@ def update(leases):
 def test_only_a_result_that_is_too_large_by_itself_fails():
     leases, codes = LeaseTable(), {}
     sizes = {"a": 700, "b": 700, "huge": 1100, "c": 700}
-    for task in leases.take(reply(sizes), reply([]), "", ""):
-        task.finish(status(Code.OK, ""), re_pb.ActionResult(stdout_raw=bytes(sizes[task.id])))
+    for held in leases.take(reply(sizes), reply([]), "", ""):
+        held.finish(status(Code.OK, ""), re_pb.ActionResult(stdout_raw=bytes(sizes[held.id])))
     for _ in range(10):
         if (sent := update(leases)).ByteSize() > 1000:
             leases.send_less(sent, ProxyTooLarge("over 1000 bytes"))
@@ -32,6 +32,6 @@ def test_only_a_result_that_is_too_large_by_itself_fails():
 
 def test_a_job_is_handed_back_to_buildgrid_with_a_code_that_it_retries():
     leases = LeaseTable()
-    [task] = leases.take(reply(["a"], worker={}), reply([]), "", "")
-    task.finish(hand_back("the bot is stopping"), None)
+    [held] = leases.take(reply(["a"], worker={}), reply([]), "", "")
+    held.finish(hand_back("the bot is stopping"), None)
     assert update(leases).leases[0].status.code == Code.UNAVAILABLE

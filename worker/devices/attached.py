@@ -1,4 +1,4 @@
-"""The attached devices: which are here, which are out of service, and lending them to a lease."""
+"""Tracks which devices are attached and which are out of service, and lends them to leases."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from .probes import ANDROID, KIND, NODE, NVIDIA, PropertiesByHandle, add_device,
 log = logging.getLogger(__name__)
 
 _NVIDIA_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-# Leaves room for the bot's configs.
+# This many of the bot's allowed properties are kept for its configs.
 _RESERVED_PROPERTIES = 8
 
 
@@ -45,7 +45,7 @@ def variable_name(prefix: str, name: str) -> str:
 
 
 class AttachedDevices:
-    """Thread-safe. `on_change` is called whenever `reported` may have a new answer."""
+    """It is thread-safe. `on_change` is called whenever `reported` may have a new answer."""
 
     def __init__(self, settings: Settings, host_properties: int, on_change: Callable[[], None]) -> None:
         self._settings = settings
@@ -77,7 +77,7 @@ class AttachedDevices:
             }
 
     def _merged(self, by_source: Mapping[str, PropertiesByHandle]) -> PropertiesByHandle:
-        """A handle that two sources list has the properties of both."""
+        """Combines the devices of all sources. A handle that two sources list gets the properties of both."""
         merged: PropertiesByHandle = {}
         for found in by_source.values():
             for handle, pairs in found.items():
@@ -89,7 +89,7 @@ class AttachedDevices:
         return merged
 
     def probe(self) -> None:
-        """A probe that fails leaves its devices as they were: that is no proof that they have gone."""
+        """Runs every probe. If one fails, its devices stay as they were, since they may well still be there."""
         with self._probing:
             for command, probe in self._probes.items():
                 try:
@@ -106,6 +106,7 @@ class AttachedDevices:
             self._update_present(self._merged(self._by_source))
 
     def _update_present(self, present: PropertiesByHandle) -> None:
+        """Records the probes' findings, and stops each lease whose device has been away for too long."""
         with self._lock:
             before, self._present = self._present, present
             for handle in present.keys() ^ before.keys():
@@ -123,7 +124,7 @@ class AttachedDevices:
         return handle in self._present and all(key != dialect.OUT_OF_SERVICE for key, _ in self._present[handle])
 
     def stop_if_device_vanished(self, lease: HeldLease) -> None:
-        """After a command has failed: stops the task, so that it is retried, if one of its devices has just gone."""
+        """Call this after a command has failed. If one of its devices has just gone, the job is retried."""
         if lease.devices and self._probes:
             self.probe()
             with self._lock:
@@ -133,12 +134,12 @@ class AttachedDevices:
 
     @contextlib.contextmanager
     def lend(self, lease: HeldLease) -> Iterator[DeviceLoan]:
-        """Locks and resets the task's devices. Hands the task back if one is not fit for it."""
+        """Locks the lease's devices and runs the lease commands. If a device is unfit, the lease is stopped."""
         if not lease.devices:
             yield self._loan({}, [])
             return
         with contextlib.ExitStack() as stack:
-            # In one order for everyone, so that two bots never wait for each other.
+            # Every bot locks in the same order, so that two bots never wait for each other.
             locks = [
                 stack.enter_context(self._locks.hold(handle, lease)) for handle in sorted(set(lease.devices.values()))
             ]
@@ -175,14 +176,17 @@ class AttachedDevices:
         gpus = [handle for handle, pairs in lent.items() if (KIND, NVIDIA) in pairs]
         if phones:
             env["ANDROID_SERIAL"] = phones[0]
-        # Empty for a job that leased none, which keeps it off the others' GPUs.
+        # The variable is empty for a job that leased no GPU, which keeps it off the other jobs' GPUs.
         if any((KIND, NVIDIA) in pairs for pairs in present.values()):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         nodes = [value for pairs in lent.values() for key, value in pairs if key == NODE and value.startswith("/dev/")]
         return DeviceLoan(env, [*nodes, *(_NVIDIA_NODES if gpus else ())], bool(phones), locks)
 
     def _run_lease_command(self, command: str, what: str, label: str, handle: str) -> bool:
-        """Runs a before-lease or after-lease command for one device, whose lock the caller holds."""
+        """Runs a before-lease or after-lease command for one device, whose lock the caller holds.
+
+        If the command fails, this takes the device out of service and returns False.
+        """
         try:
             if command:
                 env = self._loan({label: handle}, []).env | {"MATCHYARD_DEVICE": handle}
@@ -197,7 +201,7 @@ class AttachedDevices:
         return True
 
     def recover(self) -> None:
-        """Runs again each command that failed long enough ago, and returns its device to service if it succeeds."""
+        """Retries each lease command that failed long enough ago. If it succeeds, its device is back in service."""
         commands = {"before-lease": self._settings.before_lease, "after-lease": self._settings.after_lease}
         with self._lock:
             due = time.monotonic() - self._settings.recovery_period

@@ -1,4 +1,4 @@
-"""Finding attached devices: from adb, from nvidia-smi, or from a command that prints JSON."""
+"""The probes that find attached devices. A probe uses adb, nvidia-smi, or any command that prints JSON."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from ..system.hooks import HookFailed, run_hook
 
 PropertiesByHandle = dict[str, Pairs]
 
-# Properties that mean something to the bot itself.
+# The bot itself acts on these properties.
 KIND, ANDROID, NVIDIA = "kind", "android", "nvidia"
 NODE = "node"
 
@@ -42,7 +42,7 @@ def check_pairs(pairs: Pairs) -> None:
 
 
 def add_device(found: PropertiesByHandle, handle: str, pairs: Pairs) -> None:
-    """Refuses here what the server would, since there it would cost the bot its session."""
+    """Adds a device, or raises if the server would refuse it. A refusal by the server would end the session."""
     if not 0 < len(checked_text(handle)) <= NAME_CHARS_MAX:
         raise BadRequest(f"a device's handle has 1 to {NAME_CHARS_MAX} characters, unlike '{clip(handle)}'")
     if handle in found:
@@ -52,7 +52,7 @@ def add_device(found: PropertiesByHandle, handle: str, pairs: Pairs) -> None:
 
 
 def probe_for(command: str, timeout: float) -> Callable[[], PropertiesByHandle]:
-    """The probe raises HookFailed or BadRequest."""
+    """Returns the probe for a `--device-probe` value. The probe raises HookFailed or BadRequest when it fails."""
     if command == "adb":
         return _Adb().probe
     if command == "nvidia-smi":
@@ -95,7 +95,7 @@ def parse_devices(text: str) -> PropertiesByHandle:
 
 
 def _slug(text: str) -> str:
-    """'Pixel 8 Pro' as pixel-8-pro, which needs no quoting."""
+    """Writes 'Pixel 8 Pro' as pixel-8-pro, which needs no quoting."""
     return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-")
 
 
@@ -141,7 +141,7 @@ def _nvidia(timeout: float) -> PropertiesByHandle:
         uuid, index, bus, memory, driver, capability, name = fields
         model = _slug(name).removeprefix("nvidia-").removeprefix("tesla-").removeprefix("geforce-")
         pairs = [(KIND, NVIDIA), ("model", model), (NODE, f"/dev/nvidia{_minor(bus) or index}")]
-        # The family too, so that model=a100 finds an a100-sxm4-80gb.
+        # The family is listed too, so that model=a100 finds an a100-sxm4-80gb.
         pairs += [("model", family[0])] if (family := re.match(r"[a-z]+[0-9]+[a-z]?(?=-)", model)) else []
         figures = [("memory", f"{memory}MiB"), ("driver", driver), ("compute", capability)]
         add_device(found, uuid, pairs + [(key, value) for key, value in figures if value[:1].isdigit()])
@@ -149,7 +149,7 @@ def _nvidia(timeout: float) -> PropertiesByHandle:
 
 
 def _minor(bus: str) -> str:
-    """The number in a GPU's device file, which need not be its index."""
+    """Returns the number in the name of a GPU's device file, which may differ from its index."""
     with contextlib.suppress(OSError):
         facts = Path("/proc/driver/nvidia/gpus", bus.lower()[-12:], "information").read_text()
         if match := re.search(r"Device Minor:\s*([0-9]+)", facts):

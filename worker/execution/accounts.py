@@ -1,4 +1,4 @@
-"""The account that an action runs as, and the password and group files that tell its programs so."""
+"""Chooses the account that a sandboxed action runs as, and writes the passwd and group files that describe it."""
 
 import contextlib
 import os
@@ -9,15 +9,15 @@ from ...common.limits import MIB
 from ...common.text import clip
 from ..system.tree_paths import SymlinkEscape, TreeView
 
-# The same on every bot, so that an owner's name in an output does not depend on where it was made.
+# The default account is the same on every bot, so that an owner's name in an output does not depend on the bot.
 DEFAULT_ID, DEFAULT_NAME = 1000, b"matchyard"
 # bubblewrap takes no higher id.
 _ID_MAX = 2**31 - 1
 _FILE_BYTES_MAX = 4 * MIB
-# Known even where the files are absent, as they are from many images.
+# These accounts are known even if the files are absent, as they are from many images.
 _USUAL_USERS = [b"root:x:0:0::/root:/bin/sh", b"nobody:x:65534:65534::/nonexistent:/bin/sh"]
 _USUAL_GROUPS = [b"root:x:0:", b"nogroup:x:65534:", b"nobody:x:65534:"]
-# Where a line of either file has these. Only the password file has a primary group.
+# These are the positions of the fields in a line. Only the passwd file has a primary group.
 _NAME, _ID, _PRIMARY_GROUP = 0, 2, 3
 
 Entry = list[bytes]
@@ -32,7 +32,7 @@ class Account:
 
 
 class Accounts:
-    """The users and groups of one root folder. An empty `root` is the host's."""
+    """The users and groups that are defined in the `etc` below `root`. An empty `root` means the host."""
 
     def __init__(self, root: bytes) -> None:
         self._users = _entries(root, b"passwd", _USUAL_USERS, [_ID, _PRIMARY_GROUP])
@@ -68,7 +68,7 @@ class Accounts:
 
 
 def _entries(root: bytes, name: bytes, usual: list[bytes], numbers: list[int]) -> list[Entry]:
-    """The well-formed lines of a file in `etc`, then those of `usual` whose names it lacks."""
+    """Returns the well-formed lines of a file in `etc`, followed by the lines of `usual` whose names it lacks."""
     lines: list[bytes] = []
     with contextlib.suppress(SymlinkEscape, OSError):
         if os.path.isfile(path := TreeView(root, b"").resolve((b"etc", name))):
@@ -86,7 +86,7 @@ def _is_id(text: bytes) -> bool:
 
 
 def _find(entries: list[Entry], text: str, kind: str) -> Entry | None:
-    """None for a number that has no entry."""
+    """Looks up a name or a number. An unknown number gives None, and an unknown name is an error."""
     if (wanted := text.encode()).isdigit():
         return next((entry for entry in entries if int(entry[_ID]) == int(wanted)), None)
     if found := next((entry for entry in entries if entry[_NAME] == wanted), None):

@@ -11,7 +11,7 @@ _DEFAULT_PORT = "5037"
 
 
 class AdbRelay:
-    """Listens from the first time that it is asked for."""
+    """Forwards connections from a Unix socket to adb's TCP port. It starts listening when it is first needed."""
 
     def __init__(self, work_dir: WorkDir) -> None:
         self._path = work_dir.new_path()
@@ -24,7 +24,7 @@ class AdbRelay:
                 listener = socket.socket(socket.AF_UNIX)
                 folder = os.open(os.path.dirname(self._path), os.O_RDONLY)
                 try:
-                    # A socket's address is too short for many a work folder's path.
+                    # A socket's address has room for only about 100 bytes, which many work folders' paths exceed.
                     listener.bind(b"/proc/self/fd/%d/%s" % (folder, os.path.basename(self._path)))
                 finally:
                     os.close(folder)
@@ -44,13 +44,13 @@ def _relay(client: socket.socket) -> None:
     with contextlib.suppress(OSError, ValueError, RuntimeError), client:
         port = int(os.environ.get("ANDROID_ADB_SERVER_PORT", _DEFAULT_PORT))
         with socket.create_connection(("127.0.0.1", port)) as server:
-            upstream = threading.Thread(target=_pour, args=(client, server), daemon=True)
+            upstream = threading.Thread(target=_forward, args=(client, server), daemon=True)
             upstream.start()
-            _pour(server, client)
+            _forward(server, client)
             upstream.join()
 
 
-def _pour(source: socket.socket, target: socket.socket) -> None:
+def _forward(source: socket.socket, target: socket.socket) -> None:
     with contextlib.suppress(OSError):
         while data := source.recv(1 << 16):
             target.sendall(data)

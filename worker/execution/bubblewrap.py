@@ -1,4 +1,7 @@
-"""Sandboxes made with bubblewrap: on the host's tools, on an unpacked image, or on the input root alone."""
+"""The base of the executors that run a command in a bubblewrap sandbox.
+
+This file sets up the isolation, account and environment. `read_only_tools.py` and `rootfs.py` each add a file system.
+"""
 
 import contextlib
 import errno
@@ -21,16 +24,16 @@ from .launcher_pool import LauncherPool
 from .launching import LaunchingExecutor, Spawn, cannot_start, environment, is_program, path_candidates
 
 APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-# /dev is the one folder that is ours in every kind of sandbox.
+# These are in /dev because that is the only folder that the bot controls in every kind of sandbox.
 _ADB_SOCKET, _SCRIPT = b"/dev/matchyard/adb", b"/dev/matchyard/command"
-# bubblewrap refuses more than 9,000, its own included.
+# bubblewrap refuses more than 9,000 arguments, its own included.
 _ARGUMENTS_MAX = 8000
 _OPTIONS_FD, _STATUS_FD = 3, 4
 _ISOLATION = b"--unshare-user --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --die-with-parent".split()
 
 
 class Bubblewrap:
-    """A `bwrap` that is known to work here. Raises SetupError with the reason if there is none."""
+    """A `bwrap` program that is known to work here. If there is none, the constructor raises SetupError."""
 
     def __init__(self, adb: AdbRelay) -> None:
         if sys.platform != "linux":
@@ -91,7 +94,8 @@ class BubblewrapExecutor(LaunchingExecutor):
         if run.devices.needs_adb:
             options += [b"--bind", self._bubblewrap.adb.socket_path(), _ADB_SOCKET]
             env[b"ADB_SERVER_SOCKET"] = b"localfilesystem:" + _ADB_SOCKET
-        # Never bubblewrap's own environment: there an LD_PRELOAD would act outside the sandbox.
+        # The variables must not go into bubblewrap's own environment, where an LD_PRELOAD would act outside the
+        # sandbox.
         for name, value in env.items():
             options += [b"--setenv", name, value]
         arguments = run.arguments
@@ -105,7 +109,7 @@ class BubblewrapExecutor(LaunchingExecutor):
             files.write_file(run.scratch + b"/command", os.fsencode(script))
             options += [b"--ro-bind", run.scratch + b"/command", _SCRIPT]
             arguments = [b"/bin/sh", _SCRIPT]
-        # In a file, because any user can read a command line, and these may hold secrets.
+        # The options go into a file because they may hold secrets, and any user can read a command line.
         files.write_file(run.scratch + b"/options", b"\0".join(options) + b"\0")
         opened = [
             (_OPTIONS_FD, run.scratch + b"/options", os.O_RDONLY),
@@ -129,12 +133,13 @@ class BubblewrapExecutor(LaunchingExecutor):
             raise MatchyardError(f"cannot start bubblewrap: {os.strerror(report.number)}")
         if report.cause != EXITED or report.number != 1:
             return
-        # It exits with 1 for failures of its own too, but reports an exit code only for a command that ran.
+        # bubblewrap also exits with 1 when it fails itself, but its status has an exit code only if the command ran.
         with open(run.scratch + b"/status", "rb") as status, open(run.stderr, "rb") as stderr:
             if b'"exit-code"' in status.read():
                 return
             complaint = last_line(stderr)
             stderr.seek(0)
+            # Only this text tells a program that cannot be run from a sandbox that cannot be set up.
             if stderr.read(13) == b"bwrap: execvp":
                 stderr.seek(max(stderr.seek(0, os.SEEK_END) - 100, 0))
                 reason = stderr.read().decode(errors="replace").rpartition(": ")[2].strip()

@@ -20,11 +20,11 @@ from ..system.tree_paths import TreeView
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     timeout_seconds: float
-    # How long a stopped command has between SIGTERM and SIGKILL.
+    # A stopped command has this long between SIGTERM and SIGKILL.
     grace_seconds: float
     # Zero means no limit. An executor that does not isolate the command ignores this limit.
     memory_bytes: int
-    # The limit for stdout and stderr together.
+    # This limits stdout and stderr together.
     output_bytes: int
 
 
@@ -47,9 +47,9 @@ class Run:
     env: dict[bytes, bytes]
     view: TreeView
     cwd: bytes
-    # A folder for this run alone. It holds the folder `tmp` and the empty files `stdout` and `stderr`.
+    # This folder belongs to the run alone. It holds the folder `tmp` and the empty files `stdout` and `stderr`.
     scratch: bytes
-    # The image, the network and the user that the action asks for.
+    # These include the image, the network and the user that the action asks for.
     settings: RunSettings
     limits: Limits
     devices: DeviceAccess
@@ -88,7 +88,7 @@ class Ending:
     usage: Usage
     exit_code: int = 0
     error: MatchyardError | OSError | None = None
-    # True if a process of the command may still be alive, and so may still write to the input tree.
+    # This is true if a process of the command may still be alive, and so may still write to the input tree.
     may_have_survivors: bool = False
 
 
@@ -129,7 +129,7 @@ class Executor(ABC):
 
 
 def refusal(settings: RunSettings, key: str, why: str) -> NotReady:
-    """For a property that would give a wrong result if it were ignored."""
+    """Returns the error for a platform property that the executor cannot honour and must not ignore."""
     asked = {
         ROOT_PATH: f"{ROOT_PATH}={clip(settings.root_path)}",
         USER: f"the user {settings.user} ({USER} or dockerRunAsRoot)",

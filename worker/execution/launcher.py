@@ -1,11 +1,10 @@
-"""A small process that starts one command at a time and sees that nothing of it is left.
+"""The launcher is a small process that runs one command at a time, and makes sure that nothing of it is left.
 
-The bot runs this file as a script, once per slot, so it imports only the standard library.
-It adopts the command's orphans, never holds an input open for writing, and outlives a killed
-bot just long enough to end the command.
+The bot runs this file as a script, once for each slot, so it may import only the standard library. As a separate
+process it can adopt the command's orphans, and it can end the command after the bot has been killed.
 
-A command that is stopped gets SIGTERM, as a process group. The other process groups that it started get SIGTERM
-when that group has gone, or halfway through the grace. Whatever is alive when the grace is over gets SIGKILL.
+To stop a command, it sends SIGTERM to the command's process group. Other groups that the command started get SIGTERM
+when that group has gone, or halfway through the grace. Whatever is alive after the grace gets SIGKILL.
 """
 
 import contextlib
@@ -28,7 +27,7 @@ Request = namedtuple(
 )
 # Stops the command that is running, if there is one, and leaves it at most `grace_max` more seconds.
 Stop = namedtuple("Stop", "grace_max")
-# `cause` is one of those below. `number` is the exit code, or the errno of UNSTARTED and UNWRITABLE.
+# `cause` is one of the constants below. `number` is the exit code, or the errno for UNSTARTED and UNWRITABLE.
 Report = namedtuple("Report", "cause number seconds survivors")
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
@@ -73,7 +72,7 @@ def _read(path: str) -> bytes:
 
 
 def _descendants() -> list[int]:
-    """Empty where there is no /proc."""
+    """Lists the launcher's descendants, parents first. The list is empty on a system without /proc."""
     children: dict[int, list[int]] = {}
     listed_by_kernel = os.path.exists("/proc/thread-self/children")
     if not listed_by_kernel and sys.platform == "linux":
@@ -91,7 +90,10 @@ def _descendants() -> list[int]:
 
 
 def _uses_more_than(limit: int) -> bool:
-    """Mapped files do not count. The slow figure, which counts shared pages once, only confirms the quick one."""
+    """Says whether the command's processes use more memory than `limit`, not counting mapped files.
+
+    The quick figure counts shared pages several times, so the slow and exact one is read to confirm it.
+    """
 
     def total(file: str, fields: tuple[bytes, ...]) -> int:
         lines = (line for pid in pids for line in _read(f"/proc/{pid}/{file}").splitlines())
@@ -118,12 +120,14 @@ def _groups_of(pids: list[int]) -> list[int]:
 
 
 class _Supervisor:
+    """Starts one command, saves what it prints, enforces its limits, and kills what it leaves behind."""
+
     def __init__(self, request: Request, wakeup: int) -> None:
         self._request = request
         self._wakeup = wakeup
         self._pid = 0
         self._exit_code: int | None = None
-        # Pipes, not the files themselves: a script's `> /dev/stderr` would truncate a file.
+        # The command writes to pipes and not to the files, because a script's `> /dev/stderr` would truncate a file.
         self._files_by_pipe: dict[int, int] = {}
         self._open_pipes: list[int] = []
         self._output_bytes = 0
@@ -177,7 +181,7 @@ class _Supervisor:
             try:
                 self._pid = spawn(request.program, request.arguments)
             except OSError as error:
-                # A script with no #! line is the shell's, as it is for execvp.
+                # A script with no #! line is run by the shell, as execvp does.
                 if error.errno != errno.ENOEXEC:
                     raise
                 self._pid = spawn(b"/bin/sh", [b"/bin/sh", request.program, *request.arguments[1:]])
@@ -221,7 +225,8 @@ class _Supervisor:
         """Sends SIGTERM, and returns when everything has ended or the grace is over. The memory cap still holds."""
         self._grace_ends_at = time.monotonic() + max(self._request.grace, self._request.grace_min)
         if self._request.in_bubblewrap:
-            # It would end the whole sandbox as soon as the command had gone, while its children were still writing.
+            # bubblewrap is paused, because it would end the sandbox as soon as the command has gone, while the
+            # command's children are still writing.
             _signal(self._pid, signal.SIGSTOP)
         signalled: set[int] = set()
         started = time.monotonic()
@@ -254,7 +259,7 @@ class _Supervisor:
             self._grace_ends_at = min(self._grace_ends_at, ends_at)
 
     def _living_groups(self) -> list[int]:
-        """The process groups of the command and of all that it started, its own first."""
+        """Lists the process groups of the command and its descendants. The command's own comes first."""
         if sys.platform == "linux":
             # The first two are bubblewrap itself, and the init process that it puts in the sandbox.
             return _groups_of(_descendants()[2 if self._request.in_bubblewrap else 0 :])
@@ -265,7 +270,10 @@ class _Supervisor:
         return [self._pid]
 
     def _pump(self, pipe: int) -> bool:
-        """Output that cannot be kept is still read, so that a command in its grace does not block on it."""
+        """Copies output from a pipe to its file, and returns whether the pipe is still open.
+
+        Output that cannot be kept is still read, so that a command in its grace does not block on the pipe.
+        """
         data = os.read(pipe, _PIPE_BYTES)
         is_kept = self._write_errno is None and self._output_bytes <= self._request.output_max
         self._output_bytes += len(data)
@@ -278,6 +286,7 @@ class _Supervisor:
         return bool(data)
 
     def _drain(self, cause: int) -> tuple[int, int]:
+        """Saves the rest of the output, and returns the report's cause and number."""
         for pipe in self._open_pipes:
             with contextlib.suppress(BlockingIOError):
                 while self._output_bytes <= self._request.output_max and self._pump(pipe):
@@ -292,7 +301,7 @@ class _Supervisor:
         return cause, self._exit_code or (0 if cause == EXITED else 128 + signal.SIGTERM)
 
     def _reap(self) -> bool:
-        """Returns whether any child is left."""
+        """Collects the children that have ended, and returns whether any child is left."""
         with contextlib.suppress(BlockingIOError):
             os.read(self._wakeup, 4096)
         try:
@@ -305,7 +314,7 @@ class _Supervisor:
         return True
 
     def _kill_all(self) -> bool:
-        """False if something would not die: it has become another user's, or is stuck in a driver."""
+        """Returns False if a process would not die, because it is now another user's or is stuck in a driver."""
         _signal(-self._pid, signal.SIGKILL)
         give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
         while self._reap():
@@ -325,7 +334,7 @@ def _adopt_orphans() -> None:
 
 
 def _raise_open_files_limit() -> None:
-    """Commands inherit it. A build that passes under Bazel, which does the same, may need far more than 1,024."""
+    """Commands inherit this limit. Bazel raises it too, so a build that passes locally may need far over 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES_MAX if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES_MAX)
     while 0 <= soft < wanted:
@@ -347,7 +356,7 @@ def main() -> None:
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    # A service manager signals every process of the bot at once; the bot decides what stops when.
+    # A service manager signals all of the bot's processes at once, but only the bot decides when a command stops.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):

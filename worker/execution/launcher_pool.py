@@ -21,7 +21,7 @@ class LauncherLost(MatchyardError):
 
 
 class _Launcher:
-    """Our end of one `launcher.py`, which starts when it is first needed."""
+    """The bot's connection to one `launcher.py` process, which is started when it is first needed."""
 
     def __init__(self, run_folder: Path) -> None:
         self._run_folder = run_folder
@@ -42,7 +42,7 @@ class _Launcher:
                     script = [sys.executable, "-I", "-S", launcher.__file__]
                     self._process = spawn(script, stdin=theirs, stdout=subprocess.DEVNULL, env=env, cwd="/")
                 self._channel = ours
-            # If it has just died, `wait` says so.
+            # If the launcher has just died, `wait` reports that.
             with contextlib.suppress(ConnectionError):
                 launcher.send(self._channel, request, locks)
 
@@ -55,7 +55,7 @@ class _Launcher:
             raise LauncherLost("the process that watched over the command was killed") from None
 
     def stop(self, grace_max: float) -> None:
-        """From any thread."""
+        """Stops the running command. Any thread may call it."""
         with self._sending, contextlib.suppress(OSError):
             if self._channel:
                 launcher.send(self._channel, launcher.Stop(grace_max), [])
@@ -82,11 +82,7 @@ class LauncherPool:
         locks, grace = list(run.devices.locks), max(request.grace, request.grace_min)
         process = self._idle.get()
         try:
-            control.start_command(
-                lambda: process.start(request, list(run.devices.locks)),
-                process.stop,
-                max(request.grace, request.grace_min),
-            )
+            control.start_command(lambda: process.start(request, locks), process.stop, grace)
             report = process.wait()
             if report.survivors:
                 process.close()

@@ -85,13 +85,13 @@ def is_program(path: bytes) -> bool:
 
 
 def path_candidates(run: Run) -> Iterable[bytes]:
-    """Where on its PATH the action would find a bare name. A relative entry is from its working directory."""
+    """Yields each place on the command's PATH where its program could be. A place may be a relative path."""
     for folder in run.env.get(b"PATH", DEFAULT_PATH).split(b":"):
         yield os.path.join(folder or b".", run.arguments[0])
 
 
 def cannot_start(run: Run, number: int) -> MatchyardError:
-    """Final if the command is at fault; otherwise another bot may do better."""
+    """Turns an errno into an error that ends the job if the command is at fault, and retries it otherwise."""
     name = shown(run.arguments[0])
     if number == errno.ENOENT:
         where = "" if "/" in name else f" on the PATH {shown(run.env.get(b'PATH', DEFAULT_PATH))}"

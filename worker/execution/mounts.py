@@ -1,7 +1,7 @@
-"""The read-only part of a sandbox's file system, and how to put something of our own within it.
+"""Plans the read-only mounts of a sandbox, and makes room among them for the bot's own files and folders.
 
-bubblewrap cannot make a mount point in a read-only folder. Where one is needed, the folder is replaced by an empty
-one, into which each of its entries is mounted singly.
+bubblewrap cannot make a mount point in a read-only folder. Where one is needed, the folder is split: it is replaced by
+an empty folder, and each of its entries is mounted into that separately.
 """
 
 import contextlib
@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 from ..system.tree_paths import LINKS_FOLLOWED_MAX, shown
 
-# Each costs a mount, and three of bubblewrap's arguments.
+# Each entry of a split folder costs one mount and three of bubblewrap's arguments.
 SPLIT_ENTRIES_MAX = 1000
-# The sandbox's own, which are no part of the read-only file system.
+# The sandbox has its own versions of these folders, which are not among the read-only mounts.
 KERNEL_FOLDERS = (b"/dev", b"/proc", b"/sys")
 
 
@@ -25,7 +25,7 @@ def is_within(path: bytes, folder: bytes) -> bool:
 
 
 class Mounts:
-    """One action's. Every key is a path as the action sees it."""
+    """The mounts and symlinks for one action. Every key is a path as the action sees it."""
 
     def __init__(self, sources: Mapping[bytes, bytes], links: Mapping[bytes, bytes]) -> None:
         self._sources = dict(sources)
@@ -38,13 +38,13 @@ class Mounts:
         return links + [word for path in paths for word in (b"--ro-bind-try", self._sources[path], path)]
 
     def show_file(self, source: bytes, path: bytes) -> None:
-        """Has the action find the host's file `source` at `path`, whatever was there."""
+        """Mounts the host's file `source` at `path`, in place of whatever was there."""
         if (place := self._place_for_file(path)) is None:
             self.make_room(place := path)
         self._sources[place] = source
 
     def make_room(self, path: bytes) -> None:
-        """Afterwards nothing is at `path`, and bubblewrap can make a mount point there."""
+        """Removes whatever is at `path`, and splits the folders above it so that it can be a mount point."""
         names = path.split(b"/")
         for folder in (b"/".join(names[:length]) for length in range(2, len(names))):
             if folder in self._links:
@@ -71,7 +71,7 @@ class Mounts:
                         self._sources[path] = entry.path
 
     def _place_for_file(self, path: bytes) -> bytes | None:
-        """Where `path` leads, if a file can be mounted there with no folder split, which takes far longer."""
+        """Returns where `path` leads, if a file can be mounted there without the cost of splitting a folder."""
         for _ in range(LINKS_FOLLOWED_MAX):
             if any(is_within(path, folder) for folder in (*self._links, *KERNEL_FOLDERS, b"/tmp")):
                 return None

@@ -1,4 +1,4 @@
-"""x"""
+"""The executor for `--sandbox bwrap` and `--image`, which shows a command the host's or an image's tools read-only."""
 
 import contextlib
 import os
@@ -17,12 +17,12 @@ from .launcher_pool import LauncherPool
 from .launching import is_program
 from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
 
-# One path for every action on every bot, so that paths in outputs are reproducible.
+# Every action on every bot gets this same path, so that paths in outputs are reproducible.
 MOUNT_POINT = b"/matchyard"
 HOST_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc", "opt", "nix/store", "gnu/store", "snap")
 _NOT_FROM_IMAGES = {b"dev", b"proc", b"sys", b"tmp", MOUNT_POINT[1:]}
 _NAME_SERVICE_FILES = (b"resolv.conf", b"hosts")
-# What runtimes and allocators read to size themselves.
+# Runtimes and allocators read these folders to size themselves.
 _SYS_FOLDERS = (
     b"/sys/devices/system/cpu",
     b"/sys/devices/system/node",
@@ -32,7 +32,11 @@ _SYS_FOLDERS = (
 
 
 class ReadOnlyToolsExecutor(BubblewrapExecutor):
-    """Read-only tools, the host's or an image's, with the input root at MOUNT_POINT unless the action says."""
+    """The input root is at MOUNT_POINT, unless the action names another place.
+
+    `image` is an unpacked image, or None for the host's own folders. The paths in `extra` are shown too, and those in
+    `private` are hidden.
+    """
 
     name = "bwrap"
 
@@ -48,7 +52,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         self._tools_root = os.fsencode(os.path.realpath(image)) if image else b""
         names = set(os.listdir(self._tools_root)) - _NOT_FROM_IMAGES if image else set(map(os.fsencode, HOST_FOLDERS))
         self._links: dict[bytes, bytes] = {}
-        # From where the action sees a folder to where it really is.
+        # This maps each path in the sandbox to the path on the host that is mounted there.
         self._sources: dict[bytes, bytes] = {}
         for name in sorted(names):
             if os.path.islink(source := self._tools_root + b"/" + name):
@@ -99,7 +103,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         for folder in (b"/sys",) if run.devices.nodes else _SYS_FOLDERS:
             mounts += [b"--ro-bind-try", folder, folder]
         mounts += read_only.options()
-        # Looked up each time, since a rotated secret may be a link to a new place.
+        # The links are followed again for each action, because a rotated secret may be a link to a new place.
         hidden = {*map(os.path.realpath, self._private), *self._root_only}
         for path in sorted(hidden, reverse=True):
             for seen in self._places_of(path):
@@ -110,10 +114,11 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         return [*mounts, b"--bind", run.view.root, root_path, b"--remount-ro", b"/"]
 
     def _places_of(self, path: bytes) -> list[bytes]:
+        """Lists the places in the sandbox where a path of the host would be visible."""
         return [seen + path[len(real) :] for seen, real in self._sources.items() if is_within(path, real)]
 
     def _files_for_etc(self, run: Run, accounts: Accounts, account: Account) -> dict[bytes, bytes]:
-        """From where the action finds a file to where it is. The password file's home is the action's HOME."""
+        """Maps each name that the bot replaces in /etc to the file that replaces it."""
         home = run.env.get(b"HOME", b"")
         home = home if re.fullmatch(rb"/[^:\n]*", home) else b"/tmp"
         sources = {b"passwd": run.scratch + b"/passwd", b"group": run.scratch + b"/group"}
@@ -126,7 +131,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
 
 
 def _readable_only_by_root(folder: bytes, depth: int) -> Iterator[bytes]:
-    """What an action of a bot that runs as root could read only because it is root's: /etc/shadow, host keys."""
+    """Yields what a root bot's actions could read only because they are root, such as /etc/shadow."""
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(folder)):
             status = entry.stat(follow_symlinks=False)

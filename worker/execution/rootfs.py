@@ -1,4 +1,4 @@
-"""x"""
+"""The executor for `--sandbox rootfs`, where the input root is the command's whole file system."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from .launcher import Report
 
 
 class RootfsExecutor(BubblewrapExecutor):
-    """The input root is `/`."""
+    """The action has to bring every tool that it needs, because it sees nothing of the host."""
 
     name = "rootfs"
 
@@ -46,7 +46,7 @@ class RootfsExecutor(BubblewrapExecutor):
         return mounts
 
     def conclude(self, run: Run, report: Report) -> None:
-        # The mount points that bubblewrap made are no output of the command's.
+        # The mount points that bubblewrap made must not appear among the command's outputs.
         with open(run.scratch + b"/mount-points", "rb") as made:
             for name in made.read().split():
                 with contextlib.suppress(OSError):

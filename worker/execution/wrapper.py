@@ -1,4 +1,4 @@
-"""Serves a container image through a command line of the operator's, such as `podman run`."""
+"""The executor for `--image-wrapper`, which runs a command through an operator's tool such as `podman run`."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from .launcher import EXITED, UNSTARTED, Report
 from .launcher_pool import LauncherPool
 from .launching import LaunchingExecutor, Spawn
 
-# How podman and docker say that they, not the command, failed.
+# podman and Docker exit with this code when they have failed themselves.
 WRAPPER_FAILED = 125
 # When Docker cannot reach its daemon it may exit with one of these instead: 1 in version 29, and 126 before. Commands
 # exit with them too, so only the text tells the two apart. The complaint has to be all that was printed.
@@ -29,17 +29,17 @@ _USAGE_HINT = re.compile(r"(See|Run) '\w+ run --help'.*")
 _COMPLAINT_BYTES_MAX = 4 * KIB
 _WRAPPER_VARIABLES = (b"PATH", b"HOME", b"USER", b"XDG_RUNTIME_DIR", b"DOCKER_HOST", b"CONTAINER_HOST")
 _PLACEHOLDER = re.compile(rb"\{(image|root|root-inside|workdir|env-file|network|user)\}")
-# An action chooses these two, so neither may hold what would make an option of it, or add to one.
+# An action chooses these two values, so neither may be able to start an option or to extend one.
 _is_image_name = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*").fullmatch
 _is_mount_point = re.compile(r"/[\w./@+-]+", re.ASCII).fullmatch
 
 
 class WrapperExecutor(LaunchingExecutor):
-    """Hands the command to a program of the operator's, which does the isolating."""
+    """Fills in the placeholders of `template` and appends the command. The wrapper does all the isolating."""
 
     name = "wrapper"
     is_supervised = False
-    # Killed before it has passed SIGTERM on, it would leave its container running.
+    # If the wrapper were killed before it has passed SIGTERM on, its container would keep running.
     grace_seconds_min = 2.0
 
     def __init__(self, launchers: LauncherPool, template: str) -> None:
@@ -101,13 +101,13 @@ class WrapperExecutor(LaunchingExecutor):
 
 
 def _user(settings: RunSettings) -> str:
-    """The bot's own unless the action says, so that the bot can remove what the container writes."""
+    """Returns the user that the action names. The default is the bot's own, so that it can remove the outputs."""
     uid = os.geteuid() if settings.uid is None else settings.uid
     return settings.user or f"{uid}:{os.getegid() if settings.gid is None else settings.gid}"
 
 
 def _complaint(path: bytes) -> str:
-    """The end of what the wrapper printed, without its pointer to `--help`."""
+    """Returns the end of what the wrapper printed, without its advice to run `--help`."""
     with open(path, "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _COMPLAINT_BYTES_MAX, 0))
         return _USAGE_HINT.sub("", file.read().decode(errors="replace")).strip()

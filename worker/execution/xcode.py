@@ -19,7 +19,7 @@ _SDKS_REMEMBERED_MAX = 100
 
 
 class Xcodes:
-    """Thread-safe. A path is remembered for as long as it exists."""
+    """Finds the installed versions of Xcode, and remembers each path for as long as it exists. It is thread-safe."""
 
     def __init__(self, applications: Path = Path("/Applications"), tools: Path = Path("/usr/bin")) -> None:
         self._applications = applications
@@ -28,7 +28,7 @@ class Xcodes:
         self._sdks: dict[tuple[str, str], str] = {}
 
     def variables(self, env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-        """What to add to an action's environment. A path that it gives itself stands."""
+        """Returns the variables to add to an action's environment. One that the action sets is not replaced."""
         added = {}
         developer_dir = os.fsdecode(env.get(b"DEVELOPER_DIR", b""))
         if not developer_dir and (version := env.get(b"XCODE_VERSION_OVERRIDE")):
@@ -53,7 +53,7 @@ class Xcodes:
         return fitting[max(fitting, key=natural_key)] if fitting else None
 
     def _search(self) -> list[Path]:
-        """Spotlight knows of those in other places, unless it is turned off, as it often is on a build machine."""
+        """Looks in /Applications, and asks Spotlight about other places. Build machines often have Spotlight off."""
         apps = set(self._applications.glob("Xcode*.app"))
         with contextlib.suppress(HookFailed):
             query = [str(self._tools / "mdfind"), "kMDItemCFBundleIdentifier == com.apple.dt.Xcode"]
@@ -75,7 +75,7 @@ class Xcodes:
 
 
 def _version_of(app: Path) -> str:
-    """As Bazel writes it: three numbers and the build. Empty if there is no Xcode there."""
+    """Returns the version as Bazel writes it, with three numbers and the build. It is empty if `app` is no Xcode."""
     try:
         facts = plistlib.loads((app / "Contents" / "version.plist").read_bytes())
         numbers = [*facts["CFBundleShortVersionString"].split("."), "0", "0"][:3]

@@ -1,4 +1,4 @@
-"""Blobs on the bot's disk. No action is ever given one of these files, only a copy."""
+"""The cache of blobs on the bot's disk. An action gets only copies of these files, so it cannot damage them."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from ...storage.digests import FUNCTION_NAMES, FUNCTIONS_BY_NAME, Digest, new_ha
 from ..system import files
 from .disk_budget import DiskBudget, Store
 
-# Bounds the index's memory, at about 350 bytes each.
+# This bounds the memory of the index, which takes about 350 bytes for each blob.
 BLOBS_MAX = 500_000
 
 _NAME = re.compile(rb"(sha256|blake3)-([0-9a-f]{64})-([0-9]{1,18})")
@@ -22,10 +22,10 @@ _UNVERIFIED = 0
 
 
 class BlobCache:
-    """Least recently used goes first. Thread-safe.
+    """Evicts the least recently used blob first. It is thread-safe.
 
-    A file is hashed before it is used if its ctime is not the one that we last saw, which covers
-    all that an earlier run left. Others may `reserve` up to half of the room for files of their own.
+    If a file's ctime is not the one that the cache last saw, the file is hashed again before it is used. That includes
+    every file that an earlier run left.
     """
 
     def __init__(self, folder: Path, budget: DiskBudget) -> None:
@@ -56,7 +56,7 @@ class BlobCache:
         return self._folder + f"/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}".encode()
 
     def open(self, digest: Digest) -> int | None:
-        """A descriptor for the caller to close. It stays good if the blob is evicted."""
+        """Returns a descriptor that the caller must close, or None. It stays valid if the blob is evicted."""
         with self._lock:
             if (ctime := self._ctimes.get(digest)) is None:
                 return None
@@ -85,7 +85,7 @@ class BlobCache:
         return True
 
     def wants(self, digest: Digest) -> bool:
-        """One blob may not push out more than half of the others."""
+        """Says whether the blob is absent from the cache and has a size that the cache takes."""
         return digest.size > 0 and self._budget.allows(files.footprint(digest.size)) and digest not in self._ctimes
 
     def add(self, digest: Digest, source: int) -> None:
@@ -106,7 +106,7 @@ class BlobCache:
                 files.remove(path)
 
     def adopt(self, digest: Digest, path: bytes) -> bool:
-        """Moves in a file that nothing else will write to, if there is room."""
+        """Moves a file into the cache, if there is room. Nothing may write to the file afterwards."""
         with self._lock:
             if not self.wants(digest):
                 return False
@@ -121,7 +121,11 @@ class BlobCache:
 
     @contextlib.contextmanager
     def downloading(self, digests: Iterable[Digest]) -> Iterator[dict[Digest, threading.Event]]:
-        """Claims blobs for this thread to download. Yields those that another has claimed, with when it is done."""
+        """Claims blobs for this thread to download, so that two slots do not fetch the same one.
+
+        It yields the blobs that another thread has already claimed, each with an event that is set when that thread is
+        done.
+        """
         done = threading.Event()
         with self._lock:
             claims = {digest: self._downloads.setdefault(digest, done) for digest in digests if self.wants(digest)}

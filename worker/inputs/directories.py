@@ -1,4 +1,4 @@
-"""An input tree's Directory messages: fetched, checked against the limits, and remembered in parsed form."""
+"""Fetches the Directory messages of an input tree, checks them against the limits, and caches them in parsed form."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,9 +17,10 @@ from ..system.files import footprint
 ENTRIES_REMEMBERED_MAX = 200_000
 # The Directory messages of one level are in memory together.
 LEVEL_BYTES_MAX = 512 * MIB
-# What a Timestamp may hold.
+# A protobuf Timestamp can hold these times.
 MTIMES_NS = range(-62_135_596_800 * 10**9, 253_402_300_800 * 10**9)
-# For an input that states no mtime: the start of 2000. A zip file cannot hold a time before 1980.
+# An input that states no mtime gets the start of 2000. It is not 1970 because a zip file cannot hold a time before
+# 1980.
 FIXED_MTIME_NS = 946_684_800 * 10**9
 
 
@@ -33,7 +34,7 @@ class ParsedDirectory(NamedTuple):
     files: dict[bytes, InputFile]
     links: dict[bytes, bytes]
     folders: dict[bytes, Digest]
-    # Of each link, and under "." of the folder itself.
+    # This holds the mtime of each symlink, and under "." the mtime of the folder itself.
     mtimes_ns: dict[bytes, int]
     disk_bytes: int
 
@@ -43,9 +44,11 @@ class ParsedDirectory(NamedTuple):
 
 
 class InputTree(NamedTuple):
+    """An action's input root, with every Directory below it."""
+
     root: Digest
     directories: dict[Digest, ParsedDirectory]
-    # Once expanded.
+    # These totals count a Directory once for each place where it occurs.
     entries: int
     disk_bytes: int
 
@@ -88,7 +91,7 @@ def _parse(data: bytes, path: str, function: Function) -> ParsedDirectory:
 
 
 def _join(folder: str, name: str) -> str:
-    """Only for messages, which show no more than this."""
+    """Joins a path for an error message, and cuts it to the length that a message shows."""
     return (f"{folder}/{name}" if folder else name)[:100]
 
 
@@ -101,7 +104,7 @@ def _too_many() -> BadRequest:
 
 
 class DirectoryCache:
-    """Thread-safe."""
+    """Remembers parsed Directory messages from one action to the next. It is thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -110,7 +113,11 @@ class DirectoryCache:
     def fetch(
         self, blobs: Blobs, root: Digest, also: Sequence[Digest], at_hand: Mapping[Digest, bytes]
     ) -> tuple[InputTree, dict[Digest, bytes]]:
-        """One round trip for each level that has something new and not `at_hand`. `also` goes with the first."""
+        """Returns the tree at `root`, and the contents of the blobs in `also`.
+
+        It makes one round trip for each level of the tree that has a Directory which is neither cached nor in
+        `at_hand`. The blobs in `also` are fetched with the first level.
+        """
         directories: dict[Digest, ParsedDirectory] = {}
         others: dict[Digest, bytes] = {}
         unknown = self._descend({root: ""}, directories)
@@ -134,7 +141,7 @@ class DirectoryCache:
         directories: dict[Digest, ParsedDirectory],
         fresh: dict[Digest, ParsedDirectory] | None = None,
     ) -> dict[Digest, str]:
-        """Adds to `listings` all that is known at or below `paths`. Returns where it had to stop."""
+        """Adds every known Directory at or below `paths` to `directories`, and returns the unknown ones."""
         unknown: dict[Digest, str] = {}
         pending = list(paths.items())
         with self._lock:

@@ -1,4 +1,4 @@
-"""x"""
+"""Creates the files that a staged tree lacks, and records each file's stamp for the next action."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -19,18 +19,18 @@ DOWNLOAD_BYTES_MAX = 8 * MIB
 
 @dataclass(slots=True, eq=False)
 class StagedFolder:
-    """What we put in one folder. A file with no stamp is never trusted."""
+    """A record of what the bot has put into one folder. A file that has no stamp is never reused."""
 
     files: dict[bytes, InputFile] = field(default_factory=dict)
     stamps: dict[bytes, Stamp] = field(default_factory=dict)
     links: dict[bytes, bytes] = field(default_factory=dict)
     folders: dict[bytes, "StagedFolder"] = field(default_factory=dict)
-    # The folder's own, from when it was last seen to hold only our names. Adding or removing one changes it.
+    # This is the folder's own stamp from when it last held only the names above. Adding or removing a name changes it.
     stamp: Stamp | None = None
 
 
 class MissingFile(NamedTuple):
-    """A file that is still to be made."""
+    """A file that still has to be created."""
 
     folder: StagedFolder
     name: bytes
@@ -39,7 +39,7 @@ class MissingFile(NamedTuple):
 
 
 class FileMaker:
-    """Makes files from the nearest source: a spare copy, the cache, then the server."""
+    """Takes each file from the cheapest source that has it: a spare file, the blob cache, or the server."""
 
     def __init__(self, cache: BlobCache, spare_files: SpareFiles, blobs: Blobs, check: Callable[[], None]) -> None:
         self._cache = cache
@@ -105,7 +105,7 @@ class FileMaker:
 
 
 def _groups(digests: list[Digest]) -> Iterator[list[Digest]]:
-    """Small blobs by as many as may be in memory at once; large ones alone."""
+    """Groups small blobs into batches that may be in memory at once. A large blob is a group by itself."""
     group: list[Digest] = []
     size = 0
     for digest in digests:

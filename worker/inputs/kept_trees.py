@@ -1,4 +1,4 @@
-"""The staged trees that no action is using, and which of them to give the next one."""
+"""Keeps staged trees between actions, and gives each action the tree that needs the fewest changes."""
 
 import logging
 import threading
@@ -15,17 +15,17 @@ from .staged_tree import StagedTree
 
 log = logging.getLogger(__name__)
 
-# Bounds the memory that describes idle trees, at about 250 bytes each.
+# This bounds the memory that describes idle trees, which is about 250 bytes for each entry.
 IDLE_ENTRIES_MAX = 1_000_000
 _COMPARED_MAX = 8
-# No result waits for the removal of a tree with more entries.
+# A tree with more entries than this is removed in the background, so that no result waits for it.
 _REMOVED_AT_ONCE_MAX = 500
-# A tree that would lose more entries than this, beyond those that it keeps, is saved for an action like its last.
+# If reuse would remove this many more entries than it keeps, the tree is saved for a more similar action.
 _LOSS_MAX = 500
 
 
 class KeptTrees:
-    """Thread-safe. Idle trees take their room from the cache's."""
+    """It is thread-safe. A tree counts towards the disk budget while no action is using it."""
 
     def __init__(self, work_dir: WorkDir, budget: DiskBudget, cache: BlobCache, slots: int) -> None:
         self._work_dir = work_dir
@@ -37,12 +37,12 @@ class KeptTrees:
         if not self._keeps_trees:
             log.info("inputs are copied afresh for each job: file times in %s miss some writes", work_dir.path)
         self._lock = threading.Lock()
-        # The most recently used comes last.
+        # The most recently used tree comes last.
         self._idle: dict[StagedTree, InputTree] = {}
         budget.register(Store.KEPT_TREES, self._evict_oldest)
 
     def stage(self, inputs: InputTree, blobs: Blobs, check: Callable[[], None]) -> StagedTree:
-        """A tree that holds exactly `inputs`, to be handed to `put_back`."""
+        """Returns a tree that holds exactly `inputs`. Hand it to `put_back` afterwards."""
 
         def staged(tree: StagedTree) -> StagedTree:
             try:
@@ -60,7 +60,7 @@ class KeptTrees:
         return staged(StagedTree(self._work_dir.new_path(), self._cache, self._spare_files))
 
     def put_back(self, tree: StagedTree) -> None:
-        """Never raises."""
+        """Keeps the tree for a later action, or removes it. It never raises."""
         assert tree.inputs is not None
         is_worth_keeping = self._keeps_trees and tree.is_reusable and _cleaned(tree)
         if not (is_worth_keeping and self._budget.reserve(Store.KEPT_TREES, tree.inputs.disk_bytes)):

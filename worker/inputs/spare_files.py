@@ -1,4 +1,4 @@
-"""Large files that one action no longer needs, kept so that the next can have them without a copy."""
+"""Keeps the large input files that leave a staged tree, so that a later action can have them without a copy."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ SPARE_BYTES_MIN = 128 * KIB
 
 
 class SpareFiles:
-    """Thread-safe. Their room is taken from the cache's."""
+    """It is thread-safe. The files count towards the disk budget."""
 
     def __init__(self, work_dir: WorkDir, budget: DiskBudget) -> None:
         self._work_dir = work_dir
@@ -25,7 +25,7 @@ class SpareFiles:
         budget.register(Store.SPARE_FILES, self._evict_oldest)
 
     def keep(self, file: InputFile, path: bytes) -> bool:
-        """Moves an intact file away from `path`, if it is worth keeping."""
+        """Moves an unchanged input file away from `path` if it is worth keeping, and returns whether it did."""
         size = files.footprint(file.digest.size)
         if file.digest.size < SPARE_BYTES_MIN or not self._budget.reserve(Store.SPARE_FILES, size):
             return False
@@ -41,7 +41,7 @@ class SpareFiles:
         return True
 
     def take(self, file: InputFile, path: bytes) -> bool:
-        """Moves a copy of `file` to `path`, if there is one."""
+        """Moves a spare copy of `file` to `path` if there is one, and returns whether it did."""
         if file.digest.size < SPARE_BYTES_MIN or not (spare := self._pop(file)):
             return False
         kept, stamp = spare

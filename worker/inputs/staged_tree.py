@@ -1,8 +1,8 @@
-"""Turning one folder into an action's input tree, changing only what differs from the last action's.
+"""Turns a folder into an action's input tree, and changes only what differs from the previous action's tree.
 
-Each tree has its own copy of every file, so an action that writes to an input harms neither the
-cache nor an action that is running beside it. A file is kept for the next action only if its
-stamp, or a watch set before its stamp was last read, shows that nothing has touched it.
+Each tree has its own copy of every file, so an action that writes to an input harms neither the cache nor another
+action. A file is kept for the next action only if nothing has touched it. Its stamp shows that, or in a large tree an
+inotify watch does.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _EMPTY_DIRECTORY = ParsedDirectory({}, {}, {}, {}, 0)
 
 
 def _folder_attributes(path: bytes) -> object:
-    """All of a folder that its new files could inherit, or None if it is no longer a folder."""
+    """Returns everything about a folder that new files in it could inherit, or None if it is not a folder."""
     try:
         status = os.lstat(path)
     except OSError:
@@ -42,13 +42,13 @@ def _folder_attributes(path: bytes) -> object:
 
 
 class StagedTree:
-    """Used by one thread at a time. After an exception it is fit only to be removed, with all of `home`."""
+    """One thread at a time may use a tree. After any exception, remove it together with all of `home`."""
 
     def __init__(self, path: bytes, cache: BlobCache, spare_files: SpareFiles) -> None:
         self.home = path
         self.root = path + b"/root"
         self.inputs: InputTree | None = None
-        # False while a process that could write to it may be alive.
+        # This is false while a process that could write to the tree may be alive.
         self.is_reusable = True
         self._cache = cache
         self._spare_files = spare_files
@@ -61,7 +61,7 @@ class StagedTree:
         self._is_large = False
 
     def stage(self, inputs: InputTree, blobs: Blobs, check: Callable[[], None]) -> None:
-        """`check` is called often, and raises to give up."""
+        """Makes `root` hold exactly `inputs`. `check` is called often, and stops the work by raising."""
         missing: list[MissingFile] = []
         self._is_large = inputs.entries >= WATCHED_ENTRIES_MIN
         self._watcher.read_events()
@@ -76,7 +76,7 @@ class StagedTree:
         self.inputs = inputs
 
     def remove_leftovers(self) -> None:
-        """Removes what the action added, also beside the root, where one with no sandbox can write."""
+        """Removes what the action has added. An action with no sandbox can also write beside the root."""
         for name in os.listdir(self.home):
             if (path := self.home + b"/" + name) != self.root:
                 _remove(path)
@@ -90,7 +90,7 @@ class StagedTree:
             pending += [(path + b"/" + name, child) for name, child in folder.folders.items()]
 
     def close(self) -> None:
-        """Before it is removed."""
+        """Releases the tree's watches. Call it before the tree is removed."""
         self._watcher.close()
 
     def _replace_root(self) -> None:
@@ -99,7 +99,7 @@ class StagedTree:
         self._top = StagedFolder()
 
     def _remove_added(self, path: bytes, folder: StagedFolder) -> None:
-        """Afterwards the folder holds only names that we put there, and its subfolders are as we made them."""
+        """Removes the names that the bot did not put into the folder, and subfolders whose attributes changed."""
         if (stamp := _stamp_at(path)) is None or stamp != folder.stamp:
             self._watcher.mark_touched(folder)
             for name in set(os.listdir(path)).difference(folder.files, folder.links, folder.folders):
@@ -115,7 +115,7 @@ class StagedTree:
                 del folder.folders[name]
 
     def _prune(self, path: bytes, folder: StagedFolder, directory: ParsedDirectory) -> None:
-        """Leaves only what is intact and in `listing`."""
+        """Removes everything from the folder that has been changed or is not in `directory`."""
         self._remove_added(path, folder)
         prefix, stamps, wanted = path + b"/", folder.stamps, directory.files
         found = self._current_stamps(path, folder, wanted)
@@ -137,11 +137,11 @@ class StagedTree:
     def _current_stamps(
         self, path: bytes, folder: StagedFolder, wanted: dict[bytes, InputFile]
     ) -> Mapping[bytes, Stamp | None]:
-        """The stamps that the folder's files have now."""
+        """Returns the stamps that the folder's files have now."""
         if folder.stamp and self._is_large and wanted == folder.files:
             if self._watcher.is_untouched(folder):
                 return folder.stamps
-            # First, so that no change can fall between the look and the watch.
+            # The watch is set before the stamps are read, so that no change can fall between the two.
             self._watcher.watch(folder, [path + b"/" + name for name in folder.files])
         found = _stamps_in(path, folder.files)
         if found != folder.stamps or wanted != folder.files:
@@ -157,7 +157,7 @@ class StagedTree:
         missing: list[MissingFile],
         check: Callable[[], None],
     ) -> StagedFolder:
-        """Does all but make the files."""
+        """Makes the folders and symlinks of `directory`, and adds the files that it lacks to `missing`."""
         check()
         if folder is None:
             os.mkdir(path, 0o755)
@@ -181,14 +181,15 @@ class StagedTree:
         return folder
 
     def _now(self) -> int:
-        """By the file system's own clock."""
+        """Returns the time by the file system's own clock."""
         os.utime(self.home)
         return os.lstat(self.home).st_ctime_ns
 
     def _distrust_recent(self, missing: list[MissingFile]) -> None:
-        """A change within the clock tick of a file's last one would not show in its stamp.
+        """Drops the stamps of the files that were made in the clock's current tick.
 
-        Waiting for the next tick is worth it only for files that cost more to copy again, or keep a folder unwatched.
+        A second change within the same tick would not show in the stamp. If the files are large, or the tree is large
+        enough to be watched, this waits for the next tick so that they can be kept.
         """
         give_up_at = time.monotonic() + _CLOCK_WAIT_SECONDS_MAX
         while True:
@@ -203,7 +204,10 @@ class StagedTree:
 
 
 def _set_folder_and_link_mtimes(root: bytes, inputs: InputTree) -> None:
-    """Last, since adding a name moves a folder's mtime. One that is right is left alone, and so keeps its stamp."""
+    """This has to come last, because adding a name changes a folder's mtime.
+
+    A folder whose mtime is already right is left alone, so that it keeps its stamp.
+    """
     pending = [(root, inputs.directories[inputs.root])]
     while pending:
         path, directory = pending.pop()

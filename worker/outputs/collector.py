@@ -1,4 +1,4 @@
-"""What an action asks to have back: checked before it runs, and collected after."""
+"""Collects an action's outputs after its command has ended, and describes them in an ActionResult."""
 
 import contextlib
 import os
@@ -20,13 +20,13 @@ from ..system.files import Stamp, stamp_of
 from ..system.tree_paths import SymlinkEscape, TreeView, shown
 from .declared import ANY, EITHER, FILE, FOLDER, Output
 
-# Small files are read once, and held until they are uploaded.
+# A small file stays in memory until it is uploaded, so that it can travel inside the lease's report.
 HELD_FILE_BYTES_MAX = 64 * KIB
 HELD_BYTES_MAX = 8 * MIB
 
 
 class OutputCollector:
-    """Fills in one ActionResult, and gathers the blobs that it names. Nothing may be writing to the files."""
+    """Fills in one ActionResult, and gathers its blobs in `sources`. Nothing may still be writing to the files."""
 
     def __init__(self, command: re_pb.Command, function: Function, bytes_max: int, check: Callable[[], None]) -> None:
         self.sources: dict[Digest, Source] = {}
@@ -67,7 +67,7 @@ class OutputCollector:
                 raise _wrong_kind(output, status.st_mode)
 
     def offer_to(self, cache: BlobCache) -> None:
-        """The next action often reads what this one wrote. Takes the files out of the tree."""
+        """Moves the output files into the cache, because the next action often reads what this one wrote."""
         for digest, (path, stamp) in self._files.items():
             # Something outside the action, such as a container's daemon, may have gone on writing.
             with contextlib.suppress(OSError):

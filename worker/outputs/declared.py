@@ -1,4 +1,4 @@
-"""x"""
+"""Checks the outputs that an action declares, and makes the folders for them before the command runs."""
 
 import os
 from typing import NamedTuple
@@ -12,12 +12,13 @@ from ..system.tree_paths import PathParts, SymlinkEscape, TreeView, normalize, s
 NODE_PROPERTIES = ("mtime", "unix_mode")
 
 ANY, FILE, FOLDER = "output", "output file", "output directory"
-# In both of the old fields, which is how a client that uses them says that it does not know the kind.
+# A client that uses the old fields lists a path in both of them if it does not know the kind.
 EITHER = "output file or directory"
 
 
 class Output(NamedTuple):
-    path: str  # As it was asked for.
+    # This is the path as the action spelled it.
+    path: str
     parts: PathParts
     kind: str
 
@@ -33,6 +34,7 @@ def declared_outputs(command: re_pb.Command, working_directory: PathParts) -> li
 
 
 def make_folder(view: TreeView, parts: PathParts, what: str) -> bytes:
+    """Makes the folder in the tree if it is missing, and returns its host path. `what` names it in errors."""
     try:
         path = view.resolve(parts)
         if not os.path.isdir(path):
@@ -47,7 +49,7 @@ def make_folder(view: TreeView, parts: PathParts, what: str) -> bytes:
 
 
 def _make_keeping_mtime(path: bytes) -> None:
-    """Makes a folder and its parents, which take the mtime of the folder that they are in. That keeps its own."""
+    """Makes a folder and its parents. They get the mtime of the existing folder above, which keeps its own."""
     if not os.path.lexists(parent := os.path.dirname(path)):
         _make_keeping_mtime(parent)
     before = os.lstat(parent)

@@ -1,4 +1,4 @@
-"""Sends the server what running commands have printed. It only reads their files, so it never slows them."""
+"""Sends the server what running commands have printed so far. It only reads their files, so it never slows them."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from ...common.limits import KIB, LOG_CHUNK_BYTES_MAX
 from ...protos import jobs_pb2, reports_pb2
 from ..session.held_lease import HeldLease
 
-# Most actions end sooner, and cost no call at all.
+# Nothing is sent for this long after a command starts. Most actions end sooner, and so cost no call at all.
 QUIET_SECONDS = 0.3
 PERIOD_SECONDS = 0.15
 _CALL_TIMEOUT_SECONDS = 10.0
@@ -34,12 +34,14 @@ class LiveLogs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._tails: set[_FollowedFile] = set()
-        self._piece_bytes = LOG_CHUNK_BYTES_MAX  # Less once a proxy has refused that much.
+        # This is reduced when a proxy refuses a piece for its size.
+        self._piece_bytes = LOG_CHUNK_BYTES_MAX
         self._wanted = threading.Event()
         threading.Thread(target=self._run, name="live-logs", daemon=True).start()
 
     @contextlib.contextmanager
     def following(self, lease: HeldLease, stdout: bytes, stderr: bytes) -> Iterator[None]:
+        """Sends whatever is appended to the two files until the context ends."""
         due = time.monotonic() + QUIET_SECONDS
         tails = {_FollowedFile(lease, jobs_pb2.STDOUT, stdout, due), _FollowedFile(lease, jobs_pb2.STDERR, stderr, due)}
         self._tails |= tails
@@ -50,7 +52,7 @@ class LiveLogs:
             self._tails -= tails
 
     def _run(self) -> None:
-        # A ValueError is grpc's word for a closed channel.
+        # grpc raises ValueError once the channel is closed.
         with contextlib.suppress(ValueError):
             while True:
                 self._wanted.wait()
@@ -77,7 +79,8 @@ class LiveLogs:
             )
             reply = self._connection.call_once(_LOGS, "AppendLog", request, _CALL_TIMEOUT_SECONDS)
         except (NotFound, Unimplemented):
-            # The lease has ended, or the server is not ours. The next job asks again, as a proxy may have answered.
+            # The lease has ended, or the server is another project's. The next job still tries again, because the
+            # answer may have come from a proxy.
             self._tails.discard(tail)
         except ProxyTooLarge:
             self._piece_bytes = max(self._piece_bytes // 2, _PIECE_BYTES_MIN)

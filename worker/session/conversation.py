@@ -1,4 +1,8 @@
-"""The conversation with the server: one thread that registers, reports and takes leases."""
+"""The bot's side of the Bots API. One thread registers the bot, reports on its leases and takes new ones.
+
+The server holds an update open until it has something to say. When the bot has news meanwhile, it sends the next update
+without waiting for the reply.
+"""
 
 import logging
 import random
@@ -20,16 +24,20 @@ log = logging.getLogger(__name__)
 
 CALL_TIMEOUT_SECONDS = 30.0
 BACKOFF_SECONDS_MIN, BACKOFF_SECONDS_MAX = 0.05, 2.0
-# A full bot has no use for an open update but to hear of a cancellation, and a quick action saves it the call.
+# A bot with no free slot needs an open update only to hear of a cancellation, so it waits this long before it sends
+# one. An action that ends meanwhile then costs one call instead of two.
 FULL_BOT_DELAY_SECONDS = 0.1
-# How long a bot that has stopped its work goes on trying to tell the server so.
+# After it has stopped its work, a leaving bot tries for this long to tell the server.
 FAREWELL_SECONDS = 2.0
 _SESSION_UNKNOWN = (Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.DATA_LOSS)
 _BOTS = bots_pb2.DESCRIPTOR.services_by_name["Bots"]
 
 
 class Session:
-    """`run` owns the state. Other threads, and signal handlers, call only `wake`, `describe_again` and `leave`."""
+    """The thread in `run` owns all state.
+
+    Other threads and signal handlers may call only `wake`, `describe_again` and `leave`.
+    """
 
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self._settings = settings
@@ -58,13 +66,13 @@ class Session:
         self.wake()
 
     def leave(self, *, at_once: bool = False) -> None:
-        """Lets running commands finish, for a time. Asked a second time, it does not."""
+        """Makes the bot leave. Running commands get `--stop-timeout` to finish, unless this is the second call."""
         patient = not at_once and self._leave_by is None
         self._leave_by = time.monotonic() + (self._settings.stop_timeout if patient else 0)
         self.wake()
 
     def run(self, describe: Callable[[], Description], start: Callable[[HeldLease], None]) -> None:
-        """Returns when the bot has left. No task is running once it has returned or raised."""
+        """Returns when the bot has left. Once it has returned or raised, no lease is being worked on."""
         self._describe, self._start = describe, start
         try:
             while not self._has_left():
@@ -104,7 +112,7 @@ class Session:
             return True
         if self._leases.count_unfinished():
             return False
-        # Results are worth waiting for the server as long as their commands were.
+        # Unreported results wait for the server until `--stop-timeout` is over, as their commands could.
         self._idle_since = self._idle_since or time.monotonic()
         return time.monotonic() > max(self._idle_since + FAREWELL_SECONDS, self._leave_by if self._held else 0)
 
@@ -121,7 +129,10 @@ class Session:
             self._wakeup.wait(min(left, 0.1) if self._is_leaving else left)
 
     def _call(self, method: str, request: Any, superseded: Callable[[], bool]) -> bots_pb2.BotSession | None:
-        """None if we stopped waiting. The server repeats in its next reply all that this one would have said."""
+        """Returns the reply, or None if the bot stopped waiting for it.
+
+        Nothing is lost then, because the server's next reply repeats everything that this one would have said.
+        """
         connection = self._connection
         with connection.translating():
             call = connection.method(_BOTS, method).future(
@@ -131,7 +142,8 @@ class Session:
             self._wait(lambda: call.done() or superseded(), 2 * CALL_TIMEOUT_SECONDS)
             if not call.done():
                 if self._leases.is_other_server:
-                    call.cancel()  # Left open, it would later overwrite what the next update says.
+                    # If the call stayed open, it could later overwrite what the next update says.
+                    call.cancel()
                 return None
             reply: bots_pb2.BotSession = call.result()
         if self._backoff and self._name:
@@ -153,7 +165,8 @@ class Session:
         session = request.bot_session
         session.name, session.bot_id, session.version = self._name, self._settings.id, self._version
         has_results = self._leases.list_in(session)
-        # After the leases: a device that one of them broke has to be reported no later than its end.
+        # This comes after the leases, so that a device is reported as broken no later than the lease that broke it is
+        # reported as ended.
         self._apply_changes()
         worker, session.status = self._description.worker, self._status()
         request.update_mask.paths.extend(["status", "leases"])
@@ -165,7 +178,7 @@ class Session:
             # If the reply is lost, we cannot know which description the server has.
             self._told_worker = None
         sent_at = time.monotonic()
-        # Only an update that says nothing may be overtaken by the next.
+        # The next update may overtake this one only if this one has no news.
         try:
             reply = self._call("UpdateBotSession", request, lambda: not has_news and self._has_news())
         except (MessageTooLarge, ProxyTooLarge) as error:
@@ -181,7 +194,7 @@ class Session:
             self._wait(self._has_news, sent_at + self._period - time.monotonic())
 
     def _take(self, reply: bots_pb2.BotSession, sent: bots_pb2.BotSession) -> bool:
-        """Returns whether there is a new lease."""
+        """Acts on a reply, and returns whether it brought a new lease."""
         if reply.HasField("expire_time") and (left := reply.expire_time.ToMilliseconds() / 1000 - time.time()) > 0:
             self._period = min(self._settings.update_period, max(left / 3, 0.1))
         self._version = reply.version
@@ -192,11 +205,12 @@ class Session:
         return bool(new)
 
     def _recover(self, error: MatchyardError) -> None:
-        """Raises if trying again cannot help."""
+        """Waits before the next try, or raises if another try cannot help."""
         address = clip(self._settings.remote.address)
         if error.code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
             raise SetupError(f"{address} refused this bot: {error}") from None
-        # Once there is a session the address is right, and it is something in between that has lost its route.
+        # Once there is a session, the address is known to be right, so UNIMPLEMENTED then comes from a proxy that has
+        # lost its route.
         if not self._name and error.code == Code.UNIMPLEMENTED:
             raise SetupError(f"{address} does not serve the Bots API: check --remote") from None
         if self._name and error.code == Code.ABORTED:

@@ -1,4 +1,4 @@
-"""What a bot says of itself so that servers can place it: its version, its work folder, and the standard key names."""
+"""Builds the description that a bot sends to the server: its host, its devices, and what it supports."""
 
 import hashlib
 import importlib.metadata
@@ -54,7 +54,7 @@ def _device(handle: str, pairs: Pairs) -> bots_pb2.Device:
 
 
 def with_standard_keys(host: Pairs) -> Pairs:
-    """Adds the REAPI lexicon's spellings, which our server reads as the same keys and BuildGrid matches on."""
+    """Adds the REAPI lexicon's spellings of the keys. BuildGrid needs them, and our server ignores the repeats."""
     return list(dict.fromkeys([*host, *((_STANDARD_KEYS[key], value) for key, value in host if key in _STANDARD_KEYS)]))
 
 
@@ -63,7 +63,7 @@ def _identity_configs(settings: Settings) -> Pairs:
         (dialect.VERSION, "matchyard " + importlib.metadata.version("matchyard")),
         (dialect.UPDATE_PERIOD, f"{settings.update_period:.3f}"),
     ]
-    # The folder's path and contents would be the same on a cloned host, but the running kernel is not.
+    # A cloned host has a work folder with the same path and contents, but it has another boot id.
     if _BOOT_ID.exists():
         folder = settings.work_dir.stat()
         lock = f"{_BOOT_ID.read_text()} {folder.st_dev} {folder.st_ino}"

@@ -1,4 +1,4 @@
-"""One lease as the bot holds it, shared between the session and the thread that works on it."""
+"""One lease that the bot holds. The session's thread and the slot's thread communicate through this object."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ from ...storage.digests import Digest, Function
 
 
 class Stopped(Exception):
-    """Unwinds the work on a task that has been told to stop."""
+    """Raised in a slot's thread to end the work on a lease that has been stopped."""
 
 
 def status(code: int, message: str) -> status_pb2.Status:
@@ -28,19 +28,22 @@ def status(code: int, message: str) -> status_pb2.Status:
 
 
 def hand_back(reason: str) -> status_pb2.Status:
-    """Costs the job no attempt. Only for a command that has not started."""
+    """Returns a status that requeues the job without costing it an attempt. The command must not have started."""
     handed_back = status(Code.ABORTED, reason)
     handed_back.details.add().Pack(reports_pb2.HandBack())
     return handed_back
 
 
 def not_run() -> status_pb2.Status:
+    """Returns the status with which a `--dummy` bot says that it ran nothing."""
     pretended = status(Code.OK, "")
     pretended.details.add().Pack(reports_pb2.NotRun())
     return pretended
 
 
 class HeldLease:
+    """What the server sent with a lease, whether the lease has been stopped, and its final report."""
+
     def __init__(self, lease: bots_pb2.Lease, session_name: str, parent: str) -> None:
         self.id = lease.id
         self.session_name = session_name
@@ -50,14 +53,14 @@ class HeldLease:
         self.function_name = configs.get(dialect.DIGEST_FUNCTION, "sha256")
         self.job_id = configs.get(dialect.JOB_ID, "")
         self.is_submitted = configs.get(dialect.SUBMITTED) == "true"
-        # How to run the command, as the server has read the platform. None if it leaves that to the bot.
+        # These are the platform properties as the server has read them, or None if it leaves that to the bot.
         self.resolved_needs = (
             [(entry.key, entry.value) for entry in lease.requirements.properties]
             if dialect.NEEDS_RESOLVED in configs
             else None
         )
         self.image_key = configs.get(dialect.IMAGE_KEY, IMAGE)
-        # From the job's label to the device's handle.
+        # This maps the job's label for each device to the device's handle.
         self.devices = {
             device.handle: entry.value
             for device in lease.requirements.devices
@@ -69,11 +72,11 @@ class HeldLease:
         self._blobs_for_report: list[bytes] = []
         self.log_fields = {"lease": self.id} | ({"job": self.job_id} if self.job_id else {})
 
-        # Set by the session: the server has cancelled the lease, or no longer knows it.
+        # The session sets this when the server has cancelled the lease or no longer knows it.
         self.is_withdrawn = False
-        # Set last by the working thread, when no process is left.
+        # The slot's thread sets this last, when no process of the command is left.
         self.report: bots_pb2.Lease | None = None
-        # While the command runs: when it started, by `time.monotonic`, and its grace in seconds.
+        # While the command runs, this holds its start by `time.monotonic` and its grace in seconds.
         self.running: tuple[float, float] | None = None
         self.stop_status: status_pb2.Status | None = None
         self.stopping = threading.Event()
@@ -92,21 +95,27 @@ class HeldLease:
         raise BadRequest("the lease's payload is neither an Action nor the Digest of one")
 
     def carried_blobs(self, function: Function) -> dict[Digest, bytes]:
-        """The blobs that came with the lease."""
+        """Returns the blobs that the server sent inside the lease."""
         carried = reports_pb2.CarriedBlobs()
         with contextlib.suppress(DecodeError):
             self._inline_assignment.Unpack(carried)
         return {Digest.of(data, function): data for data in carried.blobs}
 
     def carry_in_report(self, sources: Mapping[Digest, Source]) -> bool:
-        """Puts the blobs into the report, if the server allows that and they are few and small."""
+        """Puts the blobs into the report, which saves an upload, and returns whether it did.
+
+        The server has to allow that, and the blobs have to be few and small.
+        """
         blobs = [source for source in sources.values() if isinstance(source, bytes)]
         if self._carries_blobs and len(sources) == len(blobs) <= CARRIED_BLOBS_MAX:
             self._blobs_for_report = blobs if sum(map(len, blobs)) <= CARRIED_BYTES_MAX else []
         return bool(self._blobs_for_report)
 
     def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
-        """Has the job run elsewhere. From any thread. A command that has started gets SIGTERM and its grace."""
+        """Stops the work, so that the job can run elsewhere. Any thread may call it.
+
+        A command that has started gets SIGTERM and its grace.
+        """
         with self._lock:
             if self.stop_status is not None or (only_if_unstarted and self._has_started):
                 return
@@ -124,11 +133,12 @@ class HeldLease:
                 self._stop_command(grace_max)
 
     def check(self) -> None:
+        """Raises `Stopped` if the lease has been stopped."""
         if self.stop_status is not None:
             raise Stopped
 
     def start_command(self, start: Callable[[], None], stop: Callable[[float], None], grace: float) -> None:
-        """Either the command never starts, or a later `stop` reaches it."""
+        """Starts the command under the lock, so that either it never starts or a later `stop` reaches it."""
         with self._lock:
             self.check()
             start()

@@ -1,4 +1,4 @@
-"""What the host offers: detected, then overruled by the operator."""
+"""Detects the host's properties, such as its system, processor and memory. The operator's `-w` replaces any of them."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ _MACHINES = {
     "ppc64": "power-isa-be",
     "riscv64": "rv64g",
 }
-# From the processor's flags to the REAPI lexicon's names, and names in their style.
+# This maps the processor's flags to the REAPI lexicon's names, or to names in the same style.
 _EXTENSIONS = {
     "sse4_2": "x86-sse4.2",
     "sse4.2": "x86-sse4.2",
@@ -46,13 +46,13 @@ _EXTENSIONS = {
 
 
 def cores() -> int:
-    """Those that it may run on, or its cgroup's quota if that is less, rounded up."""
+    """Counts the cores that the bot may run on. If its cgroup's quota is less, that is rounded up and used instead."""
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(usable, math.ceil(cgroups.cpu_limit() or usable))
 
 
 def _memory_bytes() -> int:
-    """The machine's, or its cgroup's limit if that is less."""
+    """Returns the machine's memory, or the cgroup's limit if that is less."""
     total = int(psutil.virtual_memory().total)
     return min(total, cgroups.memory_limit() or total)
 

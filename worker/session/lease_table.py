@@ -1,4 +1,7 @@
-"""The leases that a bot holds: what each update says of them, and what each reply changes. For the session's thread."""
+"""The table of the leases that a bot holds.
+
+It writes them into each update, and applies each reply to them. Only the session's thread uses it.
+"""
 
 import logging
 import time
@@ -16,9 +19,10 @@ _LIVE = (bots_pb2.PENDING, bots_pb2.ACTIVE)
 class LeaseTable:
     def __init__(self) -> None:
         self.held: dict[str, HeldLease] = {}
-        # Another project's server, which keeps no description of its bots and takes each update as the whole state.
+        # This is true for another project's server, which takes each update as the bot's whole state.
         self.is_other_server = False
-        # Still stopping, though that server has dropped them. It closes the session of a bot that reports on one.
+        # These leases are still stopping, but the server has dropped them. Another project's server closes the session
+        # of a bot that reports on such a lease.
         self._dropped: list[HeldLease] = []
         self._report_bytes_max = MESSAGE_BYTES_MAX * 3 // 4
 
@@ -29,7 +33,10 @@ class LeaseTable:
         return any(held.report is not None for held in self.held.values())
 
     def list_in(self, session: bots_pb2.BotSession) -> bool:
-        """Returns whether any has ended. A result that does not fit this message goes in the next."""
+        """Adds every lease to an update, and returns whether any has ended.
+
+        A result that does not fit into this message goes into the next.
+        """
         has_ended, size = False, 0
         for held in self.held.values():
             report = held.report
@@ -48,25 +55,25 @@ class LeaseTable:
             lease.state = bots_pb2.CANCELLED
             lease.ClearField("status")
         elif self.is_other_server and lease.status.code == Code.ABORTED:
-            # BuildGrid would end the job, where we mean that it should run elsewhere.
+            # On ABORTED, BuildGrid would end the job instead of running it elsewhere.
             lease.status.code = Code.UNAVAILABLE
         if held.stop_status is not None and held.job_id:
             # A server that has restarted since it cancelled the lease knows only the job.
             lease.requirements.configs.add(key=dialect.JOB_ID, value=held.job_id)
 
     def send_less(self, refused: bots_pb2.BotSession, error: MatchyardError) -> None:
-        """A server or proxy with a lower message limit than ours would refuse the same update for ever."""
+        """Makes the next update smaller, after a server or proxy has refused this one for its size."""
         ended = [lease for lease in refused.leases if lease.state != bots_pb2.ACTIVE]
         if len(ended) > 1:
             self._report_bytes_max = sum(lease.ByteSize() for lease in ended) // 2
         elif ended:
-            # A code that is not retried, since another run would give as large a result.
+            # The server does not retry this code. Another run would give a result that is just as large.
             self.held[ended[0].id].finish(status(Code.FAILED_PRECONDITION, f"the result was refused: {error}"), None)
 
     def take(
         self, reply: bots_pb2.BotSession, sent: bots_pb2.BotSession, session_name: str, parent: str
     ) -> list[HeldLease]:
-        """Returns the new tasks, which are still to be started."""
+        """Applies the reply to the update `sent`. Returns the new leases, which the caller has to start."""
         self.is_other_server = reply.HasField("worker")
         ended = {lease.id for lease in sent.leases if lease.state != bots_pb2.ACTIVE}
         for lease_id in ended:
@@ -91,7 +98,7 @@ class LeaseTable:
         return new
 
     def abandon(self, grace_max: float) -> None:
-        """Stops them all, with nobody left to tell. They count as unfinished until their processes are gone."""
+        """Stops every lease after the session has ended. Each counts as unfinished until its processes have gone."""
         self._dropped += self.held.values()
         self.held.clear()
         for held in self._dropped:

@@ -1,6 +1,6 @@
-"""The limits that a container or a systemd unit puts on this process, in either version of Linux's cgroups.
+"""Reads the limits that a container or a systemd unit puts on this process, in either version of Linux's cgroups.
 
-A limit may be set on the process's own cgroup or on any above it, so the least of them counts.
+A limit may be set on the process's own cgroup or on any cgroup above it, so the lowest one counts.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ _THIS_PROCESS = Path("/proc/self")
 
 
 def cpu_limit(process: Path = _THIS_PROCESS) -> float | None:
-    """In cores, which need not be whole."""
+    """Returns the limit in cores, which may be a fraction."""
     limits = []
     for folder in _folders(process, "cpu"):
         version_1 = [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
@@ -25,17 +25,17 @@ def cpu_limit(process: Path = _THIS_PROCESS) -> float | None:
 
 
 def memory_limit(process: Path = _THIS_PROCESS) -> int | None:
-    """In bytes. Version 1 writes no limit as a number far above any machine's memory."""
+    """Returns the limit in bytes. In version 1, "no limit" is a number far above any machine's memory."""
     limits = []
     for folder in _folders(process, "memory"):
         limits += [_text(folder / "memory.max"), _text(folder / "memory.limit_in_bytes")]
-        # Version 1 also tells of the cgroups above those that a container is shown.
+        # Version 1 also reports the limit of the cgroups that a container cannot see.
         limits += re.findall(r"(?m)^hierarchical_memory_limit (\d+)", _text(folder / "memory.stat"))
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
 
 def _folders(process: Path, controller: str) -> Iterator[Path]:
-    """The folders of the process's cgroup and of those above it, as far up as they are mounted."""
+    """Yields the folder of the process's cgroup, and the folders above it as far as they are mounted."""
     memberships = [line.split(":", 2) for line in _text(process / "cgroup").splitlines()]
     # Version 2 has one hierarchy, which names no controller.
     cgroups = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}

@@ -1,4 +1,4 @@
-"""x"""
+"""The file operations that every part of the bot needs: creating, copying, removing and detecting changes."""
 
 import contextlib
 import errno
@@ -15,12 +15,13 @@ from ...common.limits import GIB, MIB
 
 log = logging.getLogger(__name__)
 
-# Far enough under every system's limit on a path that one more name always fits.
+# This is far enough under every system's limit on a path that one more name always fits.
 _PATH_BYTES_MAX = 700
 _BLOCK_BYTES = 4096
 _CLOCK_TICK_SECONDS_MAX = 0.02
 
-# Any write, chmod, link or rename moves a file's ctime, and no program can set it back.
+# A stamp shows whether a file has changed. Any write, chmod, link or rename moves the ctime, and no program can set it
+# back.
 Stamp = tuple[int, int, int]
 
 
@@ -28,7 +29,10 @@ stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ctime_ns", "st_ino"
 
 
 def stamps_show_every_write(path: bytes) -> bool:
-    """Tries it on a new file at `path`. Some file systems, such as tmpfs, miss a write through a memory mapping."""
+    """Tests on a new file at `path` whether its stamp changes with a write through a memory mapping.
+
+    On some file systems, such as tmpfs, it does not.
+    """
     try:
         write_file(path, b"0")
         before = stamp_of(os.lstat(path))
@@ -43,12 +47,15 @@ def stamps_show_every_write(path: bytes) -> bool:
 
 
 def footprint(size: int) -> int:
-    """What a file of this size takes of a disk."""
+    """Returns how much disk space a file of this size takes."""
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def remove(path: bytes) -> bool:
-    """Deletes whatever is there, however deep or unreadable, and follows no link. Never raises."""
+    """Deletes whatever is at `path`, however deep or unreadable, and follows no symlink.
+
+    It never raises, and returns whether the path has gone.
+    """
     try:
         status = os.lstat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -102,10 +109,10 @@ def write_file(path: bytes, data: bytes) -> None:
 
 
 def copy(source: int, target: int, size: int) -> None:
-    """From the start of `source`. File systems that can share blocks between files do."""
+    """Copies `size` bytes from the start of `source`. A file system that can share blocks between files does so."""
     offset = 0
     if hasattr(os, "copy_file_range"):
-        # Whatever is wrong beyond a lack of support, the plain way meets it too.
+        # If the error is anything but a lack of support, the plain copy below raises it again.
         with contextlib.suppress(OSError):
             while offset < size and (copied := os.copy_file_range(source, target, min(size - offset, GIB), offset)):
                 offset += copied

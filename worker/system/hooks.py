@@ -1,4 +1,7 @@
-"""x"""
+"""Runs hooks, which are short commands that the bot runs for itself.
+
+Device probes, lease commands and the health command are hooks. Actions are not: an executor runs those.
+"""
 
 import contextlib
 import os
@@ -20,11 +23,11 @@ _running_pids: set[int] = set()
 
 
 class HookFailed(MatchyardError):
-    """The message says how, as in "exited with 1: no such device"."""
+    """The message says how the hook failed, as in "exited with 1: no such device"."""
 
 
 def run_hook(command: str | Sequence[str], timeout: float, env: Mapping[str, str] | None = None) -> str:
-    """Runs a shell line or a program of the operator's, and returns its stdout. Daemons that it starts live on."""
+    """Runs a shell line or a program, and returns its stdout. Any daemon that it starts is left running."""
     arguments = ["/bin/sh", "-c", command] if isinstance(command, str) else command
     try:
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
@@ -49,6 +52,7 @@ def run_hook(command: str | Sequence[str], timeout: float, env: Mapping[str, str
 
 
 def kill_hooks() -> None:
+    """Kills the hooks that are still running, for when the bot stops."""
     for pid in list(_running_pids):
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Every process that the bot starts: launchers for actions, and the operator's own commands."""
+"""Starts the bot's child processes, and kills the commands that nothing supervises any more."""
 
 import contextlib
 import os
@@ -24,7 +24,10 @@ def spawn(arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]"
 
 
 def wait_for_spawns() -> None:
-    """Until its exec, a new child holds our open files, and a program that is open for writing cannot be run."""
+    """Waits until no child is between its fork and its exec.
+
+    Such a child holds copies of the bot's open files, and a program that is open for writing cannot be run.
+    """
     with _spawning:
         pass
 

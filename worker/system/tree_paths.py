@@ -1,4 +1,4 @@
-"""From the paths that an action names to files in its tree, never out of it."""
+"""Turns the paths that an action names into paths in its input tree, and never lets one lead out of the tree."""
 
 import os
 import stat
@@ -13,11 +13,11 @@ PathParts = tuple[bytes, ...]
 
 
 class SymlinkEscape(Exception):
-    """A symlink leads out of the tree, or round in a circle."""
+    """A symlink leads out of the tree, or is part of a loop."""
 
 
 def normalize(base: PathParts, path: str, what: str) -> PathParts:
-    """`path`, taken from the folder `base`, as names below the input root."""
+    """Takes `path` as relative to the folder `base`, and returns its parts below the input root."""
     if path.startswith("/") or "\0" in path:
         raise BadRequest(f"{what} '{clip(path)}' has to be a relative path, with no NUL")
     parts = list(base)
@@ -32,17 +32,18 @@ def normalize(base: PathParts, path: str, what: str) -> PathParts:
 
 
 def shown(path: bytes) -> str:
+    """Returns the path as short, valid text for a message."""
     return clip(path.decode(errors="backslashreplace"), 200)
 
 
 class TreeView(NamedTuple):
-    """A tree, and the path at which the action sees it: empty if that is `/`."""
+    """An input tree on the host (`root`), and the path where the action sees it (`seen_as`, empty for `/`)."""
 
     root: bytes
     seen_as: bytes
 
     def resolve(self, parts: PathParts) -> bytes:
-        """Follows symlinks as the action would. The result, which may not exist, has none in it."""
+        """Follows symlinks as the action would. The resulting host path has no symlinks, and may not exist."""
         done: list[bytes] = []
         pending, followed = list(reversed(parts)), 0
         while pending:
@@ -70,7 +71,7 @@ class TreeView(NamedTuple):
         return tuple(path[len(self.root) :].split(b"/")[1:])
 
     def inside(self, path: bytes) -> bytes:
-        """What the action calls a path in the tree."""
+        """Returns the path under which the action sees a host path in the tree."""
         return self.seen_as + path[len(self.root) :] or b"/"
 
 
@@ -79,7 +80,7 @@ def _is_link(path: bytes) -> bool:
         try:
             return stat.S_ISLNK(os.lstat(path).st_mode)
         except PermissionError:
-            # The action has locked its own folder.
+            # The action has removed the permissions from its own folder.
             os.chmod(os.path.dirname(path), 0o755)
             return stat.S_ISLNK(os.lstat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""The bot's work folder, and the file operations that everything in it needs."""
+"""The bot's work folder, which holds its blob cache and the files of running actions."""
 
 import fcntl
 import logging
@@ -22,6 +22,7 @@ _CLOSE_SECONDS_MAX = 5.0
 
 
 def is_in_use(work_dir: Path) -> bool:
+    """Says whether a running bot has locked the folder."""
     try:
         with (work_dir / _MARKER).open("rb") as marker:
             fcntl.flock(marker, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -36,7 +37,7 @@ def kill_commands(work_dir: Path) -> None:
 
 
 class WorkDir:
-    """Held by one bot at a time. `cache` lasts from run to run; `run` does not."""
+    """One bot at a time holds the folder. Its `cache` survives a restart, and its `run` is cleared."""
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
@@ -69,11 +70,14 @@ class WorkDir:
             raise SetupError(f"a newer Matchyard made {self.path}: upgrade, or name another --work-dir")
 
     def new_path(self) -> bytes:
-        """A name in `run` that no other action, of this run or an earlier one, has had."""
+        """Returns a path in `run` that has never been used, in this run of the bot or an earlier one."""
         return os.fsencode(self.run / uuid.uuid4().hex[:12])
 
     def remove_later(self, path: bytes) -> None:
-        """Some disks take minutes to free a large tree. This waits only if several are already waiting."""
+        """Removes a tree in the background, because some disks take minutes to free a large one.
+
+        The call blocks only if several trees are already waiting.
+        """
         self._removals.put([path])
 
     def finish_removing(self) -> None:
@@ -86,7 +90,7 @@ class WorkDir:
             self._removals.task_done()
 
     def close(self) -> None:
-        """What is not removed in time is left for the next start."""
+        """Clears `run` and unlocks the folder. Whatever is not removed in time is removed at the next start."""
 
         def clear() -> None:
             self.finish_removing()
