@@ -68,7 +68,8 @@ class PostgresConnection:
         finally:
             self._statement_started = None
         self._may_retry = False
-        return cursor.fetchall() if cursor.description else []
+        has_rows = cursor.pgresult and cursor.pgresult.status == psycopg.pq.ExecStatus.TUPLES_OK
+        return cursor.fetchall() if has_rows else []
 
     def run(self, work: Callable[[Session], T]) -> T:
         # If the first statement fails, the connection may have broken long ago while it was idle.
@@ -92,7 +93,7 @@ class PostgresConnection:
                 return self.run(work)
             raise unavailable(error) from None
         finally:
-            if self._db and self._db.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+            if self._db and self._db.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
                 self.close()
 
     def break_if_stalled(self, seconds: float) -> None:
