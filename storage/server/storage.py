@@ -82,9 +82,9 @@ class Storage:
 
     def __init__(self, store: BlobStore, max_bytes: int) -> None:
         self._store, self._catalog = store, store.catalog
-        self.messages = MessageReader(store)
+        self._messages = MessageReader(store)
         self._uploads = Uploads(store.incoming, self.write_incoming, max_bytes)
-        self._pins = Pins(store.catalog, self.messages)
+        self._pins = Pins(store.catalog, self._messages)
         self._evictor = Evictor(store.catalog, max_bytes, self._pins)
         self._commands: LruCache[Digest, re_pb.Command] = LruCache(8 * MIB)
 
@@ -204,29 +204,29 @@ class Storage:
 
     def at_hand(self, digest: Digest) -> bytes | None:
         """Returns the bytes of a small Command or Directory if they are in memory. It never waits."""
-        return self.messages.at_hand(digest)
+        return self._messages.at_hand(digest)
 
     async def parse_messages(
         self, digests: Collection[Digest], parse: Callable[[Digest, bytes], T], kind: str
     ) -> dict[Digest, T]:
         """Reads and hashes blobs that hold messages of type `kind`, and leaves out the missing and the damaged."""
-        return await self.messages.parse(digests, parse, kind)
+        return await self._messages.parse(digests, parse, kind)
 
     async def open_action(self, digest: Digest) -> OpenAction:
         """Reads an Action and its Command. If the Command is missing, the error lists the missing inputs too."""
-        if not (read := await self.messages.parse([digest], _parse_action, "Action")):
+        if not (read := await self._messages.parse([digest], _parse_action, "Action")):
             raise MissingBlobs([digest])
         action, data = read[digest]
         command_digest = _digest_field(action, "command_digest", digest.function)
         if (command := self._commands.get(command_digest)) is None:
-            command = (await self.messages.parse([command_digest], _parse_command, "Command")).get(command_digest)
+            command = (await self._messages.parse([command_digest], _parse_command, "Command")).get(command_digest)
             if command is None:
                 raise MissingBlobs([command_digest, *await self._missing_inputs(action, digest.function)])
             self._commands.put(command_digest, command, 2 * command_digest.size + 1500)
         return OpenAction(digest, action, data, command)
 
     async def _missing_inputs(self, action: re_pb.Action, function: Function) -> list[Digest]:
-        directories, missing = await self.messages.walk({_digest_field(action, "input_root_digest", function): ""})
+        directories, missing = await self._messages.walk({_digest_field(action, "input_root_digest", function): ""})
         return missing + await self.missing(
             {*directories}.union(*(directory.files for directory in directories.values()))
         )
@@ -255,12 +255,12 @@ class Storage:
             if directory.HasField("tree_digest") or not directory.HasField("root_directory_digest"):
                 trees.append(Digest.from_proto(directory.tree_digest, function))
         for tree in dict.fromkeys(trees):
-            if (files := await self.messages.tree_files(tree)) is None:
+            if (files := await self._messages.tree_files(tree)) is None:
                 missing.append(tree)
             else:
                 needed.update((tree, *files))
         if roots:
-            directories, absent = await self.messages.walk(roots)
+            directories, absent = await self._messages.walk(roots)
             missing += absent
             needed.update(directories, *(directory.files for directory in directories.values()))
         if stored := _stored(needed):

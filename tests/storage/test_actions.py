@@ -183,7 +183,7 @@ async def test_a_tree_that_many_outputs_name_is_read_once(embedded):
         re_pb.Tree(root={"files": [{"name": "f", "digest": absent.to_proto()}]}).SerializeToString()
     )
     result = re_pb.ActionResult(output_directories=[{"path": path, "tree_digest": tree.to_proto()} for path in "abc"])
-    messages = embedded.storage.messages
+    messages = embedded.storage._messages
     with mock.patch.object(messages, "tree_files", wraps=messages.tree_files) as read:
         assert await embedded.storage.missing_outputs(result, SHA256) == [absent]
     assert read.call_count == 1

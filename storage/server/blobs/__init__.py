@@ -1,4 +1,4 @@
 """The places that hold blobs' bytes: files, an S3 bucket, and blobs that are still arriving.
 
-Nothing here knows which blobs are present. That is the job of `catalog`.
+Nothing here knows which blobs are present. Only `catalog` does.
 """
