@@ -195,8 +195,8 @@ class SimulatedServer:
 
     def pass_time(self, seconds):
         self.now += seconds
-        self._run(seconds)
         self._spawn(self.state.tick()).result()
+        self._run(seconds)
 
     def fold(self):
         folding = self._spawn(self.engine.drain())
