@@ -46,6 +46,7 @@ class Foreign(NamedTuple):
     pairs: tuple[Pair, ...]
     vocabulary: Vocabulary
     routes: frozenset[Route]  # Those that would change its reading.
+    routed: frozenset[Route]  # Those of them that this reading follows.
     fault: str  # Why a value could not be translated. It is matched as it stands, if the job is let in at all.
 
 
@@ -58,11 +59,16 @@ class Needs(NamedTuple):
     devices: tuple[tuple[str, tuple[Clause, ...]], ...] = ()
     network: bool = False
     estimated: tuple[str, ...] = ()  # The resources whose amounts are only estimates.
+    minimums: tuple[tuple[str, Pair], ...] = ()  # Resources that another server's key asked for, with that property.
     is_oversized: bool = False  # Its estimates were above every bot, so it takes a whole bot instead.
     bare_memory: str = ""  # An amount of memory that has no unit and is too small to be bytes.
     settings: tuple[Setting, ...] = ()
     notes: tuple[str, ...] = ()  # What became of each of other servers' keys.
     foreign: Foreign | None = None
+
+    @property
+    def has_estimates(self) -> bool:
+        return bool(self.estimated) or self.is_oversized
 
     def on_bots(self, ids: Sequence[str]) -> "Needs":
         """These needs, on any one of those bots."""
@@ -103,6 +109,7 @@ class _Reader:
         self._devices: dict[str, list[Pair]] = {}
         self._settings: list[Setting] = []
         self._translations: list[Translation] = []
+        self._minimums: dict[str, Pair] = {}
         self._notes: list[str] = []
         self._significant: list[Pair] = []  # Without those that only pass through, which would multiply shapes.
         self._possible_routes: set[Route] = set()
@@ -155,7 +162,7 @@ class _Reader:
         vocabulary = self._vocabulary
         if not (vocabulary.reads_foreign_keys or spelling == GRACE):  # Our own `--grace` sends that one.
             return False
-        if (spelling, value) == NO_IMAGE and not self._is_routed(NO_IMAGE):
+        if (spelling.lower(), value) == NO_IMAGE and not self._is_routed(NO_IMAGE):
             self._notes.append(note(spelling, value, "asks for no image"))
             return True
         translate = None if vocabulary.has_meaning(spelling) else translator(spelling)
@@ -172,6 +179,7 @@ class _Reader:
         if translation.needs == (DEFAULT_POOL,) and not self._is_routed(DEFAULT_POOL):
             translation = Translation("asks for no pool")
         self._translations.append(translation)
+        self._minimums |= {key: (spelling, value) for key, _ in translation.minimums}
         self._notes.append(note(spelling, value, translation.meaning))
         for need in translation.needs:
             self._add_need(*need)
@@ -191,7 +199,8 @@ class _Reader:
         settings = sorted(self._settings, key=lambda one: (one.key, (one.key, one.value) == (USER, "root")))
         run = read_run_settings((one.key, one.value) for one in settings if one.value)
         stated, estimates = self._amounts()
-        foreign = Foreign(tuple(self._significant), vocabulary, frozenset(self._possible_routes), self._fault)
+        routes = frozenset(self._possible_routes)
+        foreign = Foreign(tuple(self._significant), vocabulary, routes, routes & self._routes, self._fault)
         return Needs(
             host=tuple(clause for clause in clauses if clause.key != ID),
             identity=_identity(clauses),
@@ -202,6 +211,7 @@ class _Reader:
             ),
             network=run.network,
             estimated=tuple(sorted(key for key, value in estimates.items() if value and key not in stated)),
+            minimums=tuple(self._minimums.items()),
             bare_memory=next((one.value for one in settings if one.key == MEMORY and lacks_unit(one.value)), ""),
             settings=tuple(settings),
             notes=tuple(self._notes),

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ...common.needs.clauses import ANY_OF, Clause
+from ...common.needs.comparisons import format_amount
 from ...common.needs.language import Needs
 from ...common.needs.masking import is_sensitive
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, POOL, RESOURCE_PREFIX, SECRET
@@ -32,7 +33,7 @@ def hints_for(fleet: Fleet, needs: Needs) -> tuple[str, ...]:
     known[ID] = list(fleet.bots)
     if needs.devices:
         known[DEVICE_PREFIX + ID] = [handle for bot in fleet.bots.values() for handle in bot.offer.devices]
-    lacks = list(_lacks(needs, known))
+    lacks = [*_lacks(needs, known), *_resource_lacks(fleet, needs)]
     spellings = list(islice((hint for lack in lacks for hint in _spellings(lack, known)), SPELLING_HINTS_MAX))
     if len(lacks) == 1 and (spellings or lacks[0].values):
         return tuple(spellings)  # The rows of the explanation have said the rest.
@@ -46,14 +47,22 @@ def _lacks(needs: Needs, known: dict[str, list[str]]) -> Iterator[_Lack]:
         values = known.get((prefix and DEVICE_PREFIX) + clause.key, [])
         if not clause.accepts(frozenset()) and not clause.accepts(frozenset(values)):
             yield _Lack(clause, prefix, values)
-    for key, _ in needs.resources:
-        if key not in known and key not in needs.estimated:
-            yield _Lack(Clause(key, ANY_OF, (), key, ""), "", [])
+
+
+def _resource_lacks(fleet: Fleet, needs: Needs) -> Iterator[_Lack]:
+    spellings, bots = dict(needs.minimums), [*fleet.bots.values(), *fleet.on_demand.values()]
+    for key, wanted in needs.resources:
+        largest = max((bot.offer.resources.get(key, -1) for bot in bots), default=-1)
+        if largest < wanted and key not in needs.estimated:
+            clause = Clause(key, ANY_OF, (), *spellings.get(key, (key, format_amount(wanted))))
+            yield _Lack(clause, "", [format_amount(largest)] if largest >= 0 else [])
 
 
 def _spellings(lack: _Lack, known: Iterable[str]) -> Iterator[str]:
     clause, prefix, values = lack
     key = clip(clause.spelled_key)
+    if clause.key.startswith(RESOURCE_PREFIX) and clause.key != clause.spelled_key:
+        return  # Another server's key is spelled as it should be.
     if not values:
         if prefix:
             keys = [one.removeprefix(DEVICE_PREFIX) for one in known if one.startswith(DEVICE_PREFIX)]
@@ -88,7 +97,7 @@ def _cure(lack: _Lack) -> str:
     if key == POOL:
         return "start a bot with -w pool NAME"
     if key.startswith(RESOURCE_PREFIX):
-        return "start a bot with -w resources:NAME AMOUNT"
+        return f"start a bot with -w {clip(key)} AMOUNT"
     return "start a bot with -w KEY VALUE, or list the key under pass-through in the server's configuration"
 
 

@@ -1,7 +1,7 @@
 """Follows each job from its submission to its one ending, through its dependencies, callers and retries."""
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...common.errors import Code, Exhausted
@@ -9,8 +9,8 @@ from ...common.text import clip, count
 from ...common.units import format_duration
 from .effects import Agenda, AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .explain import Explanation, explain
-from .matching.interpretation import interpret
-from .matching.refusals import has_working_devices
+from .matching.interpretation import interpret, may_be_stale
+from .matching.refusals import is_available
 from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
 from .placement.pairs import can_follow
 from .placement.placement import Placement
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
-AVOID_RECHECK_SECONDS = 5.0
+RECHECK_SECONDS = 5.0  # How often a job that holds out for a better bot asks whether there still is one.
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
 # What a bot reports when the fault is its own, so that another bot may do better.
 RETRIED_CODES = frozenset(
@@ -53,6 +53,7 @@ class Jobs:
         self._rollouts = RolloutOrder()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
+        self._is_checking_estimates = False
         self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
 
     # Arriving
@@ -144,11 +145,14 @@ class Jobs:
         if job.is_set_aside:
             return
         demand = job.demand = interpret(self._placement.fleet, job.demand, now)
+        if demand.needs.foreign and demand.needs.has_estimates and not self._is_checking_estimates:
+            self._is_checking_estimates = True
+            self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
         if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
             elsewhere = demand._replace(avoid=failed_on)
             if self._has_other_bot(self._placement.fleet.shape(elsewhere, now)):
                 demand = elsewhere
-                self._agenda.at(now + AVOID_RECHECK_SECONDS, self._check_avoidance, job.id)
+                self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job.id)
         if not self._placement.enqueue(job, demand, now).witness:
             self.time_unmatched(job, now)
 
@@ -160,24 +164,23 @@ class Jobs:
         self._enqueue(job, now)
         job.queued_at = queued_at or job.queued_at
 
-    def _interpret_again(self, now: float) -> None:
-        fleet = self._placement.fleet
-        fleet.has_changed = False
-        for shape in [shape for shape in fleet.foreign if shape.jobs]:
+    def _interpret_again(self, shapes: Iterable[Shape], now: float) -> None:
+        for shape in list(shapes):
             demand = shape.demand._replace(avoid=frozenset())
-            if interpret(fleet, demand, now) != demand:
+            if shape.jobs and interpret(self._placement.fleet, demand, now) != demand:
                 for job in list(shape.jobs.values()):
                     self._requeue(job, now)
 
+    def _check_estimates(self, _: None, now: float) -> None:
+        """Whether an estimate is above every bot also changes as bots are held, reserved or lost."""
+        shapes = [shape for shape in self._placement.fleet.foreign if shape.jobs and shape.demand.needs.has_estimates]
+        self._is_checking_estimates = bool(shapes)
+        if shapes:
+            self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
+            self._interpret_again(shapes, now)
+
     def _has_other_bot(self, shape: Shape) -> bool:
-        demand = shape.demand
-        return any(
-            bot.in_service
-            and bot.id not in demand.avoid
-            and demand.reservation == (bot.holds.reservation.name if bot.holds.reservation else "")
-            and has_working_devices(demand.needs, bot)
-            for bot in self._placement.fleet.able_bots(shape)
-        )
+        return any(is_available(shape.demand, bot) for bot in self._placement.fleet.able_bots(shape))
 
     def _check_avoidance(self, job_id: int, now: float) -> None:
         """A bot that failed the job is better than none, once the others have gone."""
@@ -185,7 +188,7 @@ class Jobs:
         if not (job and job.shape and job.shape.demand.avoid):
             return
         if self._has_other_bot(job.shape):
-            self._agenda.at(now + AVOID_RECHECK_SECONDS, self._check_avoidance, job_id)
+            self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job_id)
         else:
             self._placement.dequeue(job, now)
             self._enqueue(job, now)
@@ -384,8 +387,9 @@ class Jobs:
         if self.watchers.changed:
             for job in self.watchers.take_moves(now):
                 self._requeue(job, now)
-        if self._placement.fleet.has_changed:
-            self._interpret_again(now)
+        if (fleet := self._placement.fleet).has_changed:
+            fleet.has_changed = False
+            self._interpret_again((shape for shape in fleet.foreign if shape.jobs and may_be_stale(fleet, shape)), now)
         for shape in self._placement.fleet.newly_unmatched:
             for job in shape.jobs.values():
                 self.time_unmatched(job, now)

@@ -34,12 +34,18 @@ class Runtime(NamedTuple):
     is_current: bool = False  # It takes the server's reading of the platform. Other bots read it by themselves.
     has_sandbox: bool = False
     counts_memory_in_bytes: bool = False
+    served_images: frozenset[str] = frozenset()  # Those that it runs actions in, as opposed to only claiming them.
     # Images and secrets that it reports under an alias: our key and value, then its own.
     aliased: tuple[tuple[Pair, Pair], ...] = ()
+
+    def serves(self, image: str) -> bool:
+        return image in self.served_images or WILDCARD in self.served_images
 
     def spelling(self, key: str, value: str) -> Pair:
         """The name by which the bot knows an image or a secret."""
         aliased = dict(self.aliased)
+        if key == IMAGE and self.serves(value):
+            return aliased.get((key, value), (key, value)) if value in self.served_images else (key, value)
         return aliased.get((key, value)) or (aliased.get((key, WILDCARD), (key,))[0], value)
 
 
@@ -87,6 +93,7 @@ def parse_offer(
     }
     attached = _devices(devices, vocabulary)
     settings = dict(configs)
+    served = [(IMAGE, name) for key, name in configs if key == dialect.SERVED_IMAGE]
     return Offer(
         host=properties,
         resources=resources,
@@ -101,7 +108,8 @@ def parse_offer(
             is_current=dialect.REVISION in settings,
             has_sandbox=settings.get(dialect.SANDBOX, "none") != "none",
             counts_memory_in_bytes=resources.get(MEMORY, 0) >= MEMORY_BYTES_MIN * AMOUNT_SCALE,
-            aliased=_aliased(host, vocabulary),
+            served_images=frozenset(vocabulary.value(IMAGE, name) for _, name in served),
+            aliased=_aliased(host, served, vocabulary),
         ),
         configs=settings,
         traits=_traits(properties, resources, attached.values()),
@@ -119,14 +127,15 @@ def _properties(pairs: Pairs, vocabulary: Vocabulary) -> dict[str, frozenset[str
     return {key: frozenset(values[key]) for key in sorted(values)}
 
 
-def _aliased(host: Pairs, vocabulary: Vocabulary) -> tuple[tuple[Pair, Pair], ...]:
-    aliased = {}
-    for spelled in host:
-        if (key := vocabulary.key(spelled[0])) in (IMAGE, SECRET):
-            ours = (key, vocabulary.value(key, spelled[1]))
-            if ours != spelled and ours not in host:
-                aliased[ours] = spelled
-    return tuple(sorted(aliased.items()))
+def _aliased(host: Pairs, served: Pairs, vocabulary: Vocabulary) -> tuple[tuple[Pair, Pair], ...]:
+    spellings: dict[Pair, Pair] = {}
+    # The name under which an image is served comes last, so that it wins over one under which it is only claimed.
+    for pairs in (host, served):
+        for spelled in pairs:
+            if (key := vocabulary.key(spelled[0])) in (IMAGE, SECRET):
+                ours = (key, vocabulary.value(key, spelled[1]))
+                spellings[ours] = ours if ours in pairs else spelled
+    return tuple(sorted((ours, spelled) for ours, spelled in spellings.items() if ours != spelled))
 
 
 def _total(key: str, values: frozenset[str]) -> int | None:

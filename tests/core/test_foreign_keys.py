@@ -11,7 +11,7 @@ from matchyard.common.needs.run_settings import RunSettings, read_run_settings
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.common.text import printable
 from matchyard.scheduler.core.matching.interpretation import check_new
-from matchyard.scheduler.core.model import State
+from matchyard.scheduler.core.model import Availability, Hold, Reservation, State
 from tests.core.rig import VOCABULARY, Rig, offer, pairs, where
 
 CURRENT = "matchyard-revision=2 sandbox=bwrap"
@@ -71,6 +71,7 @@ def test_sizes_become_resources_and_never_a_cap(text, cpu, memory, is_estimate):
         ("termination-grace-period=1m30s", {"grace_seconds": 90}),
         ("InputRootAbsolutePath=/b/f/w/", {"root_path": "/b/f/w"}),
         ("container-image=none", {}),
+        ("Container-Image=none", {}),
         ("dockerPrivileged=true label:action=compile cache-silo-key=a|>b workload-isolation-type=firecracker", {}),
     ],
 )
@@ -185,8 +186,10 @@ def test_a_queued_job_follows_the_keys_that_the_fleet_reports(rig):
     routed = rig.bot("routed", "cache-silo-key=b")
     rig.finish(running)
     assert where(job) is None
-    rig.poll(routed, offer=offer("os=linux"))
-    assert where(job) in (plain.id, routed.id)
+    rig.silence(routed)
+    rig.advance(950)
+    assert (routed.id in rig.core.fleet.bots, where(job)) == (False, None), "it has strayed from its route"
+    assert where(rig.submit("cache-silo-key=a")) == plain.id
 
 
 def test_the_configuration_comes_first_and_can_turn_it_all_off():
@@ -267,7 +270,9 @@ def test_a_refusal_names_all_that_no_bot_has_with_the_cures(rig):
     message = job.outcome.message
     assert "No bot has gpu=h100. No bot has the keys 'alpha', 'bravo', 'container-image', " in message
     assert "'device:p:kind' or 'resources:seat': " in message
-    assert all(cure in message for cure in ("-w KEY VALUE", "pass-through", "--image", "--device", "resources:NAME"))
+    assert all(
+        cure in message for cure in ("-w KEY VALUE", "pass-through", "--image", "--device", "resources:seat AMOUNT")
+    )
 
 
 @pytest.mark.parametrize(
@@ -317,3 +322,61 @@ def test_a_farm_that_counts_in_bare_numbers_keeps_working_without_a_cap(rig):
         0,
         10**6,
     )
+
+
+@pytest.mark.parametrize("obstacle", ["quarantined", "reserved", "dead"])
+def test_an_estimate_does_not_wait_for_a_large_bot_that_takes_no_work(rig, obstacle):
+    large = rig.bot("large", "resources:cpu=64")
+    rig.submit("resources:cpu=64")
+    rig.bot("small", "resources:cpu=2")
+    job = rig.submit("EstimatedCPU=8")
+    rig.advance(10)
+    assert where(job) is None
+    if obstacle == "quarantined":
+        rig.hold(large, Hold(Availability.QUARANTINED, "broken"))
+    elif obstacle == "reserved":
+        rig.core.holds.reserve(Reservation("r", rig.now + 999), [large.id], "olga", rig.now)
+    else:
+        rig.silence(large)
+    rig.advance(40)
+    assert where(job) == "small"
+
+
+@pytest.mark.parametrize(
+    ("claimed", "served", "told"),
+    [
+        ("*", "builder", "builder"),
+        ("builder", "docker://builder:7", "docker://builder:7"),
+        ("docker://builder:7", "builder", "builder"),
+        ("builder", "*", "docker://builder:7"),
+        ("builder", "other", "builder"),
+    ],
+)
+def test_a_bot_is_told_the_name_under_which_it_serves_an_image_before_one_that_it_claims(claimed, served, told):
+    runtime = offer(f"container-image={claimed}", configs=f"served-image={served}", vocabulary=ALIASES).runtime
+    assert runtime.spelling("container-image", "docker://builder:7") == ("container-image", told)
+
+
+def test_an_image_that_a_bot_only_claims_gives_it_no_sandbox(rig):
+    rig.bot("claims", "container-image=*", configs=UNSANDBOXED)
+    job = rig.submit("container-image=x dockerUser=nobody")
+    assert "lacks the sandbox that dockerUser needs" in rig.why(job)
+    rig.bot("serves", "container-image=x", configs=UNSANDBOXED + " served-image=x")
+    assert where(job) == "serves"
+
+
+def test_a_refusal_names_sizes_as_the_job_spelled_them(rig):
+    rig.bot("b", "resources:cpu=4")
+    assert rig.explain("gpu_count=1").hints == (
+        "No bot has the key 'gpu_count': start a bot with -w resources:gpu AMOUNT",
+    )
+    assert "No bot has min-cores=999. No bot has the key 'foo'" in rig.explain("foo=1 min-cores=999").summary
+
+
+def test_a_question_changes_nothing_in_the_matcher(rig):
+    for number in range(3):
+        rig.bot(f"b{number}", f"hostname=h{number} resources:cpu=2")
+    fleet = rig.core.fleet
+    before = dict(fleet.classes), dict(fleet.shapes)
+    assert rig.explain("hostname=h1 EstimatedCPU=9").summary.startswith("1 of 3 bots can start it: 2 lack hostname=h1")
+    assert (fleet.classes, fleet.shapes) == before

@@ -44,11 +44,15 @@ def image(tmp_path):
     return folder.parent
 
 
-@pytest.mark.parametrize("served_as", ["docker://builder:7", "builder"])
-def test_an_aliased_image_or_secret_is_the_one_that_the_action_gets(farm, image, served_as):
+@pytest.mark.parametrize(
+    ("served_as", "claim"),
+    [("docker://builder:7", None), ("builder", None), ("builder", "*"), ("docker://builder:7", "builder")],
+)
+def test_an_aliased_image_or_secret_is_the_one_that_the_action_gets(farm, image, served_as, claim):
     farm.start_server(*configured(farm, ALIASES))
     (secret := farm.folder / "secret").write_text("sesame")
-    farm.start_bot("b", "--image", served_as, image, "--secret", "deploy-key", secret)
+    claiming = ["-w", "container-image", claim] if claim else []
+    farm.start_bot("b", "--image", served_as, image, *claiming, "--secret", "deploy-key", secret)
     for need in ("container-image=builder", "container-image=docker://builder:7", "image=builder"):
         assert run(farm, "read mark < /bin/mark; echo $mark", need).stdout == "inside\n"
     assert run(farm, "echo $MATCHYARD_SECRET_DEPLOY_KEY", "secret=deploy").stdout == "sesame\n"

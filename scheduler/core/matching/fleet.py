@@ -226,6 +226,8 @@ class Fleet:
 
     def bots_for(self, shape: Shape) -> Iterator[Bot]:
         """Like `able_bots`, but for a previewed shape too."""
+        if self.shapes.get(shape.demand) is shape:
+            return self.able_bots(shape)
         fitting = (bot for refusal, bots in self.class_verdicts(shape) if not refusal for bot in bots)
         if shape.pinned is not None:
             named = self.named(shape.pinned)

@@ -4,24 +4,37 @@ from collections.abc import Callable
 from functools import partial
 
 from ....common.errors import BadRequest
-from ....common.needs.language import Needs
+from ....common.needs.language import Foreign, Needs, Route
 from ....common.needs.run_settings import with_likely_unit
 from ....common.needs.vocabulary import MEMORY
 from ..model import Demand, Shape
 from .fleet import Fleet
+from .refusals import is_available
+
+
+def _routes(fleet: Fleet, foreign: Foreign) -> frozenset[Route]:
+    """A job keeps the routes that it has had. It must not stray to another bot because its own are away for long."""
+    return foreign.routed.union(
+        (key, value)
+        for key, value in foreign.routes
+        if (key in fleet.bots_by_key if value is None else (key, value) in fleet.trait_counts)
+    )
 
 
 def routed(fleet: Fleet, needs: Needs) -> Needs:
     """Another server's key is matched as it stands, on all bots, if any known or on-demand bot reports it."""
     if not needs.foreign:
         return needs
-    return needs.routed_by(
-        frozenset(
-            (key, value)
-            for key, value in needs.foreign.routes
-            if (key in fleet.bots_by_key if value is None else (key, value) in fleet.trait_counts)
-        )
-    )
+    routes = _routes(fleet, needs.foreign)
+    return needs.routed_by(routes) if routes != needs.foreign.routed or needs.is_oversized else needs
+
+
+def may_be_stale(fleet: Fleet, shape: Shape) -> bool:
+    """A quick test of whether a change in the fleet calls for interpreting the shape's demand again."""
+    needs = shape.demand.needs
+    if needs.is_oversized or (needs.estimated and not shape.witness):
+        return True
+    return needs.foreign is not None and _routes(fleet, needs.foreign) != needs.foreign.routed
 
 
 def check_new(fleet: Fleet, needs: Needs) -> Needs:
@@ -59,7 +72,14 @@ def _interpret(fleet: Fleet, demand: Demand, shape_of: Callable[[Demand], Shape]
     except BadRequest:
         return demand  # A new bot reports a key whose value here is malformed as a need.
     demand = demand._replace(needs=needs, exclusive=demand.exclusive and not demand.needs.is_oversized)
-    if not needs.estimated or shape_of(demand).witness:
+    if not needs.estimated or _has_available_bot(fleet, estimated := shape_of(demand)):
         return demand
     whole = demand._replace(needs=needs.without_estimates()._replace(is_oversized=not demand.exclusive), exclusive=True)
-    return whole if shape_of(whole).witness else demand
+    shape = shape_of(whole)
+    # If no bot is available either way, the job waits for a large enough one, as long as there is one.
+    return whole if _has_available_bot(fleet, shape) or (shape.witness and not estimated.witness) else demand
+
+
+def _has_available_bot(fleet: Fleet, shape: Shape) -> bool:
+    bots = fleet.bots_for(shape) if shape.witness else ()
+    return any(bot.on_demand or is_available(shape.demand, bot) for bot in bots)

@@ -52,14 +52,14 @@ def _runtime_refusal(needs: Needs, runtime: Runtime) -> Refusal | None:
     if needs.bare_memory and runtime.counts_memory_in_bytes:
         text = f"have their {MEMORY} in bytes, need {with_likely_unit(needs.bare_memory)} and not {needs.bare_memory}"
         return Refusal(text, MEMORY, lasting=True)
-    # Which sandbox an image runs in is the bot's own business, so it refuses what that cannot honour.
-    names_an_image = any(setting.key == IMAGE for setting in needs.settings)
+    # Only the bot knows what an image that it serves runs in, so it refuses for itself what that cannot honour.
+    serves_the_image = any(setting.key == IMAGE and runtime.serves(setting.value) for setting in needs.settings)
     for setting in needs.settings:
         key = setting.spelled_key
         if not runtime.is_current and _would_misread(runtime, setting):
             text = f"would misread {clip(key)}={clip(setting.spelled_value)} (only a current Matchyard bot reads it)"
             return Refusal(text, key, lasting=True)
-        if setting.needs_sandbox and not (runtime.has_sandbox or names_an_image):
+        if setting.needs_sandbox and not (runtime.has_sandbox or serves_the_image):
             return Refusal(f"lack the sandbox that {clip(key)} needs", key, lasting=True)
     return None
 
@@ -162,6 +162,17 @@ def usable_devices(bot: Bot) -> list[Device]:
 
 def has_working_devices(needs: Needs, bot: Bot) -> bool:
     return not needs.devices or assign_devices(needs, usable_devices(bot)) is not None
+
+
+def is_available(demand: Demand, bot: Bot) -> bool:
+    """Whether only its running jobs could keep a fitting bot from starting this one."""
+    reservation = bot.holds.reservation
+    return (
+        bot.in_service
+        and bot.id not in demand.avoid
+        and demand.reservation == (reservation.name if reservation else "")
+        and has_working_devices(demand.needs, bot)
+    )
 
 
 def free_devices(bot: Bot) -> list[Device]:
