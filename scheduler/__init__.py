@@ -1,1 +1,1 @@
-"""The server: matching, leases, storage and the services in front of them."""
+"""The server. `docs/architecture.md` follows a call through its packages."""

@@ -38,6 +38,39 @@ PARTS_MAY_IMPORT = {
         "fleet": {"paging", "state", "jobs"},
         "engine": {"state", "jobs", "bots", "fleet"},
     },
+    "worker": {
+        "settings": set(),
+        "system": set(),
+        "session": {"settings", "system"},
+        "inputs": {"system"},
+        "execution": {"settings", "system"},
+        "devices": {"settings", "system", "session"},
+        "outputs": {"system", "session", "inputs"},
+        "secret_variables": {"devices"},
+        "checked_action": {"system", "outputs"},
+        "runner": {
+            "settings",
+            "system",
+            "session",
+            "inputs",
+            "execution",
+            "devices",
+            "outputs",
+            "secret_variables",
+            "checked_action",
+        },
+        "bot": {
+            "settings",
+            "system",
+            "session",
+            "inputs",
+            "execution",
+            "devices",
+            "outputs",
+            "secret_variables",
+            "runner",
+        },
+    },
 }
 # Code outside these packages uses only the names that their `__init__.py` exports.
 CLOSED = ["scheduler/engine"]
@@ -106,6 +139,14 @@ def test_a_closed_package_is_used_only_through_what_it_exports(folder):
     }
     assert used
     assert {(path, name) for path, name in used if name in modules} == set()
+
+
+def test_the_servers_storage_has_layers_of_its_own():
+    order = ["blobs", "catalog", "stores"]
+    for index, folder in enumerate(order):
+        paths = (ROOT / "storage/server" / folder).glob("*.py")
+        used = {name[0] for path in paths for name in imports_within("storage/server", path)}
+        assert folder in used and used <= set(order[: index + 1])
 
 
 def test_only_the_server_uses_the_servers_storage():

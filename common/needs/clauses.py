@@ -1,4 +1,4 @@
-"""The operators of the requirement language: from one key's value to the tests that a bot has to pass."""
+"""Reads the operators of the requirement language, and turns a key's value into tests that a bot has to pass."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
@@ -56,7 +56,7 @@ def first_unmet(clauses: Iterable[Clause], properties: Properties) -> Clause | N
 
 
 def check_property(key: str, value: str) -> None:
-    """The limits that a job's and a bot's properties share."""
+    """Checks the limits that a job's and a bot's properties share."""
     if not key:
         raise BadRequest(f"the property with value '{clip(value)}' has an empty key")
     if len(key) > KEY_CHARS_MAX:
@@ -90,12 +90,12 @@ def read_clauses(pairs: Iterable[tuple[str, str]], vocabulary: Vocabulary, prefi
             add(spelling, sign, operands)
     for spelling, values in alternatives.items():
         add(spelling, ANY_OF, sorted(values))
-    # The operating system first: of several unmet needs, it is the one to tell a user about.
+    # The operating system comes first, because of several unmet needs it is the one to tell a user about.
     return tuple(sorted(clauses, key=lambda clause: (clause.key != "os", clause)))
 
 
 def _tests(key: str, value: str) -> list[tuple[str, list[str]]]:
-    """One value as signs with their operands, all of which have to hold."""
+    """Splits one value into signs with their operands. All of these tests have to hold."""
     if value.startswith("="):
         return [(ANY_OF, [value[1:]])]
     if value == WILDCARD:

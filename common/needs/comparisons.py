@@ -1,4 +1,4 @@
-"""How `>=15.2` and `<2GiB` compare with a bot's value, and how resources are counted."""
+"""Compares bounds such as `>=15.2` and `<2GiB` with a bot's value, and counts amounts of resources."""
 
 import math
 import operator
@@ -22,7 +22,7 @@ def is_comparable(text: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def compares(value: str, sign: str, bound: str) -> bool:
-    """As quantities if either has a unit, else as versions (15 is 15.0). False if neither works."""
+    """Compares as quantities if either has a unit, and otherwise as versions. Text that is neither gives false."""
     if _is_version(value) and _is_version(bound):
         ours, theirs = zip(
             *zip_longest(map(int, value.split(".")), map(int, bound.split(".")), fillvalue=0), strict=True
@@ -40,5 +40,5 @@ def amount(text: str) -> int | None:
 
 def format_amount(thousandths: int) -> str:
     value = Decimal(thousandths) / AMOUNT_SCALE
-    # Nobody has a million cores or licences: so large an amount is bytes.
+    # Nobody has a million cores or licences, so an amount that large must be bytes.
     return format_size(float(value)).replace(" ", "") if value >= 1 << 20 else f"{value:f}"

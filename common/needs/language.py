@@ -1,4 +1,4 @@
-"""From a job's platform properties to checked, hashable `Needs`."""
+"""Reads a job's platform properties into checked, hashable `Needs`."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

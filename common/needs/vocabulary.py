@@ -1,4 +1,4 @@
-"""Which spellings of keys and values mean the same, and which keys are not matched at all."""
+"""Knows which spellings of keys and values mean the same, and which keys are not matched at all."""
 
 from collections.abc import Iterable, Mapping
 
@@ -36,7 +36,7 @@ _VALUE_ALIASES = {
 
 
 class Vocabulary:
-    """The built-in words, plus what the configuration adds. Applies to jobs and bots alike."""
+    """The built-in words, plus what the configuration adds. They apply to jobs and bots alike."""
 
     def __init__(
         self,

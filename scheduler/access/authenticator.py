@@ -63,6 +63,3 @@ async def open_authenticator(database: Database, trust: Trust | None) -> AsyncIt
         yield authenticator
     finally:
         polling.cancel()
-
-
-open_gate = open_authenticator  # Former name.

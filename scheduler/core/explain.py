@@ -1,4 +1,4 @@
-"""Why a job waits: the refusals that placement acts on, counted and put into words."""
+"""Says why a job waits. It counts the same refusals that placement acts on, and puts them into words."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class Row:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     instead: set[str] = field(default_factory=set)
-    count_with_key: int = 0  # Those that have something instead.
+    count_with_key: int = 0  # How many of the bots have some other value under the key.
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +107,7 @@ def _sentences(summary: str, hints: Iterable[str]) -> str:
 
 
 def _rows(answers: Iterable[tuple[Refusal | None, Iterable[Bot], int]]) -> list[Row]:
-    """Those that fit, then the busy, then the unfit; within each, the commonest last."""
+    """Bots that fit come first, then busy ones, then unfit ones. Within each, the commonest answer comes last."""
     by_text: dict[str, Row] = {}
     for refusal, bots, number in answers:
         text = refusal.text if refusal else "can start it now"

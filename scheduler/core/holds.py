@@ -1,4 +1,4 @@
-"""Drains, quarantines and reservations. They belong to a bot's id, and outlast its sessions."""
+"""Keeps the holds on bots: drains, quarantines and reservations. A hold belongs to an id, and outlasts its sessions."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ class HoldBook:
         holds, bot = self.of(bot_id), self._bots.get(bot_id)
         current = holds.devices.get(device) if device else holds.bot
         if hold and current and (hold.kind, current.kind) == (Availability.DRAINING, Availability.QUARANTINED):
-            return  # It gets no work as it is, and the reason why it is broken has to stay.
+            return  # A quarantined bot already gets no work, and a drain would erase the reason.
         if not device:
             holds.bot = hold
             if bot:

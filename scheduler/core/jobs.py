@@ -24,7 +24,7 @@ CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its o
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
 RECHECK_SECONDS = 5.0  # How often a job that holds out for a better bot asks whether there still is one.
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
-# What a bot reports when the fault is its own, so that another bot may do better.
+# A bot reports these codes when the fault is its own, so another bot may do better.
 RETRIED_CODES = frozenset(
     {
         Code.UNKNOWN,
@@ -157,7 +157,7 @@ class Jobs:
             self.time_unmatched(job, now)
 
     def _requeue(self, job: Job, now: float) -> None:
-        """It keeps its place, which follows its id, and the time for which it has waited."""
+        """Queues the job afresh. It keeps its place, which follows from its id, and the time that it has waited."""
         queued_at = job.queued_at
         if job.shape:
             self._placement.dequeue(job, now)
@@ -183,7 +183,7 @@ class Jobs:
         return any(is_available(shape.demand, bot) for bot in self._placement.fleet.able_bots(shape))
 
     def _check_avoidance(self, job_id: int, now: float) -> None:
-        """A bot that failed the job is better than none, once the others have gone."""
+        """Lets a job go back to a bot that failed to launch it, once no other bot is left."""
         job = self.live.get(job_id)
         if not (job and job.shape and job.shape.demand.avoid):
             return
@@ -288,7 +288,7 @@ class Jobs:
             job.is_stopping = False
 
     def add_result(self, job: Job, result: "ActionResult") -> None:
-        """What an ended job's command wrote until it was gone. How the job ended stays as it is."""
+        """Adds what an ended job's command wrote before it was gone. How the job ended stays as it is."""
         assert job.outcome
         job.outcome = job.outcome._replace(result=result)
         self._agenda.emit(ResultAdded(job))

@@ -78,7 +78,7 @@ class Availability(IntEnum):
 
 
 class Demand(NamedTuple):
-    """All that decides where a job may run."""
+    """Everything that decides where a job may run."""
 
     needs: Needs = Needs()
     instance: str = ""
@@ -161,7 +161,7 @@ class Caller:
     watchers: int = 0
     unwatched_since: float = 0.0
     polled_until: float = 0.0  # Until then, its last poll counts as watching.
-    cancelled: str = ""  # Why, once it is.
+    cancelled: str = ""  # Why it was cancelled, or empty.
     deleted: bool = False
     inline: bytes = b""  # Which outputs it wants inlined; only the engine reads this.
 
@@ -183,11 +183,11 @@ class Job:
     user: str = ""
     group: str = ""
     priority: int = 0
-    submitted: bool = False  # By SubmitJobs: it needs no watcher, and waits even if no bot fits.
+    submitted: bool = False  # It came by SubmitJobs, so it needs no watcher, and waits even if no bot fits.
     target: str = ""  # With `mnemonic`, what run times and affinity are learned from.
     mnemonic: str = ""
     merge_key: str = ""  # Equal for Executes that may share one run.
-    attempts_max: int = 0  # 0 is the policy's.
+    attempts_max: int = 0  # 0 stands for the policy's number.
     deadline: float = 0.0
     timeout: float = ACTION_TIMEOUT_DEFAULT_SECONDS
     after: tuple[int, ...] = ()
@@ -274,12 +274,12 @@ class Shape:
     number: int
     demand: Demand
     pinned: tuple[str, ...] | None  # The only bots that it can run on, if it names them.
-    by_identity: bool  # Two otherwise equal bots may differ for it.
+    by_identity: bool  # Whether it can tell two bots apart by their ids or device handles.
     classes: "set[BotClass]" = field(default_factory=set)  # Those that fit; empty if pinned.
     jobs: dict[int, Job] = field(default_factory=dict)  # Queued, in order of arrival.
     witness: "Bot | None" = None  # Some known bot that could run it.
     unmatched_since: float = 0.0
-    savers: "dict[Bot, None]" = field(default_factory=dict)  # Bots that are draining for it.
+    savers: "dict[Bot, None]" = field(default_factory=dict)  # The bots that are saving room for it.
     moved_at: float = 0.0  # When a job last left it, or it last stopped being empty.
 
 
@@ -314,9 +314,9 @@ class Bot:
     bot_class: BotClass = field(init=False)
     silent_since: float = 0.0  # Like `last_seen`, but it starts afresh when the scheduler does.
     heard_at: float = 0.0  # When its latest update arrived.
-    listening: bool = False  # An update of its is open, so a lease would reach it now.
+    listening: bool = False  # It has an update open, so a lease would reach it now.
     leases: dict[str, Lease] = field(default_factory=dict)
-    strays: tuple[str, ...] = ()  # Leases that it runs and we do not know: it must stop them first.
+    strays: tuple[str, ...] = ()  # Leases that it runs but the server does not know. It must stop them first.
     used: dict[str, int] = field(default_factory=dict)
     busy_devices: dict[str, Lease] = field(default_factory=dict)
     exclusive: bool = False
@@ -338,7 +338,7 @@ class Bot:
 
     @property
     def availability(self) -> tuple[Availability, str]:
-        """Its state, and why if that is not idle or busy."""
+        """Its state, with the reason if it is neither idle nor busy."""
         if not self.session or (self.is_leaving and not self.leases):
             return Availability.DEAD, "stopped" if self.is_leaving else "silent for too long"
         if self.holds.bot:

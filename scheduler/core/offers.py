@@ -1,4 +1,4 @@
-"""What a bot says it has, as a checked value."""
+"""Reads what a bot says it has into a checked, immutable `Offer`."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -176,7 +176,7 @@ def _traits(
 ) -> tuple[tuple[str, frozenset[str]], ...]:
     present = frozenset({""})
     traits = {**host, **dict.fromkeys(resources, present)}
-    traits.pop(dialect.NETWORK, None)  # A bot that forbids something is not the more precious for it.
+    traits.pop(dialect.NETWORK, None)  # Forbidding something does not make a bot rare.
     for device in devices:
         traits[DEVICE_PREFIX] = present
         for key, values in device.properties.items():

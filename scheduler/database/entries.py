@@ -30,7 +30,7 @@ def _fold_entry(session: Session, merged: Entry) -> None:
     _fold_jobs(session, merged.jobs)
     facts = {(fact.kind, fact.key.encode()): fact.value if fact.HasField("value") else None for fact in merged.facts}
     if merged.jobs:
-        # Kept apart from the jobs, so that pruning them all gives no id out twice.
+        # The last id is kept apart from the jobs, so that no id is given out twice after they are all pruned.
         facts[_Fact.LAST_JOB_ID, b""] = b"%d" % max(_last_job_id(session), *(row.id for row in merged.jobs))
     kept = [(*key, value) for key, value in facts.items() if value is not None]
     insert(session, "facts", kept, "ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value")
@@ -66,7 +66,7 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
 
 
 def append_all(first_number: int, entries: Sequence[bytes], session: Session) -> None:
-    """For a commit of several entries. Safe to repeat."""
+    """Commits several entries at once. It is safe to repeat."""
     for row in enumerate(entries, first_number):
         insert(session, "journal", [row], "ON CONFLICT (number) DO UPDATE SET entry = excluded.entry")
 

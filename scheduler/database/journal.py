@@ -1,4 +1,4 @@
-"""Group commits. Whatever changed while the last commit was under way goes into the next, as one appended row.
+"""Commits changes in groups. All that changed during one commit goes into the next, as one appended row.
 
 Indexing is the costly part of a write, so it waits: entries are folded into the tables once a second,
 or when a query needs them. A short job is thus indexed once, not once for each change.
@@ -31,7 +31,7 @@ class Deposed(Unavailable):
 
 
 class _Waiters(list["asyncio.Future[None]"]):
-    """A future each, so that one caller's leaving disturbs no other."""
+    """Each caller gets a future of its own, so that one who leaves disturbs no other."""
 
     def add(self) -> "asyncio.Future[None]":
         self.append(future := asyncio.get_running_loop().create_future())
@@ -53,7 +53,7 @@ class Journal:
         self, database: Database, results: CachedResults, take_entries: Callable[[], Sequence[entries.Entry]]
     ) -> None:
         """`take_entries` gives all that has changed since it was last called."""
-        # By `time.monotonic`. After it another replica may be scheduling, so even what is stored may be stale.
+        # After this `time.monotonic`, another replica may be scheduling, so even what is stored may be stale.
         self.trusted_until = math.inf
         self._failure: MatchyardError | None = None
         self._results = results
@@ -80,7 +80,7 @@ class Journal:
         return self._failure
 
     def check(self) -> None:
-        """Before a change: refuses it while it could not be stored."""
+        """Call this before a change. It raises while the change could not be stored."""
         if failure := self.failure:
             raise type(failure)(str(failure))
 
@@ -100,7 +100,7 @@ class Journal:
             await self._for_fold.add()
 
     async def run(self) -> None:
-        """Until cancelled, or `Deposed`."""
+        """Commits and folds until it is cancelled, or raises `Deposed`."""
         while True:
             await self._has_work.wait()
             self._has_work.clear()
@@ -127,9 +127,9 @@ class Journal:
         first = self._number + 1
         self._number += len(encoded)
         if len(encoded) == 1:
-            await self._insist(lambda: self._database.append(first, encoded[0]))
+            await self._write_until_stored(lambda: self._database.append(first, encoded[0]))
         else:
-            await self._insist(lambda: self._database.write(partial(entries.append_all, first, encoded)))
+            await self._write_until_stored(lambda: self._database.write(partial(entries.append_all, first, encoded)))
         self._is_committing = False
         self._results.note_journalled(cached)
         if not self._unfolded:
@@ -145,13 +145,15 @@ class Journal:
     async def _fold(self) -> None:
         if unfolded := self._unfolded:
             number = self._number
-            await self._insist(lambda: self._database.write(lambda session: entries.fold(session, unfolded, number)))
+            await self._write_until_stored(
+                lambda: self._database.write(lambda session: entries.fold(session, unfolded, number))
+            )
         self._unfolded, self._is_fold_due = [], False
         self._results.note_folded()
         self._for_fold.wake()
 
-    async def _insist(self, write: Callable[[], Awaitable[Any]]) -> None:
-        """Memory is ahead of the database, so a write that fails cannot be given up."""
+    async def _write_until_stored(self, write: Callable[[], Awaitable[Any]]) -> None:
+        """Tries until the write works. Memory is ahead of the database, so a write can never be given up."""
         while True:
             try:
                 await write()
@@ -173,6 +175,6 @@ class Journal:
             waiters.wake(error)
 
     async def drain(self) -> None:
-        """Before a clean stop."""
+        """Commits and folds all that is pending, before a clean stop."""
         with contextlib.suppress(MatchyardError):
             await self.folded()

@@ -1,4 +1,4 @@
-"""What jobs can be looked up by. A label is a 64-bit hash, so one small index serves every filter."""
+"""Works out the labels by which jobs are looked up. A label is a 64-bit hash, so one index serves every filter."""
 
 from collections.abc import Iterator
 from functools import lru_cache

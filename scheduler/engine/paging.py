@@ -1,4 +1,4 @@
-"""Page sizes and tokens of listings."""
+"""Reads the page sizes and page tokens of listings."""
 
 from ...common.errors import BadRequest
 from ...common.limits import MIB

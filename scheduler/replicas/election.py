@@ -31,7 +31,6 @@ class ElectionState(NamedTuple):
 class Election:
     def __init__(self, database: Postgres, contact: ReplicaContact) -> None:
         self._database, self.contact = database, contact
-        self.card = contact  # Former name.
 
     async def _execute(self, sql: str, *parameters: object) -> list[tuple[int, ...]]:
         return await self._database.read(lambda session: session.execute(sql, parameters))
@@ -76,7 +75,3 @@ async def own_host(database: Postgres) -> str:
     """Returns this machine's address as PostgreSQL sees it, which other replicas can most likely reach too."""
     rows = await database.read(lambda session: session.execute("SELECT host(inet_client_addr())"))
     return str(rows[0][0] or "localhost")
-
-
-Card = ReplicaContact  # Former name.
-Seat = ElectionState  # Former name.

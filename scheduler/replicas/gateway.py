@@ -1,4 +1,4 @@
-"""The scheduling services of a replica: each call goes to whichever replica schedules, and waits out a takeover."""
+"""Sends each scheduling call to whichever replica schedules, and holds it during a takeover."""
 
 import asyncio
 import time
@@ -43,7 +43,7 @@ class LocalTarget:
 
 
 class Gateway:
-    """One service. `target` raises `Unavailable` while there is none; `patience` is how long to hold a caller then."""
+    """Stands for one service. While `target` raises `Unavailable`, callers are held for up to `patience` seconds."""
 
     def __init__(
         self, descriptor: ServiceDescriptor, target: Callable[[], Target], patience: Callable[[], float]

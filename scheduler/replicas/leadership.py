@@ -14,7 +14,7 @@ from ..services.reapi.bots import BotsService
 from ..services.reapi.execution import ExecutionService
 from ..services.reapi.operations import OperationsService
 
-# The busiest first: gRPC tries each in turn.
+# The services that need the engine. The busiest come first, because gRPC tries each in turn.
 SERVICES: tuple[Any, ...] = (BotsService, ExecutionService, OperationsService, JobsService, FleetService, LogsService)
 DRAIN_SECONDS = 5.0
 

@@ -1,4 +1,4 @@
-"""One replica's part in the election: it follows, claims the seat when that is free, and leads until deposed."""
+"""Plays one replica's part in the election. It follows the leader, takes over when it can, and leads until deposed."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from ..engine import Resources
 from ..transport.addresses import Address, parse_listen
 from ..transport.grpc_server import add_service
 from ..transport.listening import listen
-from .election import Card, Election, Seat, own_host
+from .election import Election, ElectionState, ReplicaContact, own_host
 from .gateway import Gateway, LocalTarget, Target
 from .leadership import SERVICES, Leadership, open_leadership
 from .migration import MIGRATING
@@ -32,7 +32,7 @@ RESTORE_SECONDS_PER_JOB = 100e-6
 # How long callers are held: through a takeover, and through a database's restart.
 TAKEOVER_PATIENCE_SECONDS = 15.0
 OUTAGE_PATIENCE_SECONDS = 5.0
-# Longer than a dead scheduler keeps its seat, so that a takeover fails no health check.
+# Longer than a dead scheduler keeps its leadership, so that a takeover fails no health check.
 UNREACHED_SECONDS_MAX = LEASE_SECONDS + 2
 
 
@@ -87,25 +87,25 @@ class Replica:
             self.has_looked.set()
             await self._follow(None)
 
-    async def _step(self, seat: Seat) -> None:
-        if seat.holder.address == MIGRATING:
+    async def _step(self, state: ElectionState) -> None:
+        if state.holder.address == MIGRATING:
             raise Unavailable("a migration to this database is unfinished: run `matchyard migrate` to its end")
-        if not seat.is_free:
-            if seat.fence != self._followed:
-                self._check_blobs(seat.holder)
-                await self._follow(seat)
-                log.info("forwarding to the replica at %s", seat.holder.address)
-            self._set_trouble(self._link_trouble(seat.holder))
+        if not state.is_free:
+            if state.fence != self._followed:
+                self._check_blobs(state.holder)
+                await self._follow(state)
+                log.info("forwarding to the replica at %s", state.holder.address)
+            self._set_trouble(self._link_trouble(state.holder))
             return
         self._set_trouble("")
         seconds = LEASE_SECONDS + RESTORE_SECONDS_PER_JOB * await self._election.count_unfinished_jobs()
         self._trusted_until = time.monotonic() + seconds
-        if await self._election.claim(seat, seconds):
+        if await self._election.claim(state, seconds):
             await self._follow(None)
-            self._followed = seat.fence + 1
-            await self._lead(seat.fence + 1, seconds)
+            self._followed = state.fence + 1
+            await self._lead(state.fence + 1, seconds)
 
-    def _link_trouble(self, holder: Card) -> str:
+    def _link_trouble(self, holder: ReplicaContact) -> str:
         if self._peer is None or self._peer.is_connected():
             self._unreached_since = None
             return ""
@@ -117,9 +117,9 @@ class Replica:
             "check its --peer-listen and --advertise, and any firewall between the two"
         )
 
-    def _check_blobs(self, holder: Card) -> None:
-        """Otherwise what is uploaded to one replica is missing at the other. Only a newcomer gives up."""
-        if holder.blobs != (own := self._election.card.blobs):
+    def _check_blobs(self, holder: ReplicaContact) -> None:
+        """Replicas have to share their blobs, or an upload to one is missing at the other. Only a newcomer gives up."""
+        if holder.blobs != (own := self._election.contact.blobs):
             fault = (
                 f"the server that schedules on this database keeps its blobs in {holder.blobs}, and this one in {own}: "
                 "give every replica the same --blobs s3://…"
@@ -128,9 +128,9 @@ class Replica:
                 raise SetupError(fault)
             log.error("%s", fault)
 
-    async def _follow(self, seat: Seat | None) -> None:
-        old, self._peer = self._peer, Peer(seat.holder) if seat else None
-        self._followed, self._unreached_since = seat.fence if seat else self._followed, None
+    async def _follow(self, state: ElectionState | None) -> None:
+        old, self._peer = self._peer, Peer(state.holder) if state else None
+        self._followed, self._unreached_since = state.fence if state else self._followed, None
         if old:
             await old.close()
 
@@ -138,7 +138,7 @@ class Replica:
         database = self._database.another(fence)
         try:
             async with contextlib.AsyncExitStack() as stack:
-                keeping = asyncio.create_task(self._keep_seat(fence, seconds))
+                keeping = asyncio.create_task(self._keep_leadership(fence, seconds))
                 try:
                     leadership = await stack.enter_async_context(open_leadership(self._resources, database))
                 finally:
@@ -158,8 +158,8 @@ class Replica:
                 await asyncio.wait_for(self._election.resign(fence), 1)
             await database.close()
 
-    async def _keep_seat(self, fence: int, seconds: float) -> None:
-        """While restoring. If that outlasted the lease, replicas would take the seat from each other for ever."""
+    async def _keep_leadership(self, fence: int, seconds: float) -> None:
+        """Renews while the engine restores. If a restore outlasted the lease, replicas would depose each other."""
         while True:
             await asyncio.sleep(RENEW_EVERY_SECONDS)
             with contextlib.suppress(Unavailable, Exhausted):
@@ -201,15 +201,15 @@ async def open_replica(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, 0)
         advertised = await _advertised(advertise, bound, database)
-        card = Card(str(advertised), certificate, secrets.token_hex(32), blobs)
+        contact = ReplicaContact(str(advertised), certificate, secrets.token_hex(32), blobs)
         # Its own connection, so that no query can make a renewal late.
         own = database.another(readers=1)
         stack.push_async_callback(own.close)
-        replica = Replica(resources, database, Election(own, card))
+        replica = Replica(resources, database, Election(own, contact))
         try:
             for kind in SERVICES:
                 add_service(
-                    server, Gateway(kind.DESCRIPTOR, replica.local_target, lambda: 0), guard=peer_guard(card.secret)
+                    server, Gateway(kind.DESCRIPTOR, replica.local_target, lambda: 0), guard=peer_guard(contact.secret)
                 )
             await server.start()
             await replica.has_looked.wait()

@@ -1,1 +1,1 @@
-"""One gRPC service per file. A handler parses, calls and replies; `rpc` does the rest."""
+"""The gRPC services, one to a file. A handler only parses its request, calls the engine or the storage, and replies."""

@@ -1,4 +1,4 @@
-"""gRPC's health service."""
+"""gRPC's standard health service, which says whether this server can reach the scheduler."""
 
 import asyncio
 import time

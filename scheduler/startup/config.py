@@ -1,4 +1,4 @@
-"""The optional configuration file. `docs/configuration.md` describes it."""
+"""Reads the optional configuration file. `docs/configuration.md` describes it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A server as a process: its event loop, its signals and, for `matchyard up`, its one bot."""
+"""Runs a server as a process, with its event loop, its signals and, for `matchyard up`, its one bot."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ Companion = Callable[[Running], Awaitable[None]]
 
 
 def serve(settings: Settings, companion: Companion | None = None) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Serves until SIGTERM or SIGINT."""
     # Each bot and client is a descriptor, and the usual soft limit is 1,024.
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

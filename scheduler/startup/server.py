@@ -66,7 +66,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         raise SetupError(f"{settings.config} says whom to let in, but everyone would be: pass --auth")
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
-        # Bound first, so that callers wait for a server that is starting, and are not refused.
+        # The port is bound first, so that callers wait for a server that is starting, and are not refused.
         server, address = listen(address, credentials)
         stack.push_async_callback(server.stop, 0)
         bot_address = address._replace(host="localhost") if address.is_wildcard else address
@@ -81,15 +81,15 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         database = await stack.enter_async_context(
             open_database(settings.data_dir, settings.store, fsync=settings.fsync)
         )
-        gate, guard = None, None
+        authenticator, guard = None, None
         if settings.auth:
-            from ..access.authenticator import open_gate
+            from ..access.authenticator import open_authenticator
             from ..access.rpc_check import check_caller
 
-            gate = await stack.enter_async_context(open_gate(database, config.trust))
-            guard = partial(check_caller, gate)
+            authenticator = await stack.enter_async_context(open_authenticator(database, config.trust))
+            guard = partial(check_caller, authenticator)
         resources = await stack.enter_async_context(_open_resources(settings, config, database, web_url))
-        # After scheduling has ended, which sends its callers away with an error that they retry.
+        # This runs after scheduling has ended, which has sent its callers away with an error that they retry.
         stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
         services, timings = _services(resources, scheduling), RpcTimings()
@@ -98,12 +98,19 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         if http and listener:
             by_name = {service.DESCRIPTOR.name: service for service in services}
             site = Site(
-                resources, by_name, scheduling.trouble, timings, address, gate=gate, tls=tls, http_host=http.host
+                resources,
+                by_name,
+                scheduling.trouble,
+                timings,
+                address,
+                authenticator=authenticator,
+                tls=tls,
+                http_host=http.host,
             )
             await stack.enter_async_context(open_web(listener, site))
         await server.start()
         log.info("serving on %s, with data in %s", address, settings.data_dir)
-        bot_token = gate.tokens.lend(LOCAL_BOT) if gate and with_local_bot else ""
+        bot_token = authenticator.tokens.lend(LOCAL_BOT) if authenticator and with_local_bot else ""
         yield Running(address, web_url, scheduling.task, bot_address, bot_token)
         log.info("stopping")
 
@@ -111,7 +118,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
 def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
         return None
-    # Like the gate, this loads cryptography, which a server that needs none would start slower for.
+    # This import loads cryptography, which would slow the start of a server that does not need it.
     from ..access.tls import server_credentials
 
     return server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)

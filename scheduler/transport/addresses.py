@@ -1,4 +1,4 @@
-"""The addresses that a server listens on."""
+"""Parses and binds the addresses that a server listens on."""
 
 import errno
 import ipaddress
@@ -14,7 +14,7 @@ class Address(NamedTuple):
 
     host: str
     port: int | None
-    flag: str  # The one that gave it, for messages.
+    flag: str  # The flag that gave it, for error messages.
 
     def __str__(self) -> str:
         if self.port is None:

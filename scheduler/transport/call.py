@@ -48,7 +48,7 @@ class Call(Requester):
 
     @property
     def user(self) -> str:
-        """The identity's name; without authentication, the name that our client gives, else the peer's address."""
+        """The identity's name. Without authentication, it is the name that our client gives, or the peer's address."""
         if self.identity:
             return self.identity.name
         if self._user is None:

@@ -1,4 +1,4 @@
-"""What every RPC goes through: parsing, guards, error mapping and timing.
+"""Connects a service to grpcio, and puts each RPC through parsing, the access check, error mapping and timing.
 
 A service is an object with a `DESCRIPTOR` and one method per RPC, `async def Name(self, request, call)`.
 One that streams replies is an async generator; one that takes a stream gets an async iterator.

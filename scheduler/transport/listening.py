@@ -1,4 +1,4 @@
-"""A gRPC server with the options that real clients need."""
+"""Creates a gRPC server with the options that real clients need."""
 
 import grpc
 

@@ -39,14 +39,14 @@ def _set_cookies(context: RequestContext, response: Response, token: str) -> Non
 
 
 async def identify(context: RequestContext) -> Identity | None:
-    if context.site.gate is None:
+    if context.site.authenticator is None:
         return None
     scheme, _, token = context.request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         token = "".join(context.request.cookies.get(name, "") for name in _cookie_names(context))
     if not token.strip():
         raise Unauthenticated("send `Authorization: Bearer TOKEN`, or log in at /login")
-    return await context.site.gate.identify(token.strip())
+    return await context.site.authenticator.identify(token.strip())
 
 
 def _redirect_to_next(context: RequestContext) -> RedirectResponse:
@@ -55,18 +55,18 @@ def _redirect_to_next(context: RequestContext) -> RedirectResponse:
 
 
 async def show(context: RequestContext) -> Response:
-    return await context.render("login.html", problem="") if context.site.gate else _redirect_to_next(context)
+    return await context.render("login.html", problem="") if context.site.authenticator else _redirect_to_next(context)
 
 
 async def log_in(context: RequestContext) -> Response:
     site, response = context.site, _redirect_to_next(context)
-    if site.gate is None:
+    if site.authenticator is None:
         return response
     token = (await context.form()).get("token", "").strip()
     try:
         if not _is_token(token):
             raise Unauthenticated("a token is one word: paste all of it, and nothing else")
-        await site.gate.identify(token)
+        await site.authenticator.identify(token)
     except Unauthenticated as error:
         return await context.render("login.html", 401, problem=str(error))
     _set_cookies(context, response, token)

@@ -50,7 +50,7 @@ class RequestContext:
 
     def check(self, rpc: str) -> None:
         """Raises `Denied` unless the caller's role allows this RPC, which is written as "Jobs.ListJobs"."""
-        if self.site.gate:
+        if self.site.authenticator:
             assert self.identity, "a public route makes no calls"
             service, method = rpc.split(".")
             rules.check(self.identity, self.site.services[service].DESCRIPTOR.full_name, method)

@@ -21,6 +21,6 @@ class Site:
     trouble: Callable[[], str]  # It returns why the server cannot serve just now, or "" if it can.
     timings: RpcTimings
     address: Address  # The gRPC server listens here.
-    gate: "Authenticator | None" = None  # It is None while authentication is off.
+    authenticator: "Authenticator | None" = None  # It is None while authentication is off.
     tls: tuple[Path, Path] | None = None  # These are the certificate and its key.
     http_host: str = ""  # This is the host that --http names.

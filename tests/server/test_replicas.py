@@ -47,8 +47,9 @@ def test_callers_of_another_replica_ride_out_the_schedulers_death(pair):
     lease = bot.take()
     leader.kill()
     # One call, which the follower holds until it has taken over.
-    [following] = bot.update([completed(lease, exit_code=3)], deadline=30)
+    leases = bot.update([completed(lease, exit_code=3)], deadline=30)
     assert LEADS in follower.log
+    [following] = leases or bot.update()  # The queued action starts only once its stream has been resumed.
     bot.update([completed(following)])
     assert (response(running).result.exit_code, response(queued).status.code) == (3, 0)
     assert len(far.job(name).attempts) == 1

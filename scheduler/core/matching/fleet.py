@@ -18,7 +18,7 @@ from ..offers import Offer
 from .refusals import Refusal, bot_refusal, bot_refusals, class_refusal
 
 SHAPES_MAX = 100_000
-# An unused shape lingers, or a build that runs one action at a time would reclassify the fleet for each.
+# An unused shape is kept for a while. Otherwise each action of a serial build would reclassify the fleet.
 UNUSED_SHAPES_MAX = 1024
 UNUSED_SHAPE_SECONDS = 60.0
 
@@ -68,7 +68,7 @@ class Fleet:
         ]
 
     def rarity(self, bot: Bot, memo: dict[tuple[str, frozenset[str]], float]) -> float:
-        """How much plain work would waste this bot: each key scores 1 over the bots that share its rarest value."""
+        """How wasteful plain work would be here. Each key adds 1 over the number of bots with its rarest value."""
         total = 0.0
         for trait in bot.offer.traits:
             if (score := memo.get(trait)) is None:
@@ -199,14 +199,14 @@ class Fleet:
             self._reclassify([key for key in keys if key not in self._named_keys])
 
     def shapes_for(self, bot: Bot) -> set[Shape]:
-        """The shapes that the bot's class fits. Not a copy."""
+        """The shapes that the bot's class fits. Do not change the set."""
         pinned = self.pinned.get(bot.id)
         if not pinned:
             return bot.bot_class.shapes
         return bot.bot_class.shapes | {shape for shape in pinned if not class_refusal(shape.demand, bot.bot_class)}
 
     def able_bots(self, shape: Shape) -> Iterator[Bot]:
-        """Known bots that could run it, busy or not."""
+        """The known bots that could run the shape, whether or not they are busy."""
         if shape.pinned is None:
             classes = sorted(shape.classes, key=lambda bot_class: bot_class.number)
             bots: Iterable[Bot] = (bot for bot_class in classes for bot in bot_class.bots)

@@ -1,4 +1,8 @@
-"""Whether a bot can take a job. Every "no" is a `Refusal` that says why, for placement and users alike."""
+"""Decides whether a bot can take a job.
+
+Every "no" is a `Refusal` that says why. Placement and explanations both use these functions, so they cannot disagree.
+A new rule about where a job may run goes into one of them.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -65,7 +69,7 @@ def _runtime_refusal(needs: Needs, runtime: Runtime) -> Refusal | None:
 
 
 def _would_misread(runtime: Runtime, setting: Setting) -> bool:
-    """For a bot that takes the action's platform as it is spelled."""
+    """Judges a bot that takes the action's platform as it is spelled."""
     if setting.key not in (IMAGE, SECRET):
         return setting.is_new or not setting.value or setting.value != setting.spelled_value
     known_as = runtime.spelling(setting.key, setting.value)
@@ -91,7 +95,7 @@ def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
 
 
 def bot_refusals(shape: Shape) -> Callable[[Bot], Refusal | None]:
-    """`bot_refusal` for a walk over many bots: decided once for all that the shape cannot tell apart."""
+    """Like `bot_refusal`, but it decides only once for all the bots that the shape cannot tell apart."""
     demand = shape.demand
     if shape.by_identity or not (demand.needs.resources or demand.needs.devices):
         return partial(bot_refusal, demand)
@@ -118,7 +122,7 @@ def service_refusal(bot: Bot) -> Refusal | None:
 
 
 def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
-    """Whether a bot in service, of a fitting class, can start the job now; if so, with which devices."""
+    """Decides whether a bot that is in service and fits can start the job now. If so, returns the devices to lease."""
     needs = demand.needs
     if needs.identity and (refusal := _identity_refusal(needs, bot)):
         return refusal

@@ -1,4 +1,4 @@
-"""Which waiting job goes first. Knows nothing of bots.
+"""Decides which waiting job goes first. It knows nothing of bots.
 
 The queue is a tree, kept sorted at every level: priority, user, group, then one lane per shape.
 Each node knows the shapes below it, so a search skips whole branches that a bot cannot serve.

@@ -1,4 +1,4 @@
-"""The bots that could be handed a job this instant, so that a new job finds one without a scan."""
+"""Indexes the bots that could be handed a job this instant, so that a new job finds one without a scan."""
 
 import heapq
 from bisect import bisect_left, insort

@@ -1,4 +1,4 @@
-"""The whole farm at one moment, for the dashboard and the metrics."""
+"""Describes the whole farm at one moment, for the dashboard and the metrics."""
 
 import heapq
 from collections import Counter
@@ -56,7 +56,7 @@ def _front(shape: Shape) -> Job:
 
 
 async def _count_bots(state: EngineState, requester: Requester) -> tuple[Counter[Availability], int]:
-    """By state, and the slots of those that live."""
+    """Returns the number of bots in each state, and the slots of those that are not dead."""
     states, slots = Counter[Availability](), 0
     async for bots in in_turns(state.core.fleet.bots.values()):
         seen = [(bot.availability[0], bot.offer.slots) for bot in bots if is_visible(bot, requester)]

@@ -1,4 +1,4 @@
-"""Walking a large fleet without holding up the event loop."""
+"""Walks a large fleet without holding up the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable

@@ -1,4 +1,4 @@
-"""Bots as the Fleet service shows them."""
+"""Turns bots into the messages that the Fleet service shows."""
 
 from collections.abc import Iterable
 

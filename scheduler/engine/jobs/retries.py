@@ -15,14 +15,14 @@ from ..state.job_record import AnyJob
 @dataclass(slots=True)
 class _Rollout:
     number: int
-    # Originals that waited for the same job had one turn.
+    # Originals that waited for the same job had the same turn.
     waited_for: int = -1
     last_turn: list[int] = field(default_factory=list)
     this_turn: list[int] = field(default_factory=list)
 
 
 def copies(jobs: Sequence[AnyJob]) -> list[tuple[str, jobs_pb2.JobSpec]]:
-    """A request for `jobs`, which are in order of id."""
+    """Returns the instance and the spec of each copy. `jobs` have to be in order of id."""
     origins = [origin_of(job) for job in jobs]
     is_one_batch = len({origin.batch_id for origin in origins}) == 1
     unfollowed: dict[int, list[int]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Jobs and explanations as the Jobs and Fleet services show them."""
+"""Turns jobs and explanations into the messages that the Jobs and Fleet services show."""
 
 from ....common.text import natural_key
 from ....common.units import format_duration
@@ -31,7 +31,7 @@ def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = Fal
         notes=progress.notes,
         stopping=job.is_stopping,
     )
-    mask(view.needs)  # An earlier release stored them in full.
+    mask(view.needs)  # An earlier release stored passwords in full.
     view.spec.priority = job.priority
     if outcome := job.outcome:
         view.cached = outcome.cached

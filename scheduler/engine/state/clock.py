@@ -1,4 +1,4 @@
-"""The time that the core is told."""
+"""Provides the time that the core is told."""
 
 import time
 

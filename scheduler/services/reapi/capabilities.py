@@ -1,4 +1,4 @@
-"""Capabilities: what this server can do, the same for every instance."""
+"""REAPI's Capabilities service, which says what this server can do. The answer is the same for every instance."""
 
 from ....common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, PRIORITY_MAX, PRIORITY_MIN
 from ....protos import remote_execution_pb2 as re_pb
