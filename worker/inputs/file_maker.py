@@ -27,6 +27,8 @@ class StagedFolder:
     folders: dict[bytes, "StagedFolder"] = field(default_factory=dict)
     # This is the folder's own stamp from when it last held only the names above. Adding or removing a name changes it.
     stamp: Stamp | None = None
+    # This is the stamp that the folder had when its parent was last checked.
+    found_stamp: Stamp | None = None
 
 
 class MissingFile(NamedTuple):

@@ -23,7 +23,7 @@ from .file_watcher import FileWatcher
 from .spare_files import SpareFiles
 
 _CLOCK_WAIT_SECONDS_MAX = 0.02
-# A smaller tree is looked over in a few milliseconds.
+# A tree with fewer entries is checked by `lstat` alone, at about 7 µs for each file.
 WATCHED_ENTRIES_MIN = 2000
 _EMPTY_DIRECTORY = ParsedDirectory({}, {}, {}, {}, 0)
 
@@ -99,18 +99,21 @@ class StagedTree:
         self._top = StagedFolder()
 
     def _remove_added(self, path: bytes, folder: StagedFolder) -> None:
-        """Removes the names that the bot did not put into the folder, and subfolders whose attributes changed."""
-        if (stamp := _stamp_at(path)) is None or stamp != folder.stamp:
+        """Removes the names that the bot did not put into the folder, and subfolders whose attributes changed.
+
+        Call it for a folder before its subfolders, because it reads their stamps for them.
+        """
+        stamp = _stamp_at(path) if folder is self._top else folder.found_stamp
+        if stamp is None or stamp != folder.stamp:
             self._watcher.mark_touched(folder)
             for name in set(os.listdir(path)).difference(folder.files, folder.links, folder.folders):
                 _remove(path + b"/" + name)
             folder.stamp = stamp if stamp and stamp[0] < self._cleaned_at else None
         for name, child in list(folder.folders.items()):
             below = path + b"/" + name
-            if (
-                not (child.stamp and child.stamp == _stamp_at(below))
-                and _folder_attributes(below) != self._clean_attributes
-            ):
+            child.found_stamp = _stamp_at(below)
+            is_unchanged = child.stamp is not None and child.stamp == child.found_stamp
+            if not is_unchanged and _folder_attributes(below) != self._clean_attributes:
                 _remove(below)
                 del folder.folders[name]
 

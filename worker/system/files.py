@@ -109,7 +109,11 @@ def write_file(path: bytes, data: bytes) -> None:
 
 
 def copy(source: int, target: int, size: int) -> None:
-    """Copies `size` bytes from the start of `source`. A file system that can share blocks between files does so."""
+    """Copies `size` bytes from the start of `source`.
+
+    With `copy_file_range`, XFS and Btrfs share the blocks between the two files, which saves disk space. On ext4 it
+    takes the same CPU time as the plain copy.
+    """
     offset = 0
     if hasattr(os, "copy_file_range"):
         # If the error is anything but a lack of support, the plain copy below raises it again.
