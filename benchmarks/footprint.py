@@ -18,7 +18,7 @@ from matchyard.common.needs.language import Needs
 from matchyard.protos import bytestream_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import Attempt, Outcome, State
-from matchyard.scheduler.database import entries
+from matchyard.scheduler.database import folding
 from matchyard.scheduler.database.opening import open_database
 from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.scheduler.engine.state.encoding import new_job
@@ -53,7 +53,7 @@ async def fill(data_dir):
             ids, now = range(start, start + STEP), time.time()
             changes = Changes({job_id: _finished_job(job_id, now) for job_id in ids}, set(ids))
             encoded = [entry.SerializeToString() for entry in changes.entries()]
-            await database.write(lambda session, encoded=encoded: entries.fold(session, encoded, 0))
+            await database.write(lambda session, encoded=encoded: folding.fold(session, encoded, 0))
             await content.write_verified({Digest.of(data := b"%0100d" % number): data for number in ids})
 
 

@@ -103,6 +103,13 @@ verbose_option = click.option(
     "-v", "--verbose", count=True, expose_value=False, callback=_raise_verbosity, help="Log more."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+sandbox_option = click.option(
+    "--sandbox",
+    type=click.Choice(["auto", "none", "bwrap", "rootfs"]),
+    default="auto",
+    show_default=True,
+    help="How the bot isolates jobs.",
+)
 log_format_option = click.option(
     "--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True, help="How to log."
 )

@@ -27,7 +27,7 @@ from ..protos import remote_execution_pb2 as re_pb
 from ..protos import reports_pb2
 from ..storage.batches import batches_by_size
 from ..storage.digests import SHA256, Digest, Function, MissingBlobs, new_hasher
-from ..storage.resources import check_instance_name, read_name, write_name
+from ..storage.resource_names import check_instance_name, read_name, write_name
 from .connection import Connection
 
 Source: TypeAlias = bytes | Path

@@ -22,6 +22,7 @@ from ..options import (
     connection_value,
     log_format_option,
     remote,
+    sandbox_option,
     start_logging,
     verbose_option,
 )
@@ -112,13 +113,7 @@ _identity_options = combine_options(
     ),
 )
 _isolation_options = combine_options(
-    click.option(
-        "--sandbox",
-        type=click.Choice(["auto", "none", "bwrap", "rootfs"]),
-        default="auto",
-        show_default=True,
-        help="How to isolate jobs.",
-    ),
+    sandbox_option,
     _repeated_option(
         "--sandbox-mount",
         "sandbox_mounts",

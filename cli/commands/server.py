@@ -10,7 +10,7 @@ from ...common.limits import MIB, SLOTS_MAX
 from ...common.paths import user_data_dir
 from ...common.units import parse_duration, parse_size
 from ..flags import combine_options
-from ..options import Parsed, log_format_option, start_logging, verbose_option
+from ..options import Parsed, log_format_option, sandbox_option, start_logging, verbose_option
 
 TIMEOUT_SECONDS_MIN = 0.1
 STORAGE_BYTES_MIN = MIB
@@ -108,13 +108,7 @@ def server(log_format: str, **given: Any) -> None:
 @click.option(
     "--slots", type=click.IntRange(1, SLOTS_MAX), metavar="N", help="The bot's jobs at once.  [default: cores]"
 )
-@click.option(
-    "--sandbox",
-    type=click.Choice(["auto", "none", "bwrap", "rootfs"]),
-    default="auto",
-    show_default=True,
-    help="How the bot isolates jobs.",
-)
+@sandbox_option
 def up(log_format: str, slots: int | None, sandbox: str, **given: Any) -> None:
     """Start a server and one local bot: all that a build needs."""
     from ...scheduler.startup.process import serve

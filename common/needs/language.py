@@ -9,7 +9,7 @@ from ..errors import BadRequest
 from ..limits import NEEDS_PER_JOB_MAX
 from .clauses import ANY_OF, Clause, check_property, malformed, read_clauses
 from .comparisons import amount
-from .foreign_keys import DEFAULT_POOL, NO_IMAGE, Translation, note, translator
+from .other_servers_keys import DEFAULT_POOL, NO_IMAGE, Translation, note, translator
 from .run_settings import ORIGINAL_KEYS, SANDBOX_KEYS, USER, lacks_unit, read_run_settings, secret_names
 from .vocabulary import DEVICE_PREFIX, GRACE, ID, MEMORY, RESOURCE_PREFIX, SECRET, Vocabulary
 

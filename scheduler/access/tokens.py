@@ -8,7 +8,7 @@ import secrets
 import time
 
 from ...common.errors import MatchyardError, Unauthenticated, Unavailable
-from ...storage.resources import check_instance_name
+from ...storage.resource_names import check_instance_name
 from ..database import tokens as stored
 from ..database.connections import Database, Session
 from ..identity import Identity, check_identity

@@ -6,11 +6,11 @@ from enum import IntEnum
 from itertools import filterfalse, islice
 
 from ...common.text import clip, count
-from .hints import hints_for
 from .matching.fleet import Fleet
-from .matching.interpretation import preview
+from .matching.fleet_dependent_needs import preview
 from .matching.refusals import Refusal, bot_refusals, service_refusal
 from .model import Bot, Demand, Job, Shape
+from .no_fit_hints import hints_for
 from .placement.large_jobs import try_start
 from .placement.placement import Placement
 

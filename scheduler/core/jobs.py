@@ -9,10 +9,10 @@ from ...common.text import clip, count
 from ...common.units import format_duration
 from .effects import Agenda, AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .explain import Explanation, explain
-from .matching.interpretation import interpret, may_be_stale
+from .matching.fleet_dependent_needs import interpret, may_be_stale
 from .matching.refusals import is_available
 from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
-from .placement.pairs import can_follow
+from .placement.job_pairs import can_follow
 from .placement.placement import Placement
 from .rollout_order import RolloutOrder
 from .watchers import Watchers

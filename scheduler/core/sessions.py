@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ...common.errors import Aborted, BadRequest, Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
+from .duplicate_bot_ids import Claim, judge_claim
 from .effects import Agenda, AnswerBot, BotChanged, BotEvent
 from .holds import HoldBook
 from .jobs import Jobs
@@ -12,7 +13,6 @@ from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, P
 from .offers import Offer
 from .placement.placement import Placement
 from .timeouts import overrun
-from .twins import Claim, judge_claim
 
 BOTS_MAX = 100_000
 HELD_SHARE = 0.8  # An update is held for this share of its deadline or of the bot timeout, whichever is less.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...protos import jobs_pb2, records_pb2
 from .connections import Session, listed
-from .labels import label, origin_labels, progress_labels
+from .job_index import label, origin_labels, progress_labels
 
 # Enough to tell a rare label from a common one.
 COUNTED_MAX = 5000

@@ -15,7 +15,7 @@ from typing import Any
 
 from ...common.errors import Exhausted, MatchyardError, Unavailable
 from ...storage.server.cached_results import CachedResults
-from . import entries
+from . import folding
 from .connections import Database
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 class Journal:
     def __init__(
-        self, database: Database, results: CachedResults, take_entries: Callable[[], Sequence[entries.Entry]]
+        self, database: Database, results: CachedResults, take_entries: Callable[[], Sequence[folding.Entry]]
     ) -> None:
         """`take_entries` gives all that has changed since it was last called."""
         # After this `time.monotonic`, another replica may be scheduling, so even what is stored may be stale.
@@ -129,7 +129,7 @@ class Journal:
         if len(encoded) == 1:
             await self._write_until_stored(lambda: self._database.append(first, encoded[0]))
         else:
-            await self._write_until_stored(lambda: self._database.write(partial(entries.append_all, first, encoded)))
+            await self._write_until_stored(lambda: self._database.write(partial(folding.append_all, first, encoded)))
         self._is_committing = False
         self._results.note_journalled(cached)
         if not self._unfolded:
@@ -146,7 +146,7 @@ class Journal:
         if unfolded := self._unfolded:
             number = self._number
             await self._write_until_stored(
-                lambda: self._database.write(lambda session: entries.fold(session, unfolded, number))
+                lambda: self._database.write(lambda session: folding.fold(session, unfolded, number))
             )
         self._unfolded, self._is_fold_due = [], False
         self._results.note_folded()

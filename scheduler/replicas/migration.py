@@ -12,7 +12,7 @@ from ...common.errors import SetupError
 from ...common.text import clip
 from ...common.units import SIZE_MAX
 from ...storage.server import Copied, copy_blobs, open_storage
-from ..database import entries, sqlite, tokens
+from ..database import folding, sqlite, tokens
 from ..database.connections import Database, Session, insert
 from ..database.opening import open_database
 
@@ -97,7 +97,7 @@ async def migrate(data_dir: Path, store: str, blobs: str, say: Callable[[str], N
         raise SetupError(f"{data_dir} is not a server's data folder: name the one to move with --data-dir")
     with locked(data_dir):
         async with open_database(data_dir) as source, open_database(data_dir, store) as target:
-            await source.write(entries.recover)
+            await source.write(folding.recover)
             token_names = {token.identity.name for token in await source.read(tokens.read_all)}
             await target.write(partial(_begin, token_names))
             copied = await _copy_blobs(data_dir, store, blobs, say) if blobs else Copied()

@@ -14,7 +14,7 @@ from ...common.needs.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RE
 from ...common.toml_file import Node, read_toml
 from ...protos import dialect
 from ...storage.digests import FUNCTION_NAMES
-from ...storage.resources import check_instance_name
+from ...storage.resource_names import check_instance_name
 from ..engine import Offer, Policy, UserLimits, parse_offer
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from ...common.tasks import background
 from ...common.units import format_size
 from ...protos import remote_execution_pb2 as re_pb
 from ..digests import EMPTY, Digest, Function, MissingBlobs, digests_from_protos
-from ..resources import Resource
+from ..resource_names import Resource
 from .blobs.incoming import IncomingBlob
 from .blobs.sizes import SMALL_BYTES_MAX
 from .catalog.eviction import Evictor

@@ -10,7 +10,7 @@ from ...common.errors import Aborted, BadRequest, MatchyardError
 from ...common.tasks import detach
 from ..compression import Decoder
 from ..digests import Digest
-from ..resources import Resource
+from ..resource_names import Resource
 from .blobs.incoming import IncomingBlob
 from .blobs.sizes import CHUNK_BYTES
 

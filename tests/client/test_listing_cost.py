@@ -8,7 +8,7 @@ import pytest
 
 from matchyard.protos import jobs_pb2
 from matchyard.scheduler.database import history, schema
-from matchyard.scheduler.database.labels import label
+from matchyard.scheduler.database.job_index import label
 from matchyard.scheduler.database.sqlite import _TYPES
 
 pytestmark = pytest.mark.xdist_group(__name__)

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from matchyard.common.errors import Aborted, BadRequest, Code, MatchyardError
 from matchyard.protos import bots_pb2, jobs_pb2, records_pb2, reports_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.scheduler.core.duplicate_bot_ids import Claim
 from matchyard.scheduler.core.effects import JobAccepted, JobEnded
 from matchyard.scheduler.core.model import LeaseState, State
-from matchyard.scheduler.core.twins import Claim
 from matchyard.scheduler.database import schema
 from matchyard.scheduler.database.journal import GATHER_SECONDS
 from matchyard.scheduler.engine import Counters, Engine, Resources

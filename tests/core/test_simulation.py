@@ -9,6 +9,7 @@ import pytest
 from matchyard.common.errors import Code, NotFound, NotReady
 from matchyard.protos import fleet_pb2, jobs_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.scheduler.core.duplicate_bot_ids import ANSWER_SECONDS, Claim
 from matchyard.scheduler.core.model import (
     Availability,
     BotStatus,
@@ -19,7 +20,6 @@ from matchyard.scheduler.core.model import (
     State,
     UserLimits,
 )
-from matchyard.scheduler.core.twins import ANSWER_SECONDS, Claim
 from tests.core.invariants import Invariants, fits, picture
 from tests.core.rig import pairs
 from tests.core.simulated_bot import Hardware, SimulatedBot

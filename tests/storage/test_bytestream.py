@@ -8,7 +8,7 @@ import zstandard
 from matchyard.protos import dialect
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest
-from matchyard.storage.resources import read_name
+from matchyard.storage.resource_names import read_name
 from matchyard.storage.server import uploads
 from tests.storage.wiring import KIB, MIB, eventually, messages, noise, refused, upload_name
 

@@ -10,9 +10,9 @@ from matchyard.common.errors import BadRequest
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.protos.field_encoding import encode_field
-from matchyard.storage import resources
+from matchyard.storage import resource_names
 from matchyard.storage.digests import BLAKE3, SHA256, Digest, digests_from_protos
-from matchyard.storage.resources import RESERVED_SEGMENTS, Resource
+from matchyard.storage.resource_names import RESERVED_SEGMENTS, Resource
 from matchyard.storage.server.catalog.keys import pack_keys, unpack_key
 
 hashes = st.binary(min_size=32, max_size=32).map(bytes.hex)
@@ -24,15 +24,15 @@ segments = st.sampled_from([*sorted(RESERVED_SEGMENTS), "zstd", "blake3", "", "5
 
 @given(instances, digests, st.booleans(), words, st.lists(segments, max_size=5))
 def test_names_read_back_as_written(instance, digest, compressed, upload_id, metadata):
-    name = resources.read_name(instance, digest, compressed)
-    assert resources.parse_read_name(name) == Resource(instance, digest, compressed)
-    name = "/".join([resources.write_name(instance, digest, upload_id, compressed), *metadata])
-    assert resources.parse_write_name(name) == Resource(instance, digest, compressed, upload_id)
+    name = resource_names.read_name(instance, digest, compressed)
+    assert resource_names.parse_read_name(name) == Resource(instance, digest, compressed)
+    name = "/".join([resource_names.write_name(instance, digest, upload_id, compressed), *metadata])
+    assert resource_names.parse_write_name(name) == Resource(instance, digest, compressed, upload_id)
 
 
 @given(st.lists(segments, max_size=9).map("/".join))
 def test_any_name_is_parsed_or_refused(name):
-    for parse in (resources.parse_read_name, resources.parse_write_name):
+    for parse in (resource_names.parse_read_name, resource_names.parse_write_name):
         with contextlib.suppress(BadRequest):
             digest = parse(name).digest
             assert Digest.parse(str(digest)) == digest and digest.hash in name

@@ -19,7 +19,7 @@ from matchyard.scheduler.services.reapi.capabilities import CapabilitiesService
 from matchyard.scheduler.services.reapi.cas import CasService
 from matchyard.scheduler.transport.grpc_server import add_service
 from matchyard.storage.digests import SHA256, Digest
-from matchyard.storage.resources import read_name, write_name
+from matchyard.storage.resource_names import read_name, write_name
 from matchyard.storage.server import open_storage
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -11,7 +11,7 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.protos import reports_pb2
 from matchyard.protos.methods import methods_of
 from matchyard.storage.digests import Digest
-from matchyard.storage.resources import parse_read_name, parse_write_name
+from matchyard.storage.resource_names import parse_read_name, parse_write_name
 
 SERVICES = [
     re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"],

@@ -1,6 +1,6 @@
 """The base of the executors that run a command in a bubblewrap sandbox.
 
-This file sets up the isolation, account and environment. `read_only_tools.py` and `rootfs.py` each add a file system.
+This file sets up the isolation, account and environment. `bwrap_executor.py` and `rootfs.py` each add a file system.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from .adb_relay import AdbRelay
 from .executor import Run
 from .launcher import EXITED, UNSTARTED, Report
 from .launcher_pool import LauncherPool
-from .launching import LaunchingExecutor, Spawn, cannot_start, environment, is_program, path_candidates
+from .launching_executor import LaunchingExecutor, Spawn, cannot_start, environment, is_program, path_candidates
 
 APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 # These are in /dev because that is the only folder that the bot controls in every kind of sandbox.

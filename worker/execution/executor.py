@@ -2,7 +2,7 @@
 
 An executor takes a `Run`, in which everything has been decided, and returns an `Ending`. To add a way of running
 commands, implement `Executor` and have `selection.py` choose it. If it starts one process for each command, extend
-`LaunchingExecutor` in `launching.py`, which already enforces the limits and stops the process.
+`LaunchingExecutor` in `launching_executor.py`, which already enforces the limits and stops the process.
 """
 
 import enum

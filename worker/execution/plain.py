@@ -6,7 +6,7 @@ from ...common.needs.run_settings import BLOCK_NETWORK, ROOT_PATH, USER, RunSett
 from .accounts import Accounts
 from .executor import Run, refusal
 from .launcher import UNSTARTED, Report
-from .launching import LaunchingExecutor, Spawn, cannot_start, environment, is_program, path_candidates
+from .launching_executor import LaunchingExecutor, Spawn, cannot_start, environment, is_program, path_candidates
 
 _NO_SANDBOX = "this bot has no sandbox: start it with --sandbox bwrap, or remove the property"
 

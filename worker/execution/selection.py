@@ -12,11 +12,11 @@ from ..settings import Settings
 from ..system.work_folder import WorkDir
 from .adb_relay import AdbRelay
 from .bubblewrap import Bubblewrap
+from .bwrap_executor import ReadOnlyToolsExecutor
 from .executor import Executor
 from .images import ANY_IMAGE, ClaimedImages, ConfiguredImage, ImageProvider
 from .launcher_pool import LauncherPool
 from .plain import PlainExecutor
-from .read_only_tools import ReadOnlyToolsExecutor
 from .rootfs import RootfsExecutor
 from .wrapper import WrapperExecutor
 

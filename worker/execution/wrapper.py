@@ -14,7 +14,7 @@ from ..system.tree_paths import shown
 from .executor import Run, refusal
 from .launcher import EXITED, UNSTARTED, Report
 from .launcher_pool import LauncherPool
-from .launching import LaunchingExecutor, Spawn
+from .launching_executor import LaunchingExecutor, Spawn
 
 # podman and Docker exit with this code when they have failed themselves.
 WRAPPER_FAILED = 125

@@ -10,10 +10,10 @@ from ....common.limits import MIB, NAME_CHARS_MAX
 from ....common.text import clip
 from ....protos import bots_pb2, dialect, reports_pb2
 from ....protos import remote_execution_pb2 as re_pb
+from ...core.duplicate_bot_ids import Claim
 from ...core.jobs import RETRIED_CODES
 from ...core.model import Bot, BotStatus, Lease, LeaseState, Report
 from ...core.offers import Offer
-from ...core.twins import Claim
 from ...identity import Requester
 from ..jobs.operations import stage_metadata
 from ..state.encoding import read_offer

@@ -9,7 +9,7 @@ from ....common.limits import NAME_CHARS_MAX
 from ....common.text import clip, natural_key
 from ....protos import fleet_pb2, jobs_pb2
 from ...core.explain import explain, verdicts
-from ...core.matching.interpretation import preview
+from ...core.matching.fleet_dependent_needs import preview
 from ...core.matching.refusals import has_working_devices
 from ...core.model import Bot, Demand
 from ...database import history

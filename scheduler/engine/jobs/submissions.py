@@ -11,11 +11,11 @@ from ....common.text import clip
 from ....common.units import DURATION_MAX_SECONDS, format_size
 from ....protos import jobs_pb2, records_pb2
 from ....storage.digests import Digest, MissingBlobs, digest_function
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ....storage.server import OpenAction
 from ...core.model import State
 from ...database import history
-from ...database.labels import request_label
+from ...database.job_index import request_label
 from ...identity import Requester
 from ..state.state import Arrival, EngineState
 from .arrivals import cached, describe_action

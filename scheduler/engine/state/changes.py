@@ -18,7 +18,7 @@ from ...core.effects import (
     ResultAdded,
 )
 from ...core.model import Batch, Bot, Holds
-from ...database.entries import ENTRY_BYTES
+from ...database.folding import ENTRY_BYTES
 from .encoding import encode_bot, encode_holds, progress_of
 from .job_record import AnyJob
 

@@ -12,7 +12,7 @@ from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import OpenAction
 from ...core.model import Job
 from ...core.scheduler import Snapshot
-from ...database import entries
+from ...database import folding
 from .encoding import decode_bot, decode_holds, decode_job
 from .masking import is_masked
 from .state import EngineState
@@ -27,7 +27,7 @@ def platform_of(opened: OpenAction) -> re_pb.Platform:
 class _Reading:
     """Decodes what is stored. That takes seconds for a long queue, so it happens in a database thread."""
 
-    def __init__(self, state: EngineState, stored: entries.Stored) -> None:
+    def __init__(self, state: EngineState, stored: folding.Stored) -> None:
         self.last_job_id = stored.last_job_id
         self.masked: list[Job] = []
         self.unreadable: list[tuple[Job, BadRequest]] = []  # Their needs are malformed under today's configuration.
@@ -51,8 +51,8 @@ class _Reading:
 
 
 async def restore(state: EngineState) -> None:
-    await state.database.write(entries.recover)
-    reading = await state.database.read(lambda session: _Reading(state, entries.load(session)))
+    await state.database.write(folding.recover)
+    reading = await state.database.read(lambda session: _Reading(state, folding.load(session)))
     for job in reading.masked:
         await _unmask_needs(state, job)
 

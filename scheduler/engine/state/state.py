@@ -17,7 +17,7 @@ from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import Pin
 from ...core.effects import AnswerBot, BotEvent, JobChanged, JobEnded, LeaseGranted, ResultAdded
-from ...core.matching.interpretation import check_new
+from ...core.matching.fleet_dependent_needs import check_new
 from ...core.model import Bot, Caller, Job, Outcome, State
 from ...core.scheduler import Scheduler
 from ...database import history

@@ -3,7 +3,7 @@
 from ....common.errors import BadRequest
 from ....protos import reports_pb2
 from ....storage.digests import digest_function, digests_from_protos
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ....storage.server import Storage
 from ...transport.call import Call
 

@@ -5,7 +5,7 @@ from google.protobuf import empty_pb2
 from ....common.errors import BadRequest
 from ....common.limits import NAME_CHARS_MAX
 from ....protos import fleet_pb2, jobs_pb2
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ...engine import Engine
 from ...transport.call import Call
 

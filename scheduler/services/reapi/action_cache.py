@@ -3,7 +3,7 @@
 from ....common.errors import NotFound
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, digest_function
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ....storage.server import ActionCache, Storage
 from ...transport.call import Call
 

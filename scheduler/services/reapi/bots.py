@@ -4,7 +4,7 @@ from ....common.errors import BadRequest, Denied, Unimplemented
 from ....common.limits import NAME_CHARS_MAX, SLOTS_MAX
 from ....common.text import clip
 from ....protos import bots_pb2
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ...engine import BotReply, Engine
 from ...transport.call import Call
 

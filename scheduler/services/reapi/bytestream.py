@@ -14,7 +14,7 @@ from ....protos import remote_execution_pb2 as re_pb
 from ....protos.field_encoding import encode_field
 from ....storage import compression
 from ....storage.digests import Digest, MissingBlobs
-from ....storage.resources import Resource, parse_read_name, parse_write_name
+from ....storage.resource_names import Resource, parse_read_name, parse_write_name
 from ....storage.server import SMALL_BYTES_MAX, Storage, digest_mismatch
 from ...transport.call import Call
 

@@ -19,7 +19,7 @@ from ....protos.field_encoding import encode_field, field_header
 from ....storage import compression
 from ....storage.batches import batches_by_size
 from ....storage.digests import EMPTY, Digest, Function, digest_function, digests_from_protos, new_hasher
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ....storage.server import Storage, digest_mismatch
 from ....storage.trees import tree_too_large
 from ...transport.call import Call

@@ -9,7 +9,7 @@ from ....common.limits import NAME_CHARS_MAX
 from ....protos import dialect, records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, digest_function
-from ....storage.resources import check_instance_name
+from ....storage.resource_names import check_instance_name
 from ...engine import LABEL_CHARS_MAX, Engine
 from ...transport.call import Call
 

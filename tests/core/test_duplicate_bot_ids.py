@@ -3,8 +3,8 @@
 import pytest
 
 from matchyard.protos import dialect
+from matchyard.scheduler.core.duplicate_bot_ids import Claim
 from matchyard.scheduler.core.model import Bot, BotStatus
-from matchyard.scheduler.core.twins import Claim
 from tests.core.rig import offer
 
 CURRENT = f"hold-while-busy=true {dialect.REVISION}=1 update-period=1"

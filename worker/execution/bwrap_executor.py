@@ -14,7 +14,7 @@ from .accounts import Account, Accounts
 from .bubblewrap import Bubblewrap, BubblewrapExecutor, has_program_in
 from .executor import Run, refusal
 from .launcher_pool import LauncherPool
-from .launching import is_program
+from .launching_executor import is_program
 from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
 
 # Every action on every bot gets this same path, so that paths in outputs are reproducible.

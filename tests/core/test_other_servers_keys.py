@@ -10,7 +10,7 @@ from matchyard.common.needs.masking import is_sensitive
 from matchyard.common.needs.run_settings import RunSettings, read_run_settings
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.common.text import printable
-from matchyard.scheduler.core.matching.interpretation import check_new
+from matchyard.scheduler.core.matching.fleet_dependent_needs import check_new
 from matchyard.scheduler.core.model import Availability, Hold, Reservation, State
 from tests.core.rig import VOCABULARY, Rig, offer, pairs, where
 

@@ -7,7 +7,7 @@ from ...common.limits import MIB
 from ...protos import jobs_pb2, records_pb2
 from .action_results import store_results
 from .connections import Session, insert
-from .labels import label, origin_labels, progress_labels
+from .job_index import label, origin_labels, progress_labels
 
 Entry = records_pb2.JournalEntry
 _Fact = Entry.Fact
