@@ -48,6 +48,7 @@ class Jobs:
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
+        self._limits_queues = any(limits.queued is not None for limits in (policy.default_user, *policy.users.values()))
         self._mergeable: dict[str, Job] = {}
         self._dependents: dict[int, dict[int, Job]] = {}
         self._rollouts = RolloutOrder()
@@ -119,7 +120,7 @@ class Jobs:
     def _check_room(self, jobs: Sequence[Job]) -> None:
         if jobs and len(self.live) + len(jobs) > self._policy.jobs_max:
             raise Exhausted(f"the queue is at its limit of {self._policy.jobs_max:,} unfinished jobs: try again later")
-        for user in {job.user for job in jobs}:
+        for user in {job.user for job in jobs} if self._limits_queues else ():
             limit = self._policy.limits(user).queued
             if limit is not None:
                 share = self._placement.queue.users.get(user)
@@ -390,10 +391,10 @@ class Jobs:
         if (fleet := self._placement.fleet).has_changed:
             fleet.has_changed = False
             self._interpret_again((shape for shape in fleet.foreign if shape.jobs and may_be_stale(fleet, shape)), now)
-        for shape in self._placement.fleet.newly_unmatched:
+        for shape in fleet.newly_unmatched:
             for job in shape.jobs.values():
                 self.time_unmatched(job, now)
-        self._placement.fleet.newly_unmatched.clear()
+        fleet.newly_unmatched.clear()
 
     def _leave_batch(self, job: Job, now: float) -> None:
         batch = self.batches[job.batch_id]

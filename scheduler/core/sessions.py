@@ -19,6 +19,7 @@ HELD_SHARE = 0.8  # An update is held for this share of its deadline or of the b
 HELD_SECONDS_MAX = 45.0  # Proxies commonly give up on a call that is quiet for 60 s.
 REPLACED_SESSIONS_REMEMBERED_MAX = 10_000
 
+_ENDED = (LeaseState.COMPLETED, LeaseState.CANCELLED)
 _STATUS_EVENTS = {
     BotStatus.OK: "healthy",
     BotStatus.UNHEALTHY: "unhealthy",
@@ -119,6 +120,7 @@ class Sessions:
             changed = True
         if reports or bot.leases or bot.strays:
             changed = self._take_reports(bot, reports, now) or changed
+        if bot.leases:
             changed = self._enforce_timeouts(bot, reports, now) or changed
         self._updated.append((bot, changed))
         return changed
@@ -178,7 +180,7 @@ class Sessions:
         unreported = dict(bot.leases)
         strays: dict[str, None] = {}
         for report in reports:
-            ended = report.state in (LeaseState.COMPLETED, LeaseState.CANCELLED)
+            ended = report.state in _ENDED
             changed = changed or ended
             unreported.pop(report.lease_id, None)
             lease = bot.leases.get(report.lease_id)
@@ -218,6 +220,8 @@ class Sessions:
     def _judge_bots(self, job: Job, bot: Bot, now: float) -> None:
         """The job has run, so it was not to blame where it failed to launch."""
         bot.strikes, bot.last_success_at = 0, now
+        if len(job.attempts) == 1:
+            return
         for attempt in {attempt.bot_id: attempt for attempt in job.attempts if attempt.launch_failed}.values():
             suspect = self._fleet.bots.get(attempt.bot_id)
             if suspect is None or suspect is bot or suspect.last_success_at > attempt.ended_at or suspect.holds.bot:

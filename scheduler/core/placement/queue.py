@@ -59,7 +59,7 @@ def _rerank(item: _Node | _Lane, rank: Rank | None) -> None:
     assert item.parent
     ranking = item.parent.ranking
     if item.rank:
-        del ranking[bisect_left(ranking, item.rank[:2])]
+        del ranking[bisect_left(ranking, item.rank)]
     item.rank = rank
     if rank:
         insort(ranking, rank)
