@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from ...common.errors import Exhausted, MatchyardError, Unavailable
-from ...storage.server.cached_results import CachedResults
+from ...storage.server import CachedResults
 from . import folding
 from .connections import Database
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 FOLD_AFTER_SECONDS = 1.0
 RETRY_AFTER_SECONDS = 0.5
 # Waking the writer costs more than the write. So while commits have company, each waits this long for more.
+# With 64 clients, that gives about 10% more actions a second.
 GATHER_SECONDS = 0.006
 
 

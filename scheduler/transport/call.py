@@ -1,7 +1,6 @@
 """What a service is given with each request: who is calling, their headers and their deadline."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from functools import lru_cache
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -20,7 +19,6 @@ class Service(Protocol):
     def DESCRIPTOR(self) -> Any: ...
 
 
-@lru_cache(maxsize=1024)
 def _host_of(peer: str) -> str:
     kind, _, address = peer.partition(":")
     return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"

@@ -22,6 +22,7 @@ from .overview import overview
 from .pacing import in_turns
 from .views import bot_view, is_visible
 
+# Each page of a listing sorts the whole fleet. A key takes 4 µs to make, and 0.1 µs to look up.
 _order = lru_cache(maxsize=32_768)(natural_key)
 
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import AsyncGenerator
-from functools import lru_cache
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import status_pb2
@@ -150,7 +149,6 @@ def _stage_of(job: AnyJob, caller: Caller) -> "_Stage.Value.ValueType":
     return _Stage.EXECUTING if job.attempts else _Stage.QUEUED
 
 
-@lru_cache(maxsize=256)
 def stage_metadata(stage: "_Stage.Value.ValueType", action: Digest) -> bytes:
     metadata = re_pb.ExecuteOperationMetadata(stage=stage)
     metadata.action_digest.hash, metadata.action_digest.size_bytes, function = action
