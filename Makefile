@@ -16,8 +16,9 @@ $(VENV)/.installed: pyproject.toml
 demo: install
 	$(BIN)/python examples/demo.py
 
+# The tests start thousands of processes. Without cached bytecode, each would compile the source again.
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 test-lowest:
 	PYTHON=$(PYTHON) .ci/test-lowest $(ARGS)
@@ -48,7 +49,7 @@ simulate: install
 
 bench: install
 	.ci/install-tools bazel9 buildstream buildgrid seaweedfs
-	$(BIN)/python -m benchmarks $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks $(ARGS)
 
 bench-core: install
 	$(BIN)/python -m benchmarks.core
