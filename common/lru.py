@@ -50,3 +50,7 @@ class LruCache(Generic[K, V]):
     def discard(self, key: K) -> None:
         if entry := self._entries.pop(key, None):
             self._weight -= entry[1]
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._weight = 0

@@ -73,7 +73,7 @@ PARTS_MAY_IMPORT = {
     },
 }
 # Code outside these packages uses only the names that their `__init__.py` exports.
-CLOSED = ["scheduler/engine"]
+CLOSED = ["scheduler/engine", "storage/server"]
 PURE_LIBRARIES = {
     *("bisect", "collections", "dataclasses", "decimal", "difflib", "enum", "functools"),
     *("heapq", "itertools", "math", "operator", "posixpath", "re", "typing"),
@@ -147,6 +147,19 @@ def test_the_servers_storage_has_layers_of_its_own():
         paths = (ROOT / "storage/server" / folder).glob("*.py")
         used = {name[0] for path in paths for name in imports_within("storage/server", path)}
         assert folder in used and used <= set(order[: index + 1])
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("scheduler/core/matching", "scheduler/core/placement"),
+        ("scheduler/services/reapi", "scheduler/services/matchyard"),
+    ],
+)
+def test_a_folder_does_not_import_the_one_that_builds_on_it(folder, forbidden):
+    paths = list((ROOT / folder).glob("*.py"))
+    assert paths
+    assert [path for path in paths if imports_within(forbidden, path)] == []
 
 
 def test_only_the_server_uses_the_servers_storage():

@@ -26,7 +26,7 @@ def verify(data_dir: Path | None, as_json: bool) -> None:
     import asyncio
     import logging
 
-    from ...storage.server.verifying import verify_data_dir
+    from ...storage.server import verify_data_dir
 
     # The report names each damaged blob, so the log need not.
     logging.getLogger("matchyard.storage").setLevel(logging.ERROR)

@@ -83,7 +83,7 @@ class Jobs:
             self._mergeable[job.merge_key] = job
         if job.stop_after_failures:
             self.batches.setdefault(job.batch_id, Batch(job.batch_id)).members[job.id] = job
-        if job.line:
+        if job.rollout:
             self._rollouts.join(job)
         for caller in job.callers:
             self.watchers.start_timeout(job, caller, now)
@@ -361,7 +361,7 @@ class Jobs:
         if job.shape:
             self._placement.dequeue(job, now)
         del self.live[job.id]
-        if job.line:
+        if job.rollout:
             self._rollouts.leave(job)
         self._live_by_user[job.user] -= 1
         if not self._live_by_user[job.user]:

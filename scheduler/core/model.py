@@ -195,7 +195,7 @@ class Job:
     follows: int = 0
     batch_id: int = 0
     stop_after_failures: int = 0
-    line: int = 0
+    rollout: int = 0
     request: Request = field(kw_only=True)
 
     state: State = State.PENDING

@@ -16,17 +16,17 @@ class RolloutOrder:
 
     def join(self, job: Job) -> None:
         """Jobs have to join in order of id."""
-        self._members.setdefault((job.batch_id, job.line), OrderedDict())[job.id] = None
+        self._members.setdefault((job.batch_id, job.rollout), OrderedDict())[job.id] = None
 
     def leave(self, job: Job) -> None:
-        members = self._members[job.batch_id, job.line]
+        members = self._members[job.batch_id, job.rollout]
         del members[job.id]
         if not members:
-            del self._members[job.batch_id, job.line]
+            del self._members[job.batch_id, job.rollout]
 
     def ahead_of(self, job: Job) -> int:
         """The id of an unfinished job of an earlier turn, or 0."""
-        if not job.line:
+        if not job.rollout:
             return 0
-        first = next(iter(self._members[job.batch_id, job.line]))
+        first = next(iter(self._members[job.batch_id, job.rollout]))
         return first if first <= max(job.after_any, default=0) else 0

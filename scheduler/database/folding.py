@@ -41,11 +41,13 @@ def _fold_entry(session: Session, merged: Entry) -> None:
 
 
 def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
-    origins, latest = {}, {}
+    origins, cache_keys, latest = {}, {}, {}
     for change in changes:
         latest[job_id := change.id] = change
         if origin := change.origin:
             origins[job_id] = origin
+        if key := change.cache_key:
+            cache_keys[job_id] = key
     rows, labels, cached = [], set[tuple[int, int]](), {}
     for job_id, change in latest.items():
         progress = records_pb2.JobProgress.FromString(change.progress)
@@ -57,8 +59,8 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
         labels.update([(one, job_id) for one in progress_labels(progress)])
         result = change.result if change.HasField("result") else None
         rows.append((job_id, progress.state, submitted_at, progress.ended_at, origin, change.progress, result))
-        if key := change.cache_key:
-            cached[key] = (key, progress.ended_at, result)
+        if job_id in cache_keys:
+            cached[cache_keys[job_id]] = (cache_keys[job_id], progress.ended_at, result)
     updated = ", ".join(f"{column} = excluded.{column}" for column in ("state", "ended_at", "progress", "result"))
     insert(session, "jobs", rows, f"ON CONFLICT (id) DO UPDATE SET {updated}")
     insert(session, "job_labels", sorted(labels), "ON CONFLICT DO NOTHING")

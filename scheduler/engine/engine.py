@@ -20,7 +20,10 @@ from .state.state import EngineState, random_id
 
 
 class Engine:
-    """A method of any of its parts returns only once what it did or saw would survive a kill."""
+    """A method of any of its parts returns only once what it did would survive a kill.
+
+    Views of the fleet do not wait for a commit, so they may show a change a moment before it is safe.
+    """
 
     def __init__(
         self,

@@ -3,8 +3,9 @@
 import pytest
 
 from matchyard.common.errors import Code
+from matchyard.common.needs.language import parse_needs
 from matchyard.scheduler.core.explain import ROWS_MAX, Verdict
-from matchyard.scheduler.core.model import Reason, State
+from matchyard.scheduler.core.model import Demand, Reason, State
 from tests.core.rig import Rig, where
 
 
@@ -159,3 +160,19 @@ def test_what_bots_have_instead_is_said_only_of_those_that_have_it(rig):
     assert rig.explain("gpu=a100").summary.endswith("2 lack gpu=a100 (1 has gpu=t4)")
     rig.bot("older", "gpu=k80")
     assert rig.explain("gpu=a100").summary.endswith("3 lack gpu=a100 (2 have gpu=k80, t4)")
+
+
+def test_a_repeated_question_about_a_key_that_no_job_names_follows_the_fleet(rig):
+    def able():
+        shape = rig.core.fleet.preview(Demand(parse_needs([("rack", "3")], rig.vocabulary)))
+        return {bot.id for bot in rig.core.fleet.bots_for(shape)}
+
+    gone = rig.bot("a", "rack=3")
+    rig.bot("b", "rack=4")
+    assert able() == able() == {"a"}
+    rig.bot("c", "rack=3")
+    assert able() == {"a", "c"}
+    rig.bot("b", "rack=3")
+    assert able() == {"a", "b", "c"}
+    rig.core.fleet.remove(gone, rig.now)
+    assert able() == {"b", "c"}

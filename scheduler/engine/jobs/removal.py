@@ -54,6 +54,7 @@ class JobRemoval:
         """Forgets the jobs that ended so long ago, with what is left of their live logs. Returns how many."""
         state, total = self._state, 0
         step = partial(history.prune_jobs, ended_before=state.clock() - older_than_seconds, limit=ROWS_PRUNED_PER_STEP)
+        await state.catch_up()
         while pruned := await state.erase(step):
             total += len(pruned)
             for job in pruned:

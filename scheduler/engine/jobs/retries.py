@@ -26,7 +26,7 @@ def copies(jobs: Sequence[AnyJob]) -> list[tuple[str, jobs_pb2.JobSpec]]:
     origins = [origin_of(job) for job in jobs]
     is_one_batch = len({origin.batch_id for origin in origins}) == 1
     unfollowed: dict[int, list[int]] = defaultdict(list)
-    lines: dict[tuple[int, int], _Rollout] = {}
+    rollouts: dict[tuple[int, int], _Rollout] = {}
     for index, (job, origin) in enumerate(zip(jobs, origins, strict=True)):
         spec, reference = origin.spec, -index - 1
         waited_for = max(spec.after_any, default=0)
@@ -36,9 +36,9 @@ def copies(jobs: Sequence[AnyJob]) -> list[tuple[str, jobs_pb2.JobSpec]]:
         if not is_one_batch:  # A request counts its failures together.
             spec.stop_after_failures = 0
         if spec.line:
-            line = lines.setdefault((origin.batch_id, spec.line), _Rollout(len(lines) + 1))
-            if waited_for != line.waited_for:
-                line.waited_for, line.last_turn, line.this_turn = waited_for, line.this_turn, []
-            line.this_turn.append(reference)
-            spec.line, spec.after_any[:] = line.number, () if spec.follows else line.last_turn
+            rollout = rollouts.setdefault((origin.batch_id, spec.line), _Rollout(len(rollouts) + 1))
+            if waited_for != rollout.waited_for:
+                rollout.waited_for, rollout.last_turn, rollout.this_turn = waited_for, rollout.this_turn, []
+            rollout.this_turn.append(reference)
+            spec.line, spec.after_any[:] = rollout.number, () if spec.follows else rollout.last_turn
     return [(job.instance, origin.spec) for job, origin in zip(jobs, origins, strict=True)]

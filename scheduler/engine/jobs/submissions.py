@@ -98,11 +98,17 @@ class Submissions:
                 if index % 100 == 99:
                     await asyncio.sleep(0)
             ended = await self._ended_dependencies(specs)
-            jobs = state.apply(lambda now: state.add_jobs(arrivals, now, ended))
+
+            def add(now: float) -> list[int]:
+                jobs = state.add_jobs(arrivals, now, ended)
+                arrivals.clear()  # The jobs own the pins now, whatever happens next.
+                return [job.id for job in jobs]
+
+            ids = state.apply(add)
         except BaseException:
             state.turn_away(arrivals)
             raise
-        return await state.confirmed([job.id for job in jobs])
+        return await state.confirmed(ids)
 
     async def _prepare(
         self, origin: records_pb2.JobOrigin, opened: dict[Digest, OpenAction], *, is_paired: bool

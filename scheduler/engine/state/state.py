@@ -1,7 +1,7 @@
 """The engine's one transaction, and everything that acts on the core's effects.
 
-The scheduler decides in memory, and answers only after the decision is committed. So nobody hears of anything that a
-kill could undo. Every change goes through `apply`, and every reply through `confirmed`. `transact` is the two together.
+The scheduler decides in memory, and acknowledges a change only after it is committed. So nobody is promised anything
+that a kill could undo. Every change goes through `apply`, and its reply through `confirmed`. `transact` does both.
 """
 
 import asyncio
@@ -77,6 +77,7 @@ class EngineState:
         # Jobs whose watchers have not been told yet: those that changed since the last tick, and in the tick before.
         self._untold: dict[int, Job] = {}
         self._untold_earlier: dict[int, Job] = {}
+        # A platform of two properties takes 60 µs to parse, and 0.1 µs to look up.
         self._cached_needs = lru_cache(maxsize=2048)(self._parse_needs)
 
     # The transaction
@@ -106,9 +107,12 @@ class EngineState:
         return await self.database.read(work)
 
     async def erase(self, work: Callable[[Session], T]) -> T:
-        """Deletes from tables that show every change so far. Only for rows that the core no longer has."""
-        await self._journal.folded()
+        """Deletes rows that the core no longer has. It does not wait for the journal: `catch_up` does that."""
         return await self.database.write(work)
+
+    async def catch_up(self) -> None:
+        """Returns once the tables show every change so far."""
+        await self._journal.folded()
 
     def check(self) -> None:
         """Raises if a change could not be stored just now."""
