@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from matchyard.cli.views import tally
+from matchyard.cli.views import count_by_state
 from matchyard.client import Availability, Client, Command, JobState, Reason
 from matchyard.common.errors import NotReady, TimedOut
 from matchyard.protos import fleet_pb2, jobs_pb2
@@ -93,7 +93,7 @@ def test_a_job_in_an_unknown_state_is_waited_for_until_it_has_a_time_of_ending(a
 
 def test_an_unknown_ending_is_not_taken_for_success(api):
     job = api.jobs.wait(api.jobs.submit(Command(["true"])))
-    assert (job.exit_code, job.exit_status, tally([job])) == (0, 1, "1 job: 1 unknown_103")
+    assert (job.exit_code, job.exit_status, count_by_state([job])) == (0, 1, "1 job: 1 unknown_103")
 
 
 def test_a_bot_in_an_unknown_state_is_listed_and_left_out_of_a_rollout(api):
