@@ -9,11 +9,20 @@ from .connections import Database, Session, insert
 KEYS_PER_PAGE = 2000
 # An entry's time of last use is updated at most this often, so that nearly all hits need no write.
 USE_NOTED_EVERY_SECONDS = 3600.0
+# An entry that seems this much newer than a bot's result was dated by a wrong clock, and must not block results.
+WRONG_CLOCK_SECONDS = 600
+
+_REPLACE = "ON CONFLICT (key) DO UPDATE SET used_at = excluded.used_at, result = excluded.result"
 
 
 def store_results(session: Session, rows: Sequence[tuple[bytes, float, Any]]) -> None:
-    newer = "ON CONFLICT (key) DO UPDATE SET used_at = excluded.used_at, result = excluded.result"
-    insert(session, "action_cache", rows, newer)
+    insert(session, "action_cache", rows, _REPLACE)
+
+
+def store_late_results(session: Session, rows: Sequence[tuple[bytes, float, Any]]) -> None:
+    """For results that have waited in the journal. An entry that a client has stored meanwhile is newer, and stays."""
+    ahead = "action_cache.used_at - excluded.used_at"
+    insert(session, "action_cache", rows, f"{_REPLACE} WHERE {ahead} <= 0 OR {ahead} > {WRONG_CLOCK_SECONDS}")
 
 
 def _among(keys: Sequence[bytes]) -> str:

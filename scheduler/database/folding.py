@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...common.limits import MIB
 from ...protos import jobs_pb2, records_pb2
-from .action_results import store_results
+from .action_results import store_late_results
 from .connections import Session, insert
 from .job_index import label, origin_labels, progress_labels
 
@@ -64,7 +64,7 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
     updated = ", ".join(f"{column} = excluded.{column}" for column in ("state", "ended_at", "progress", "result"))
     insert(session, "jobs", rows, f"ON CONFLICT (id) DO UPDATE SET {updated}")
     insert(session, "job_labels", sorted(labels), "ON CONFLICT DO NOTHING")
-    store_results(session, sorted(cached.values()))
+    store_late_results(session, sorted(cached.values()))
 
 
 def append_all(first_number: int, entries: Sequence[bytes], session: Session) -> None:

@@ -83,6 +83,16 @@ def test_skip_cache_lookup_runs_again_and_overwrites_the_entry(wire):
     assert response(wire.Execute(action_digest=action)).result.stdout_raw == b"new"
 
 
+def test_a_clients_result_outlasts_the_one_that_a_bot_has_just_reported(wire):
+    action, bot = wire.action(), wire.bot()
+    stream, name = wire.start(action)
+    bot.run(stdout_raw=b"older")
+    response(stream)
+    wire.UpdateActionResult(action_digest=action, action_result={"stdout_raw": b"newer"})
+    wire.job(name)  # This folds the journal.
+    assert wire.GetActionResult(action_digest=action, inline_stdout=True).stdout_raw == b"newer"
+
+
 def test_a_result_with_missing_blobs_is_not_stored(wire):
     action = wire.action()
     result = {"output_files": [{"path": "out", "digest": ABSENT}]}

@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from matchyard.scheduler.database.action_results import KEYS_PER_PAGE, ActionResults, store_results
+from matchyard.scheduler.database.action_results import KEYS_PER_PAGE, ActionResults, store_late_results, store_results
 from matchyard.scheduler.database.opening import open_database
 from matchyard.storage.server import CachedResults
 
@@ -25,3 +25,10 @@ async def test_the_filter_answers_misses_alone_and_hides_no_hit(tmp_path):
             assert await results.get(key) == key
     # The database is closed, so this could not be answered by a query.
     assert await results.get(absent) is None
+
+
+async def test_an_entry_that_a_wrong_clock_dated_ahead_is_replaced(tmp_path):
+    async with open_database(tmp_path) as database:
+        await database.write(lambda session: store_results(session, [(b"key", 4e9, b"old")]))
+        await database.write(lambda session: store_late_results(session, [(b"key", 2e9, b"new")]))
+        assert await ActionResults(database).look_up([b"key"]) == {b"key": b"new"}
