@@ -39,6 +39,13 @@ class _Connection:
             if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                 raise Exhausted("the server's disk is full: free some room, and it will carry on") from None
             raise Unavailable(f"the server cannot use its database: {error}") from None
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise
+            raise Unavailable(
+                f"the server's {FILE_NAME} is damaged ({error}): restore it from a backup, or move it away to start "
+                "without its jobs, tokens and cached results"
+            ) from None
         finally:
             if self._db.in_transaction:
                 self._db.rollback()

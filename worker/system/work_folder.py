@@ -71,6 +71,9 @@ class WorkDir:
 
     def new_path(self) -> bytes:
         """Returns a path in `run` that has never been used, in this run of the bot or an earlier one."""
+        if not self.run.is_dir():
+            log.warning("%s was deleted, so it is made again", self.run)
+            self.run.mkdir(mode=0o700, exist_ok=True)
         return os.fsencode(self.run / uuid.uuid4().hex[:12])
 
     def remove_later(self, path: bytes) -> None:

@@ -5,6 +5,7 @@ import io
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from ....common.errors import BadRequest
 from ...digests import Digest, new_hasher
@@ -37,13 +38,21 @@ class IncomingBlob:
             self._memory.write(data)
         else:
             # The file is opened each time, so that uploads which wait to be resumed hold no descriptors.
-            with disk_errors(), self._path.open("ab") as file:
+            with disk_errors(), self._open() as file:
+                file.seek(self.size)
                 file.write(data)
         if hashing:
             hashing.result()
         else:
             self._hasher.update(data)
         self.size += len(data)
+
+    def _open(self) -> BinaryIO:
+        """Makes the folder again if someone has deleted it. A file that was deleted halfway is an error."""
+        if self.size:
+            return self._path.open("r+b")
+        self._path.parent.mkdir(exist_ok=True)
+        return self._path.open("wb")
 
     def verify(self) -> None:
         actual = Digest(self._hasher.hexdigest(), self.size, self.digest.function)
