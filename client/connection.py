@@ -39,8 +39,11 @@ _OPTIONS = [
     ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
+    # A silent connection is given up within 20 s, in time for a bot to return before the default --bot-timeout.
+    # grpcio takes the wait for a ping's answer from `ping_timeout_ms`, whatever `keepalive_timeout_ms` says.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_http_proxy", 0),
 ]
@@ -244,7 +247,7 @@ class Connection:
 
     @contextmanager
     def translating(self) -> Iterator[None]:
-        """Turns grpc's errors into ours, and moves on to the next replica if this one is away."""
+        """Turns grpc's errors into ours, and moves on to the next replica if this one is away or too slow."""
         replica = self._current
         try:
             yield
@@ -254,9 +257,9 @@ class Connection:
             if isinstance(error, ValueError):
                 raise
             translated = translate(self.remote.address, error)
-            if isinstance(translated, Unavailable):
+            if isinstance(translated, Unavailable | TimedOut):
                 self._current = (replica + 1) % len(self._channels)
-            else:
+            if not isinstance(translated, Unavailable):
                 self.has_answered = True
             raise translated from None
         self.has_answered = True

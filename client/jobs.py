@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from ..common.errors import BadRequest, NotReady, TimedOut, Unavailable
+from ..common.errors import BadRequest, Exhausted, NotReady, TimedOut, Unavailable
 from ..common.limits import JOBS_PER_REQUEST_MAX
 from ..common.text import checked_text, clip, count
 from ..common.units import DURATION_MAX_SECONDS, format_duration
@@ -257,13 +257,18 @@ class Jobs:
         return self._connection.call(JOBS, name, request, ends_at=ends_at)
 
     def _records(self, ids: Sequence[int], timeout_each: float | None = None) -> list[jobs_pb2.Job]:
-        starts = range(0, len(ids), IDS_PER_GET_MAX)
-        requests = (jobs_pb2.JobIds(ids=ids[start : start + IDS_PER_GET_MAX]) for start in starts)
-        return [
-            record
-            for request in requests
-            for record in self._call("GetJobs", request, _deadline_after(timeout_each)).jobs
-        ]
+        """Asks for fewer at a time whenever the records do not fit in one reply."""
+        records: list[jobs_pb2.Job] = []
+        start, size = 0, IDS_PER_GET_MAX
+        while page := ids[start : start + size]:
+            try:
+                records += self._call("GetJobs", jobs_pb2.JobIds(ids=page), _deadline_after(timeout_each)).jobs
+                start += len(page)
+            except Exhausted:
+                if len(page) == 1:
+                    raise
+                size = len(page) // 2
+        return records
 
     def _record_once_stopped(self, job_id: int) -> jobs_pb2.Job:
         """Waits until the job is no longer stopping. The server limits how long that takes."""

@@ -1,6 +1,7 @@
 """Follows one Execute call from start to end. It uses only standard REAPI, so it works with any server."""
 
 import contextlib
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -55,8 +56,14 @@ class Execution:
         headers: Headers = ((dialect.REQUEST_METADATA_HEADER, metadata.SerializeToString()),)
         if detached:
             headers += ((dialect.DETACHED_HEADER, "true"),)
-        self._replies = Replies(connection, _EXECUTION, self._next_call, headers=headers)
+        self._replies = Replies(connection, _EXECUTION, self._next_call)
+        self._headers = headers
+        self._begin_request()
         self._is_abandoned = False
+
+    def _begin_request(self) -> None:
+        """Every try of one request has the same id, so that a lost reply does not run the action twice."""
+        self._replies.headers = (*self._headers, (dialect.REQUEST_ID_HEADER, uuid.uuid4().hex))
 
     def _next_call(self) -> tuple[str, Any]:
         if self.name:
@@ -77,6 +84,7 @@ class Execution:
                 self.name = ""
             if not self.name and not self._is_abandoned:
                 resends += 1
+                self._begin_request()
                 self._upload.send()
 
     def _follow(self, *, may_resend: bool) -> Iterator[None]:

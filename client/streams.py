@@ -30,7 +30,7 @@ class Replies:
         ends_at: float | None = None,
     ) -> None:
         self._connection, self._service, self._resume = connection, service, resume
-        self._headers = headers
+        self.headers = headers
         self._ends_at = ends_at  # This is a time on the monotonic clock.
         self._is_cancelled = False
         self._call: Receiver | None = None
@@ -64,7 +64,7 @@ class Replies:
     def _open(self) -> Iterator[Any]:
         name, request = self._resume()
         timeout = None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0)
-        self._call = self._connection.stream(self._service, name, request, timeout, self._headers)
+        self._call = self._connection.stream(self._service, name, request, timeout, self.headers)
         if not self._is_cancelled:
             with self._connection.translating():
                 yield from self._call

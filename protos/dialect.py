@@ -43,4 +43,5 @@ DEVICE_ID = "id"
 # These are keys of gRPC metadata.
 REQUEST_METADATA_HEADER = "build.bazel.remote.execution.v2.requestmetadata-bin"
 USER_HEADER = "matchyard-user-bin"  # It is UTF-8, and the server believes it only while authentication is off.
+REQUEST_ID_HEADER = "matchyard-request-id"  # An Execute that repeats this gets the operation of the first.
 DETACHED_HEADER = "matchyard-detached"  # An Execute with this is not cancelled when nobody watches it.

@@ -33,7 +33,7 @@ def judge_claim(holder: Bot, new: Offer, policy: Policy, asked_at: float, timers
     if now == asked_at and _is_successor(holder, new, now):
         return Claim.GRANTED
     pause = min(float(quantity(holder.offer.configs.get(dialect.UPDATE_PERIOD, "")) or 0), policy.bot_timeout / 3)
-    return Claim.GRANTED if now >= max(asked_at, timers_since) + pause + ANSWER_SECONDS else Claim.UNDECIDED
+    return Claim.GRANTED if now >= timers_since + pause + ANSWER_SECONDS else Claim.UNDECIDED
 
 
 def _is_successor(holder: Bot, new: Offer, now: float) -> bool:

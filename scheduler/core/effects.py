@@ -1,17 +1,11 @@
-"""What the core tells the engine, and the timers that the core keeps for itself.
+"""What the core tells the engine.
 
 The core never stores, sends or waits. Each decision becomes an effect, and the engine acts on the effects in order.
 """
 
-import heapq
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, TypeVar
 
 from .model import Attempt, Batch, Bot, Holds, Job
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -95,34 +89,3 @@ Effect = (
     | BotEvent
     | AnswerBot
 )
-
-
-class Agenda:
-    """The effects that the engine has not taken yet, and one heap of timers.
-
-    A timer is never cancelled. Its callback checks whether it still applies.
-    """
-
-    def __init__(self) -> None:
-        self._effects: list[Effect] = []
-        self.emit: Callable[[Effect], None] = self._effects.append
-        self.timeouts_count_from = 0.0  # The server was away until then, so no timeout counts the time before.
-        self._timers: list[tuple[float, int, Callable[[Any, float], None], Any]] = []
-        self._order = count()
-
-    def take_effects(self) -> list[Effect]:
-        effects = self._effects.copy()
-        self._effects.clear()
-        return effects
-
-    def at(self, when: float, callback: Callable[[T, float], None], subject: T) -> None:
-        heapq.heappush(self._timers, (when, next(self._order), callback, subject))
-
-    def run_due(self, now: float, steps_max: int) -> bool:
-        """Runs up to `steps_max` timers, and returns whether more may be due."""
-        for _ in range(steps_max):
-            if not self._timers or self._timers[0][0] > now:
-                return False
-            _, _, callback, subject = heapq.heappop(self._timers)
-            callback(subject, now)
-        return True

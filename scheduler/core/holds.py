@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from ...common.errors import BadRequest, NotFound, NotReady
 from ...common.text import clip
 from ...common.units import format_duration
-from .effects import Agenda, BotEvent, HoldsChanged
+from .agenda import Agenda
+from .effects import BotEvent, HoldsChanged
 from .model import Availability, Hold, Holds, Reservation
 from .placement.placement import Placement
 

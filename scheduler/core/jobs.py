@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from ...common.errors import Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
-from .effects import Agenda, AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
+from .agenda import Agenda
+from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .explain import Explanation, explain
 from .matching.fleet_dependent_needs import interpret, may_be_stale
 from .matching.refusals import is_available
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
+STALE_DEADLINES_KEPT = 1000
 RECHECK_SECONDS = 5.0  # How often a job that holds out for a better bot asks whether there still is one.
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
 # A bot reports these codes when the fault is its own, so another bot may do better.
@@ -55,6 +57,7 @@ class Jobs:
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
         self._is_checking_estimates = False
+        self._stale_deadlines = 0
         self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
 
     # Arriving
@@ -202,10 +205,7 @@ class Jobs:
         job = self.live.get(job_id)
         if job is None or job.shape is None or job.shape.witness:
             return
-        due = (
-            max(job.queued_at, job.shape.unmatched_since, self._agenda.timeouts_count_from)
-            + self._policy.unmatched_timeout
-        )
+        due = self._agenda.counted_from(max(job.queued_at, job.shape.unmatched_since)) + self._policy.unmatched_timeout
         if due > now:
             self._agenda.at(due, self._check_unmatched, job_id)
             return
@@ -219,6 +219,13 @@ class Jobs:
             again = " again" if job.attempts_counted else ""
             message = f"it did not start{again} within {waited}: {self._why_unstarted(job)}"
             self._end(job, State.FAILED, Reason.Deadline, Outcome(Code.FAILED_PRECONDITION, message), now)
+
+    def _forget_deadline(self) -> None:
+        """A deadline may be weeks away, so those of ended jobs are dropped once they could be half of all timers."""
+        self._stale_deadlines += 1
+        if self._stale_deadlines > max(STALE_DEADLINES_KEPT, self._agenda.timers // 2):
+            self._stale_deadlines = 0
+            self._agenda.drop_timers(self._check_deadline, self.live.__contains__)
 
     def _why_unstarted(self, job: Job) -> str:
         """Thousands of jobs may give up at once, and those that are alike share one explanation."""
@@ -363,6 +370,8 @@ class Jobs:
         del self.live[job.id]
         if job.rollout:
             self._rollouts.leave(job)
+        if job.deadline:
+            self._forget_deadline()
         self._live_by_user[job.user] -= 1
         if not self._live_by_user[job.user]:
             del self._live_by_user[job.user]

@@ -7,7 +7,8 @@ every decision that has become possible and returns the effects.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .effects import Agenda, Effect
+from .agenda import Agenda
+from .effects import Effect
 from .holds import HoldBook
 from .jobs import Jobs
 from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
@@ -15,6 +16,7 @@ from .placement.placement import Placement
 from .sessions import Sessions
 
 TIMERS_PER_TICK_MAX = 1000
+SHORT_STALL_SECONDS_MAX = 10.0  # Our clients hang up when a ping has gone unanswered for this long.
 # How long rarities may stay a little stale, for each bot in the fleet.
 RESCORE_SECONDS_PER_BOT = 0.005
 
@@ -60,7 +62,18 @@ class Scheduler:
 
     def forgive_silence(self, now: float) -> None:
         """The scheduler itself was away, so nobody's silence until now counts against them."""
-        self._agenda.timeouts_count_from = now
+        self._agenda.note_outage(now)
+
+    def note_stall(self, now: float, seconds: float) -> None:
+        """The scheduler has heard nobody for that long.
+
+        A short stall only puts timeouts off by its length, or else frequent ones would keep a dead bot alive for ever.
+        After a long one, callers may have hung up and need time to return, so every timeout starts afresh.
+        """
+        if seconds < min(SHORT_STALL_SECONDS_MAX, self.policy.bot_timeout / 2):
+            self._agenda.note_stall(now, seconds)
+        else:
+            self.forgive_silence(now)
 
     def tick(self, now: float) -> bool:
         """Acts on what is due. Returns whether there is more, for another call after `settle`."""

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from ...common.errors import Aborted, BadRequest, Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
+from .agenda import Agenda
 from .duplicate_bot_ids import Claim, judge_claim
-from .effects import Agenda, AnswerBot, BotChanged, BotEvent
+from .effects import AnswerBot, BotChanged, BotEvent
 from .holds import HoldBook
 from .jobs import Jobs
 from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
@@ -54,7 +55,7 @@ class Sessions:
         holder = self._fleet.bots.get(new.id)
         if holder is None:
             return Claim.GRANTED
-        claim = judge_claim(holder, new.offer, self._policy, asked_at, self._agenda.timeouts_count_from, now)
+        claim = judge_claim(holder, new.offer, self._policy, asked_at, self._agenda.counted_from(asked_at), now)
         if claim == Claim.UNDECIDED and holder.listening:
             self._agenda.emit(AnswerBot(holder.id))
         elif claim == Claim.REFUSED:
@@ -151,13 +152,18 @@ class Sessions:
 
     def answer(self, bot: Bot, now: float) -> list[Lease]:
         """Ends the open update. Returns the leases to put in the reply."""
-        self.hang_up(bot)
-        bot.last_seen = bot.silent_since = now
+        self.hang_up(bot, now)
+        bot.last_seen = now
         for lease in bot.leases.values():
             lease.told = lease.state
         return list(bot.leases.values())
 
-    def hang_up(self, bot: Bot) -> None:
+    def hang_up(self, bot: Bot, now: float) -> None:
+        """The bot's update is no longer open. It was not silent while it waited, so its silence starts now."""
+        bot.silent_since = now
+        self._stop_listening(bot)
+
+    def _stop_listening(self, bot: Bot) -> None:
         bot.listening = False
         self._placement.vacancies.discard(bot)
 
@@ -241,7 +247,7 @@ class Sessions:
     def _close(self, bot: Bot, why: str, now: float) -> None:
         del self._by_name[bot.session]
         bot.session, bot.strays = "", ()
-        self.hang_up(bot)
+        self._stop_listening(bot)
         self._placement.room_saving.stop(bot)
         for lease in list(bot.leases.values()):
             self._jobs.lose(lease, why, now)
@@ -250,7 +256,7 @@ class Sessions:
 
     def _due(self, bot: Bot) -> float:
         patience = self._policy.bot_timeout if bot.session else self._policy.bot_memory
-        return max(bot.silent_since, self._agenda.timeouts_count_from) + patience
+        return self._agenda.counted_from(bot.silent_since) + patience
 
     def _check_later(self, bot: Bot) -> None:
         when = self._check_times[bot] = self._due(bot)

@@ -7,7 +7,7 @@ that it does not start. It goes back to its place if its client returns, and is 
 from collections.abc import Callable, Mapping
 
 from ...common.units import format_duration
-from .effects import Agenda
+from .agenda import Agenda
 from .model import Caller, Job, Policy
 
 POLL_COUNTS_SECONDS = 10.0  # For how long after a poll its caller counts as watching.
@@ -70,7 +70,7 @@ class Watchers:
 
     def _check_timeout(self, subject: tuple[int, Caller], now: float) -> None:
         job, caller = self._live.get(subject[0]), subject[1]
-        due = max(caller.unwatched_since, self._agenda.timeouts_count_from) + self._policy.unwatched_timeout
+        due = self._agenda.counted_from(caller.unwatched_since) + self._policy.unwatched_timeout
         if job is None or caller.watchers or caller.detached or caller.cancelled:
             caller.unwatched_since = 0.0
         elif due > now:

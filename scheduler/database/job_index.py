@@ -33,8 +33,8 @@ def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
     if origin.submitted:
         yield from (label(kind, value) for kind in ("account", "reservation") if (value := getattr(spec, kind)))
         yield from (label("pinned", bot) for bot in spec.bots)
-        if origin.request_id:
-            yield request_label(origin.user, origin.request_id)
+    if origin.request_id:
+        yield request_label(origin.user, origin.request_id)
 
 
 def progress_labels(progress: records_pb2.JobProgress) -> list[int]:

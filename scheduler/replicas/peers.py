@@ -31,7 +31,7 @@ PEER_HEADER_BYTES_MAX = MIB
 _SERVER_NAME = "replica.matchyard.invalid"
 _SECRET_HEADER = "matchyard-replica"
 _IDENTITY_HEADER = "matchyard-identity-bin"
-_PASSED_HEADERS = (dialect.REQUEST_METADATA_HEADER, dialect.DETACHED_HEADER)
+_PASSED_HEADERS = (dialect.REQUEST_METADATA_HEADER, dialect.DETACHED_HEADER, dialect.REQUEST_ID_HEADER)
 _OPTIONS = [
     ("grpc.ssl_target_name_override", _SERVER_NAME),
     ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
@@ -39,6 +39,7 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_http_proxy", 0),
 ]

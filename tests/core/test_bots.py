@@ -299,3 +299,37 @@ def test_bots_are_limited(rig, monkeypatch):
     rig.bot("a")
     with pytest.raises(Exhausted, match="limit of 1 bots"):
         rig.bot("b")
+
+
+def test_silence_counts_from_the_end_of_an_open_update(rig):
+    bot = rig.bot("b")
+    rig.silent.add(bot.id)
+    rig.advance(22)
+    rig.core.sessions.hang_up(bot, rig.now)
+    rig.advance(29)
+    assert bot.session
+    rig.advance(1)
+    assert not bot.session
+
+
+def test_short_stalls_put_a_bots_death_off_by_their_length_and_no_more(rig):
+    bot = rig.bot("b")
+    rig.silence(bot)
+    for _ in range(29):
+        rig.advance(1)
+        rig.now += 3
+        rig.core.note_stall(rig.now, 3)
+    rig.advance(0.5)
+    assert bot.session
+    rig.advance(0.5)
+    assert not bot.session
+
+
+def test_after_a_long_stall_a_bot_has_its_whole_timeout_again(rig):
+    bot = rig.bot("b")
+    rig.silence(bot)
+    rig.advance(29)
+    rig.now += 10
+    rig.core.note_stall(rig.now, 10)
+    rig.advance(29)
+    assert bot.session

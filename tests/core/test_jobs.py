@@ -3,7 +3,7 @@
 import pytest
 
 from matchyard.common.errors import Code, Exhausted
-from matchyard.scheduler.core.jobs import CALLERS_PER_JOB_MAX
+from matchyard.scheduler.core.jobs import CALLERS_PER_JOB_MAX, STALE_DEADLINES_KEPT
 from matchyard.scheduler.core.matching import fleet
 from matchyard.scheduler.core.model import Availability, Caller, Hold, Outcome, Reason, State, UserLimits
 from tests.core.rig import Rig, offer, where
@@ -199,3 +199,13 @@ def test_distinct_needs_are_limited(rig, monkeypatch):
         rig.submit(needs)
     with pytest.raises(Exhausted, match="2 distinct sets of needs"):
         rig.submit("k=3")
+
+
+def test_ended_jobs_do_not_keep_their_deadline_timers(rig):
+    rig.bot("b")
+    waiting = rig.submit("os=absent", deadline=rig.now + 5)
+    for _ in range(3 * STALE_DEADLINES_KEPT):
+        rig.finish(rig.submit(deadline=rig.now + 1e6))
+    assert rig.core._agenda.timers < STALE_DEADLINES_KEPT + 10
+    rig.advance(5)
+    assert waiting.end_reason == Reason.Deadline

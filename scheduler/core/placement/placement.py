@@ -7,7 +7,8 @@ and a bot that gains room only has to look for a job.
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
-from ..effects import Agenda, AnswerBot, LeaseGranted
+from ..agenda import Agenda
+from ..effects import AnswerBot, LeaseGranted
 from ..matching.fleet import Fleet
 from ..matching.refusals import Refusal, class_refusal
 from ..model import Attempt, Bot, Demand, Job, Lease, Policy, Shape, State

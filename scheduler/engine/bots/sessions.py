@@ -158,7 +158,7 @@ class BotSessions:
         finally:
             timer.cancel()
             if is_latest := polls.close(bot.id, poll):
-                self._sessions.hang_up(bot)
+                self._sessions.hang_up(bot, self._state.clock())
         return is_latest
 
     def _reply(self, bot: Bot, leases: Sequence[Lease]) -> BotReply:

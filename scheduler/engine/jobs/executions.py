@@ -11,6 +11,7 @@ from ....protos import records_pb2
 from ....storage.digests import Digest, MissingBlobs
 from ...core.model import Caller, Job
 from ..state.encoding import merge_key
+from ..state.job_record import AnyJob
 from ..state.state import Arrival, EngineState
 from .arrivals import cached, describe_action, lacking
 from .operations import Operations
@@ -34,10 +35,24 @@ class Executions:
     ) -> AsyncGenerator[operations_pb.Operation]:
         """Yields the operation until it is done. `inline` is an ExecuteRequest with only its `inline_*` fields."""
         caller = Caller(f"{_random.getrandbits(64):016x}", origin.user, detached, inline=inline)
-        job = self._start(await self._prepare(origin, action, caller, look_up=look_up), action, caller)
+        job: AnyJob
+        if origin.request_id:
+            job, caller = await self._start_once(origin, action, caller, look_up=look_up)
+        else:
+            job = self._start(await self._prepare(origin, action, caller, look_up=look_up), action, caller)
         async with aclosing(self._operations.follow_job(job, caller)) as operations:
             async for operation in operations:
                 yield operation
+
+    async def _start_once(
+        self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, *, look_up: bool
+    ) -> tuple[AnyJob, Caller]:
+        """A repeated request gets the job that it made before, and its place as that job's first caller."""
+        async with self._state.requests.earlier_jobs(origin.user, origin.request_id) as earlier:
+            for job in (await self._state.find_jobs(earlier)).values():
+                if job.callers and not job.callers[0].deleted:
+                    return job, job.callers[0]
+            return self._start(await self._prepare(origin, action, caller, look_up=look_up), action, caller), caller
 
     async def _prepare(
         self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, *, look_up: bool

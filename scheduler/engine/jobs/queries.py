@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
-from ....common.errors import BadRequest
+from ....common.errors import BadRequest, Exhausted
+from ....common.limits import MESSAGE_BYTES_MAX
+from ....common.units import format_size
 from ....protos import jobs_pb2
 from ....storage.digests import MissingBlobs
 from ...database import history
@@ -38,10 +40,17 @@ class JobQueries:
         """Full records, with the whole command line while its blob lasts."""
         state = self._state
         jobs = await state.get_jobs(ids, requester)
-        reply = jobs_pb2.JobList(jobs=[job_view(job, with_result=True) for job in jobs])
-        for job, view in zip(jobs, reply.jobs, strict=True):
+        reply, room = jobs_pb2.JobList(), MESSAGE_BYTES_MAX
+        for job in jobs:
+            reply.jobs.append(job_view(job, with_result=True))
             with contextlib.suppress(MissingBlobs, BadRequest):
-                view.arguments[:] = (await state.storage.open_action(job.request.action)).command.arguments
+                reply.jobs[-1].arguments[:] = (await state.storage.open_action(job.request.action)).command.arguments
+            room -= reply.jobs[-1].ByteSize()
+            if room < 0:
+                raise Exhausted(
+                    f"the records of these jobs are over the limit of {format_size(MESSAGE_BYTES_MAX)} for one reply: "
+                    "ask for fewer at once"
+                )
         return await state.confirmed(reply)
 
     async def page(self, request: jobs_pb2.ListJobsRequest, requester: Requester) -> jobs_pb2.JobList:

@@ -15,7 +15,6 @@ from ....storage.resource_names import check_instance_name
 from ....storage.server import OpenAction
 from ...core.model import State
 from ...database import history
-from ...database.job_index import request_label
 from ...identity import Requester
 from ..state.state import Arrival, EngineState
 from .arrivals import cached, describe_action
@@ -37,7 +36,6 @@ Specs = Sequence[tuple[str, jobs_pb2.JobSpec]]  # Each job with its instance.
 class Submissions:
     def __init__(self, state: EngineState) -> None:
         self._state = state
-        self._under_way: dict[int, asyncio.Event] = {}
 
     async def submit(self, request: jobs_pb2.SubmitJobsRequest, requester: Requester) -> list[int]:
         if requester.instances is not None:
@@ -65,15 +63,8 @@ class Submissions:
         _check_request(specs, request_id)
         if not request_id:
             return await self._accept(specs, user, "")
-        key = request_label(user, request_id)
-        while key in self._under_way:
-            await self._under_way[key].wait()
-        self._under_way[key] = asyncio.Event()
-        try:
-            earlier = await self._state.query(lambda session: history.labelled(session, key))
+        async with self._state.requests.earlier_jobs(user, request_id) as earlier:
             return earlier or await self._accept(specs, user, request_id)
-        finally:
-            self._under_way.pop(key).set()
 
     async def _accept(self, specs: Specs, user: str, request_id: str) -> list[int]:
         state = self._state

@@ -28,6 +28,7 @@ from .changes import Changes
 from .clock import Clock
 from .encoding import decode_record, new_job
 from .job_record import AnyJob, JobRecord
+from .requests import Requests
 from .resources import Resources, StorageCalls
 from .signals import Polls, Signals
 
@@ -70,6 +71,7 @@ class EngineState:
         self.core = Scheduler(resources.policy, new_id, on_demand)
         self.signals = Signals()
         self.polls = Polls()
+        self.requests = Requests(self.query)
         self.pins: dict[int, Pin] = {}  # On the inputs of unfinished jobs, by job id.
         self.last_job_id = 0
         self._changes = Changes()
@@ -244,8 +246,10 @@ class EngineState:
             await asyncio.sleep(TICK_SECONDS)
             self.clock.catch_up()
             now = self.clock()
-            if now - last > min(STALL_SECONDS, self.resources.policy.bot_timeout / 2) or self._journal.failure:
+            if self._journal.failure:
                 self.core.forgive_silence(now)
+            elif now - last > min(STALL_SECONDS, self.resources.policy.bot_timeout / 2):
+                self.core.note_stall(now, now - last)
             last = now
             await self.tick()
 

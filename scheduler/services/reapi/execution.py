@@ -1,6 +1,7 @@
 """REAPI's Execution service, through which build tools run their actions."""
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
+from hashlib import sha256
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.protobuf.message import DecodeError
@@ -60,6 +61,9 @@ def _first_paths(paths: Sequence[str]) -> Iterator[str]:
 
 def _origin(request: re_pb.ExecuteRequest, digest: Digest, call: Call) -> records_pb2.JobOrigin:
     origin = records_pb2.JobOrigin(instance_name=request.instance_name, user=call.user)
+    if request_id := call.header(dialect.REQUEST_ID_HEADER):
+        # Hashed with the action, so that an id which is used again for other work finds nothing.
+        origin.request_id = sha256(f"{digest} {request_id!r} {request.instance_name}".encode()).hexdigest()
     spec = origin.spec
     spec.action_digest.hash, spec.action_digest.size_bytes = digest.hash, digest.size
     spec.digest_function, spec.priority = request.digest_function, request.execution_policy.priority
