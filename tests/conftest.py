@@ -16,6 +16,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it is slow: run `make test ARGS=--slow`")
+
+
 @pytest.fixture
 def farm(tmp_path):
     """A farm with nothing started yet."""
