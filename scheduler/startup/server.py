@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from ...common import health
 from ...common.data_dir import locked
 from ...common.errors import SetupError
 from ...storage.server import ActionCache, open_storage
@@ -100,7 +101,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
             site = Site(
                 resources,
                 by_name,
-                scheduling.trouble,
+                partial(_trouble, scheduling),
                 timings,
                 address,
                 authenticator=authenticator,
@@ -187,6 +188,10 @@ def _open_scheduling(
     )
 
 
+def _trouble(scheduling: Scheduling) -> str:
+    return health.trouble(scheduling.trouble())
+
+
 def _services(resources: Resources, scheduling: Scheduling) -> list[Service]:
     storage = resources.storage
     services: list[Service] = [
@@ -197,5 +202,6 @@ def _services(resources: Resources, scheduling: Scheduling) -> list[Service]:
         BlobsService(storage),
         CapabilitiesService(),
     ]
-    services.append(HealthService([service.DESCRIPTOR.full_name for service in services], scheduling.trouble))
+    names = [service.DESCRIPTOR.full_name for service in services]
+    services.append(HealthService(names, partial(_trouble, scheduling)))
     return [*services, ReflectionService(service.DESCRIPTOR.full_name for service in services)]
