@@ -8,8 +8,6 @@ from ..transport.call import Call
 from . import rules
 from .authenticator import Authenticator
 
-_NAME_PROPERTIES = ("x509_common_name", "x509_subject_alternative_name")
-
 
 async def check_caller(authenticator: Authenticator, method: Method, call: Call) -> None:
     """Sets the call's identity, or raises. If the caller has both a token and a certificate, the token decides."""
@@ -27,10 +25,8 @@ async def check_caller(authenticator: Authenticator, method: Method, call: Call)
 
 
 def _certificate_name(call: Call) -> str:
-    properties = call.context.auth_context() if call.context else {}
-    for key in _NAME_PROPERTIES:
-        for name in filter(None, properties.get(key, ())):
-            return name.decode(errors="replace")
+    if call.wire and (name := call.wire.certificate_name()):
+        return name
     raise Unauthenticated(
         "this server needs a token: pass --auth-token FILE, or to Bazel --remote_header='authorization=Bearer TOKEN'"
     )

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-import grpc
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
@@ -11,11 +10,12 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from ...common.errors import SetupError
 from ...common.files import read_limited
 from ...common.limits import MIB
+from ..transport.interface import Tls
 
 FILE_BYTES_MAX = 4 * MIB
 
 
-def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials:
+def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> Tls:
     """With `client_ca`, every caller has to show a certificate that it signed."""
     if not (cert and key):
         raise SetupError("TLS needs both --tls-cert and --tls-key")
@@ -30,7 +30,7 @@ def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | No
     if public != own.public_key():
         raise SetupError(f"--tls-key: {key} is not the key of the first certificate in {cert}")
     roots = _certificates(client_ca, "--tls-client-ca")[0] if client_ca else None
-    return grpc.ssl_server_credentials([(key_pem, chain)], roots, require_client_auth=roots is not None)
+    return Tls(key_pem, chain, roots)
 
 
 def _read(path: Path, flag: str) -> bytes:

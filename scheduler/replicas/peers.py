@@ -23,6 +23,7 @@ from ...protos import dialect
 from ...protos.methods import Method
 from ..identity import Identity, Role
 from ..transport.call import Call, Guard
+from ..transport.interface import Tls
 from .election import ReplicaContact
 
 # An identity travels with all of its instances' names, in JSON.
@@ -45,8 +46,8 @@ _OPTIONS = [
 ]
 
 
-def new_credentials() -> tuple[grpc.ServerCredentials, bytes]:
-    """Returns new credentials with their certificate. Peers trust it for being in the database, so it never expires."""
+def new_credentials() -> Tls:
+    """Returns a new key and its certificate. Peers trust it for being in the database, so it never expires."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _SERVER_NAME)])
     start, end = datetime(2000, 1, 1, tzinfo=UTC), datetime(2999, 1, 1, tzinfo=UTC)
@@ -59,7 +60,7 @@ def new_credentials() -> tuple[grpc.ServerCredentials, bytes]:
     private = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    return grpc.ssl_server_credentials([(private, certificate)]), certificate
+    return Tls(private, certificate)
 
 
 def peer_guard(secret: str) -> Guard:

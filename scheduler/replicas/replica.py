@@ -14,8 +14,8 @@ from ..database.journal import Deposed
 from ..database.postgres import Postgres
 from ..engine import Resources
 from ..transport.addresses import Address, parse_listen
-from ..transport.grpc_server import add_service
-from ..transport.listening import listen
+from ..transport.grpcio_server import GrpcioTransport
+from ..transport.routes import routes_of
 from .election import Election, ElectionState, ReplicaContact, own_host
 from .gateway import Gateway, LocalTarget, Target
 from .leadership import SERVICES, Leadership, open_leadership
@@ -195,23 +195,22 @@ async def open_replica(
     """`blobs` says where this replica keeps its blobs. All replicas have to say the same."""
     assert isinstance(database, Postgres)
     default = Address("127.0.0.1" if address.port is None else address.host, 0, "--peer-listen")
-    credentials, certificate = new_credentials()
+    credentials = new_credentials()
     wanted = parse_listen(peer_listen, "--peer-listen") if peer_listen else default
-    server, bound = listen(wanted, credentials, PEER_HEADER_BYTES_MAX)
+    wanted.check_allows_tls()
+    server = GrpcioTransport(PEER_HEADER_BYTES_MAX)
+    bound = server.listen(wanted, credentials)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, 0)
         advertised = await _advertised(advertise, bound, database)
-        contact = ReplicaContact(str(advertised), certificate, secrets.token_hex(32), blobs)
+        contact = ReplicaContact(str(advertised), credentials.chain, secrets.token_hex(32), blobs)
         # Its own connection, so that no query can make a renewal late.
         own = database.another(readers=1)
         stack.push_async_callback(own.close)
         replica = Replica(resources, database, Election(own, contact))
         try:
-            for kind in SERVICES:
-                add_service(
-                    server, Gateway(kind.DESCRIPTOR, replica.local_target, lambda: 0), guard=peer_guard(contact.secret)
-                )
-            await server.start()
+            gateways = [Gateway(kind.DESCRIPTOR, replica.local_target, lambda: 0) for kind in SERVICES]
+            await server.start(routes_of(gateways, guard=peer_guard(contact.secret)))
             await replica.has_looked.wait()
             if replica.task.done():
                 replica.task.result()

@@ -30,5 +30,5 @@ class ReflectionService:
         self._servicer: Any = reflection.aio.ReflectionServicer([*names, self.DESCRIPTOR.full_name], pool)  # type: ignore[attr-defined,unused-ignore]
 
     async def ServerReflectionInfo(self, requests: AsyncIterator[Any], call: Call) -> AsyncIterator[Any]:
-        async for response in self._servicer.ServerReflectionInfo(requests, call.context):
+        async for response in self._servicer.ServerReflectionInfo(requests, None):
             yield response

@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import grpc
-
 from ...common import health
 from ...common.data_dir import locked
 from ...common.errors import SetupError
@@ -31,8 +29,9 @@ from ..services.reapi.cas import CasService
 from ..services.reflection import ReflectionService
 from ..transport.addresses import Address, parse_listen
 from ..transport.call import Service
-from ..transport.grpc_server import add_service
-from ..transport.listening import listen, listen_also
+from ..transport.grpcio_server import GrpcioTransport
+from ..transport.interface import Tls
+from ..transport.routes import routes_of
 from ..web.serving import open_web
 from ..web.site import Site
 from ..web.timings import RpcTimings
@@ -60,7 +59,8 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     config = read_config(settings.config) if settings.config else Config()
     address = parse_listen(settings.listen, "--listen")
     http = None if settings.http == "off" else parse_listen(settings.http, "--http")
-    credentials = _credentials(settings)
+    if credentials := _credentials(settings):
+        address.check_allows_tls()
     tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
     _check_exposure(settings, [address, *filter(None, [http])])
     if config.trust and not settings.auth:
@@ -68,13 +68,14 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
         # The port is bound first, so that callers wait for a server that is starting, and are not refused.
-        server, address = listen(address, credentials)
+        server = GrpcioTransport()
+        address = server.listen(address, credentials)
         stack.push_async_callback(server.stop, 0)
         bot_address = address._replace(host="localhost") if address.is_wildcard else address
         if with_local_bot and tls:
             # The bot has no certificate, and ours need not name this host. Only our user can enter the folder.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="matchyard-"))
-            bot_address = listen_also(server, Address(f"{folder}/bot", None, "TMPDIR"), None)
+            bot_address = server.listen(Address(f"{folder}/bot", None, "TMPDIR"), None)
         listener, web_url = None, settings.public_url.rstrip("/")
         if http:
             listener = stack.enter_context(http.bind())
@@ -94,8 +95,6 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
         services, timings = _services(resources, scheduling), RpcTimings()
-        for service in services:
-            add_service(server, service, timings.observe, guard)
         if http and listener:
             by_name = {service.DESCRIPTOR.name: service for service in services}
             site = Site(
@@ -109,14 +108,14 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
                 http_host=http.host,
             )
             await stack.enter_async_context(open_web(listener, site))
-        await server.start()
+        await server.start(routes_of(services, timings.observe, guard))
         log.info("serving on %s, with data in %s", address, settings.data_dir)
         bot_token = authenticator.tokens.lend(LOCAL_BOT) if authenticator and with_local_bot else ""
         yield Running(address, web_url, scheduling.task, bot_address, bot_token)
         log.info("stopping")
 
 
-def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+def _credentials(settings: Settings) -> Tls | None:
     if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
         return None
     # This import loads cryptography, which would slow the start of a server that does not need it.

@@ -51,6 +51,12 @@ class Address(NamedTuple):
             cause = (error.strerror or str(error)).partition(" (")[0]
             raise SetupError(f"cannot listen on {self}: {cause}; choose another address with {self.flag}") from None
 
+    def check_allows_tls(self) -> None:
+        if self.port is None:
+            raise SetupError(
+                f"with TLS, {self.flag} takes HOST:PORT: a Unix socket has no name for a certificate to hold"
+            )
+
     def check_free(self) -> None:
         """gRPC would say only that binding failed, and would take over another server's Unix socket."""
         if self.port is not None:

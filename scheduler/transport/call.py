@@ -2,16 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
-from urllib.parse import unquote
-
-import grpc
 
 from ...common.limits import NAME_CHARS_MAX
 from ...protos import dialect
 from ...protos.methods import Method
 from ..identity import Identity, Requester
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Service(Protocol):
@@ -19,30 +14,47 @@ class Service(Protocol):
     def DESCRIPTOR(self) -> Any: ...
 
 
-def _host_of(peer: str) -> str:
-    kind, _, address = peer.partition(":")
-    return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
+class CallerGone(Exception):
+    """The call can carry nothing more, because its caller has hung up."""
 
 
-class Call(Requester):
-    """Who is calling and how. Without a gRPC context, it is a call from within this process."""
-
-    __slots__ = ("_headers", "_user", "before_reply", "context")
-
-    def __init__(
-        self, context: Context | None = None, user: str | None = None, identity: Identity | None = None
-    ) -> None:
-        self.context = context
-        self.identity = identity
-        self.before_reply: Callable[[], None] | None = None  # Raises if the caller has lost its access meanwhile.
-        self._user = user
-        self._headers: dict[str, Any] | None = None
+class Wire(Protocol):
+    """One call as its transport has it. The transport cancels the call's task at a hang-up or at the deadline."""
 
     def header(self, name: str) -> Any:
         """The value of one metadata key (bytes if it ends in `-bin`), or None."""
-        if self._headers is None:
-            self._headers = dict(self.context.invocation_metadata() or ()) if self.context else {}  # type: ignore[arg-type,unused-ignore]
-        return self._headers.get(name)
+
+    def host(self) -> str:
+        """The caller's IP address, or "local" on a Unix socket."""
+
+    def certificate_name(self) -> str:
+        """The common name of the caller's certificate, or else its first alternative name. It is empty without one."""
+
+    def seconds_left(self) -> float | None: ...
+
+    def set_trailers(self, trailers: Iterable[tuple[str, bytes]]) -> None: ...
+
+    async def read(self) -> bytes | None:
+        """The next message, or None after the last."""
+
+    async def write(self, message: bytes) -> None:
+        """Waits while the caller does not read."""
+
+
+class Call(Requester):
+    """Who is calling and how. Without a wire, it is a call from within this process."""
+
+    __slots__ = ("_user", "before_reply", "wire")
+
+    def __init__(self, wire: Wire | None = None, user: str | None = None, identity: Identity | None = None) -> None:
+        self.wire = wire
+        self.identity = identity
+        self.before_reply: Callable[[], None] | None = None  # Raises if the caller has lost its access meanwhile.
+        self._user = user
+
+    def header(self, name: str) -> Any:
+        """The value of one metadata key (bytes if it ends in `-bin`), or None."""
+        return self.wire.header(name) if self.wire else None
 
     @property
     def user(self) -> str:
@@ -53,16 +65,16 @@ class Call(Requester):
             if named := self.header(dialect.USER_HEADER):
                 self._user = named.decode(errors="replace")[:NAME_CHARS_MAX]
             else:
-                self._user = _host_of(self.context.peer() if self.context else "")
+                self._user = self.wire.host() if self.wire else "local"
         return self._user
 
     @property
     def seconds_left(self) -> float | None:
-        return self.context.time_remaining() if self.context else None
+        return self.wire.seconds_left() if self.wire else None
 
     def set_trailers(self, trailers: Iterable[tuple[str, bytes]]) -> None:
-        if self.context:
-            self.context.set_trailing_metadata(tuple(trailers))
+        if self.wire:
+            self.wire.set_trailers(trailers)
 
 
 # Runs before each RPC. It raises to refuse the call, and may set `call.identity`.

@@ -17,7 +17,9 @@ from matchyard.scheduler.services.matchyard.blobs import BlobsService
 from matchyard.scheduler.services.reapi.bytestream import ByteStreamService
 from matchyard.scheduler.services.reapi.capabilities import CapabilitiesService
 from matchyard.scheduler.services.reapi.cas import CasService
-from matchyard.scheduler.transport.grpc_server import add_service
+from matchyard.scheduler.transport.addresses import Address
+from matchyard.scheduler.transport.grpcio_server import GrpcioTransport
+from matchyard.scheduler.transport.routes import routes_of
 from matchyard.storage.digests import SHA256, Digest
 from matchyard.storage.resource_names import read_name, write_name
 from matchyard.storage.server import open_storage
@@ -127,16 +129,15 @@ async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **wher
     async with open_storage(folder, max_bytes=max_bytes, fsync=fsync, **where) as storage:
         if evicting:
             storage.start_evicting()
-        server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 * MIB)])
-        for service in (CasService(storage), ByteStreamService(storage), BlobsService(storage), CapabilitiesService()):
-            add_service(server, service)
-        port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
+        server = GrpcioTransport()
+        port = server.listen(Address("127.0.0.1", 0, "--listen"), None).port
+        services = CasService(storage), ByteStreamService(storage), BlobsService(storage), CapabilitiesService()
+        await server.start(routes_of(services))
         try:
             async with connect(f"127.0.0.1:{port}") as channel:
                 yield Cas(channel, f"127.0.0.1:{port}", storage)
         finally:
-            await server.stop(None)
+            await server.stop(0)
 
 
 def directory(files=(), directories=()):

@@ -1,0 +1,122 @@
+"""Serves gRPC with grpcio, with the options that real clients need."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from ...common.errors import Code, SetupError
+from ...common.limits import MESSAGE_BYTES_MAX
+from .addresses import Address
+from .call import CallerGone
+from .interface import HEADER_BYTES_MAX, Tls
+from .routes import Route
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_GRPC_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_NAME_PROPERTIES = ("x509_common_name", "x509_subject_alternative_name")
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
+    ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
+    # Otherwise two servers could share a port, each with half of the callers.
+    ("grpc.so_reuseport", 0),
+    # Clients may ping as often as they like.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # Finds clients that vanished, so that their jobs count as unwatched.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Thousands of bots come back at once after a restart. gRPC would cancel all but the first thousand.
+    ("grpc.server.max_pending_requests", 200_000),
+    ("grpc.server.max_pending_requests_hard_limit", 200_000),
+    ("grpc.enable_channelz", 0),
+]
+
+
+class GrpcioTransport:
+    def __init__(self, header_bytes_max: int = HEADER_BYTES_MAX) -> None:
+        soft, hard = header_bytes_max, header_bytes_max + 1
+        headers = [("grpc.max_metadata_size", soft), ("grpc.absolute_max_metadata_size", hard)]
+        self._server = grpc.aio.server(options=_OPTIONS + headers)
+
+    def listen(self, address: Address, tls: Tls | None) -> Address:
+        address.check_free()
+        try:
+            if tls:
+                credentials = grpc.ssl_server_credentials(
+                    [(tls.key, tls.chain)], tls.client_roots, require_client_auth=tls.client_roots is not None
+                )
+                port = self._server.add_secure_port(str(address), credentials)
+            else:
+                port = self._server.add_insecure_port(str(address))
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {address}: choose another address with {address.flag}") from None
+        return address if address.port is None else address._replace(port=port)
+
+    async def start(self, routes: Iterable[Route]) -> None:
+        handlers: dict[str, dict[str, Any]] = {}
+        for route in routes:
+            method = route.method
+            wrap = getattr(grpc, f"{method.kind}_rpc_method_handler")
+            handlers.setdefault(method.service, {})[method.name] = wrap(partial(_serve, route))
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in handlers.items()])
+        await self._server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self._server.stop(grace_seconds)
+
+
+async def _serve(route: Route, incoming: Any, context: Context) -> bytes | None:
+    code, details, reply = await route.serve(_Wire(context, None if route.method.streams_requests else incoming))
+    if code is not Code.OK and not context.done():
+        await context.abort(_GRPC_CODES[code], details)
+    return reply
+
+
+class _Wire:
+    __slots__ = ("_context", "_headers", "_request")
+
+    def __init__(self, context: Context, request: bytes | None) -> None:
+        self._context, self._request = context, request
+        self._headers: dict[str, Any] | None = None
+
+    def header(self, name: str) -> Any:
+        if self._headers is None:
+            self._headers = dict(self._context.invocation_metadata() or ())  # type: ignore[arg-type,unused-ignore]
+        return self._headers.get(name)
+
+    def host(self) -> str:
+        kind, _, address = self._context.peer().partition(":")
+        return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
+
+    def certificate_name(self) -> str:
+        properties = self._context.auth_context()
+        names = (name for key in _NAME_PROPERTIES for name in properties.get(key, ()) if name)
+        return next(names, b"").decode(errors="replace")
+
+    def seconds_left(self) -> float | None:
+        return self._context.time_remaining()
+
+    def set_trailers(self, trailers: Iterable[tuple[str, bytes]]) -> None:
+        self._context.set_trailing_metadata(tuple(trailers))
+
+    async def read(self) -> bytes | None:
+        if (request := self._request) is not None:
+            self._request = None
+            return request
+        try:
+            message = await self._context.read()
+        except grpc.aio.BaseError:
+            raise CallerGone from None
+        return message if isinstance(message, bytes) else None
+
+    async def write(self, message: bytes) -> None:
+        try:
+            await self._context.write(message)
+        except grpc.aio.BaseError:
+            raise CallerGone from None

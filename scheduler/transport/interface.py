@@ -1,0 +1,29 @@
+"""What the server asks of a transport. `Wire`, in `call.py`, is what it asks for each call."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from ...common.limits import KIB
+from .addresses import Address
+from .routes import Route
+
+# Room for a large JWT beside a build tool's own headers. Past the default 8 KiB, gRPC fails calls at random.
+HEADER_BYTES_MAX = 32 * KIB
+
+
+class Tls(NamedTuple):
+    """All of these are PEM. With `client_roots`, every caller has to show a certificate that one of them signed."""
+
+    key: bytes
+    chain: bytes
+    client_roots: bytes | None = None
+
+
+class Transport(Protocol):
+    def listen(self, address: Address, tls: Tls | None) -> Address:
+        """Binds the address, and returns it with any port 0 filled in. Callers wait there until the start."""
+
+    async def start(self, routes: Iterable[Route]) -> None: ...
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuses new calls, and cancels those that are still running after the grace."""
