@@ -48,7 +48,7 @@ simulate: install
 	MATCHYARD_SEEDS=$(SEEDS) $(BIN)/pytest -n auto -q tests/core/test_simulation.py
 
 bench: install
-	.ci/install-tools bazel9 buildstream buildgrid seaweedfs
+	.ci/install-tools bazel9 buildstream buildgrid googletest seaweedfs
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks $(ARGS)
 
 bench-core: install

@@ -4,30 +4,38 @@ Run nothing else meanwhile. `docs/performance.md` has the method.
 """
 
 import argparse
-import importlib
-import os
 import resource
 import sys
+from functools import partial
 
+from benchmarks import blobs, builds, contenders, cpp, footprint, scheduling, small_calls
 from benchmarks.rows import table
 
-SUITES = ["scheduling", "blobs", "builds", "footprint"]
+SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENARIOS} | {
+    "cpp": cpp.rows,
+    "scheduling": scheduling.rows,
+    "blobs": blobs.rows,
+    "builds": builds.rows,
+    "footprint": footprint.rows,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"some of {', '.join(SUITES)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
+    cpu = parser.add_argument_group("for the suites cached, execute, runfiles and cpp")
+    cpu.add_argument("--brief", action="store_true", help="do about a quarter of the work in each round")
+    cpu.add_argument("--servers", nargs="+", choices=contenders.NAMES, default=contenders.NAMES, help="default: all")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
-    os.environ.update(GRPC_VERBOSITY="NONE", GRPC_ENABLE_FORK_SUPPORT="0")
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
     is_missed = False
     for suite in options.suites or SUITES:
         print(suite, file=sys.stderr)
-        rows = importlib.import_module(f"benchmarks.{suite}").rows(options.rounds)
+        rows = SUITES[suite](options)
         print(table(rows), end="\n\n", flush=True)
         is_missed = is_missed or any(row.is_missed for row in rows)
     return is_missed

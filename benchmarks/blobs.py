@@ -77,7 +77,7 @@ async def load(address, small, large):
     return figures
 
 
-def rows(rounds):
+def rows(options):
     small, large = [os.urandom(SMALL_BYTES) for _ in range(SMALL_BLOBS)], os.urandom(LARGE_MIB * MIB)
 
     def against(server):
@@ -85,7 +85,9 @@ def rows(rounds):
         with server() as address:
             return uvloop.run(load(address, small, large))
 
-    values = interleaved(rounds, {"ours": lambda: against(servers.matchyard), "casd": lambda: against(servers.casd)})
+    values = interleaved(
+        options.rounds, {"ours": lambda: against(servers.matchyard), "casd": lambda: against(servers.casd)}
+    )
     return [
         Ratio(work, values["ours", work], "buildbox-casd", values["casd", work], must) for work, must in TARGETS.items()
     ]

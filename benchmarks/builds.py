@@ -63,20 +63,21 @@ def staging(server):
         return uvloop.run(stage(address))
 
 
-def rows(rounds):
+def rows(options):
     with servers.scratch() as folder, Bazel(9, folder, short_lived=False) as bazel:
         for _ in range(WARMING_BUILDS):
             build(bazel, SERVERS["ours"])
-        values = interleaved(rounds, {name: partial(build, bazel, server) for name, server in SERVERS.items()})
-    values |= interleaved(rounds, {name: partial(staging, server) for name, server in SERVERS.items()})
+        values = interleaved(options.rounds, {name: partial(build, bazel, server) for name, server in SERVERS.items()})
+    values |= interleaved(options.rounds, {name: partial(staging, server) for name, server in SERVERS.items()})
     return [
         Ratio(
             f"Bazel 9, {ACTIONS} one-line actions, s",
             values["ours", "s"],
             "buildbox-casd",
             values["casd", "s"],
-            2,
+            2.3,
             True,
+            aim=3,
         ),
         Ratio(
             "An action with 10,000 cached inputs, ms",

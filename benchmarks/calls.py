@@ -59,11 +59,11 @@ class Calls:
         return [digest_of(action) for action in actions]
 
     async def run(self, action):
-        """Executes one action, which has to succeed and not come from the cache."""
+        """Executes one action, which has to succeed and not come from the cache. Returns its result."""
         async for operation in self.Execute(re_pb.ExecuteRequest(action_digest=action)):
             if operation.done:
                 response = re_pb.ExecuteResponse.FromString(operation.response.value)
                 assert response.HasField("result") and not response.cached_result, operation
                 assert (response.status.code, response.result.exit_code) == (0, 0), response
-                return
+                return response.result
         raise AssertionError("the stream ended before its operation was done")

@@ -140,7 +140,7 @@ def large_blob():
         return peak_mb(server), peak_mb(bot)
 
 
-def rows(rounds):
+def rows(options):
     with servers.farm() as farm:
         uvloop.run(fill(farm.folder / "server"))
         server = farm.start_server(http=True)
@@ -149,7 +149,7 @@ def rows(rounds):
             "full": lambda: full_start(server),
             "help": lambda: {"s": seconds_of("--help")},
         }
-        values = interleaved(rounds, contenders)
+        values = interleaved(options.rounds, contenders)
     sizes, (server_mb, bot_mb) = growth(), large_blob()
     return [
         Bound("Start to serving, empty, s", values["empty", "s"], 1),

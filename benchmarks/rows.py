@@ -15,13 +15,15 @@ def interleaved(rounds, contenders):
     for _ in range(rounds):
         for name in order:
             figures = contenders[name]()
-            print(
-                f"  {name}: " + ", ".join(f"{key} {number(value)}" for key, value in figures.items()), file=sys.stderr
-            )
+            report(name, figures)
             for figure, value in figures.items():
                 values[name, figure].append(value)
         order.append(order.pop(0))
     return dict(values)
+
+
+def report(name, figures):
+    print(f"  {name}: " + ", ".join(f"{key} {number(value)}" for key, value in figures.items()), file=sys.stderr)
 
 
 def number(value):
@@ -33,7 +35,10 @@ def spread(values):
 
 
 class Ratio(NamedTuple):
-    """How many times better `ours` is than `theirs`, round by round. `must` is the least that will do."""
+    """How many times better `ours` is than `theirs`, round by round.
+
+    `must` is the least that will do. Falling short of `aim` is no failure.
+    """
 
     work: str
     ours: list
@@ -41,6 +46,7 @@ class Ratio(NamedTuple):
     theirs: list
     must: float | None = None
     lower_is_better: bool = False
+    aim: float | None = None
 
     @property
     def ratios(self):
@@ -52,7 +58,9 @@ class Ratio(NamedTuple):
         return self.must is not None and statistics.median(self.ratios) < self.must
 
     def cells(self):
-        target = "" if self.must is None else f"{self.must:g}"
+        target = ", ".join(
+            f"{label}{least:.3g}" for label, least in (("", self.must), ("aim ", self.aim)) if least is not None
+        )
         return self.work, spread(self.ours), f"{self.other}: {spread(self.theirs)}", spread(self.ratios), target
 
 

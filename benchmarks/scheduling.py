@@ -145,9 +145,9 @@ async def close_race():
     return {name: TURNS * ACTIONS_PER_TURN / spent for name, spent in seconds.items()}
 
 
-def rows(rounds):
+def rows(options):
     values = interleaved(
-        rounds,
+        options.rounds,
         {
             "race": lambda: uvloop.run(close_race()),
             "batching": against(servers.matchyard, actions=10_000, bots=4, slots=32, clients=512),
@@ -162,16 +162,22 @@ def rows(rounds):
     rate |= {figure: figures for (name, figure), figures in values.items() if name == "race"}
     plain, buildgrid = ("plain rate", rate["plain"]), ("BuildGrid", rate["buildgrid"])
     return [
-        Ratio("Actions/s, one-slot bots", rate["plain"], *buildgrid, 30),
+        Ratio("Actions/s, one-slot bots", rate["plain"], *buildgrid, 45, aim=60),
         Ratio("The same", rate["plain"], "null server", rate["null"], 0.55),
-        Ratio("Actions/s, 32-slot bots that batch", rate["batching"], *buildgrid, 50),
+        Ratio("Actions/s, 32-slot bots that batch", rate["batching"], *buildgrid, 100, aim=150),
         Ratio(
-            "One action at a time, median ms", values["one", "ms"], "BuildGrid", values["buildgrid one", "ms"], 15, True
+            "One action at a time, median ms",
+            values["one", "ms"],
+            "BuildGrid",
+            values["buildgrid one", "ms"],
+            20,
+            True,
+            30,
         ),
         Ratio("Actions/s behind 5,000 jobs for a busy platform", rate["backlog"], *plain, 0.8),
         Ratio("Actions/s with 64 properties per bot", rate["properties"], *plain, 0.8),
         Ratio("Actions/s with 2,000 idle bots connected", rate["idle bots"], *plain, 0.8),
         Ratio("Actions/s with `--fsync`", rate["fsync"], *plain),
         Ratio("Actions/s on PostgreSQL", rate["postgres"], *buildgrid, 20),
-        Ratio("Actions/s on PostgreSQL and S3", rate["postgres and s3"], *buildgrid, 20),
+        Ratio("Actions/s on PostgreSQL and S3", rate["postgres and s3"], *buildgrid, 30, aim=40),
     ]

@@ -89,7 +89,7 @@ def _serving(command, address, folder, **options):
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
     try:
         wait_until(is_up, f"{command[0]} to serve")
-        yield address
+        yield process.pid
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -126,12 +126,18 @@ def buildgrid(for_latency=False):
 
 @contextlib.contextmanager
 def casd(executing=False):
-    """With `executing`, it runs actions in its own sandbox, two at a time."""
+    with casd_process(executing) as (address, _):
+        yield address
+
+
+@contextlib.contextmanager
+def casd_process(executing):
+    """Gives its process id too. With `executing`, it runs actions in its own sandbox, two at a time."""
     program, address = tools.buildbox_casd(), _free_address()
     flags = [f"--bind={address}"]
     if executing:
         flags += [f"--buildbox-run={program.with_name('buildbox-run')}", "--jobs=2"]
         flags += [f"--runner-arg=--bind-mount={path}:{path}" for path in ("/usr", "/bin", "/lib", "/lib64")]
     env = os.environ | {"PATH": f"{program.parent}:{os.environ['PATH']}"}
-    with scratch() as folder, _serving([program, *flags, folder / "cas"], address, folder, env=env):
-        yield address
+    with scratch() as folder, _serving([program, *flags, folder / "cas"], address, folder, env=env) as pid:
+        yield address, pid

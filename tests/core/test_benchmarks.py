@@ -1,6 +1,11 @@
 """The benchmarks still run. The policies' figures are in virtual time, so they can be checked too."""
 
-from benchmarks import core, policy
+import asyncio
+
+import pytest
+
+from benchmarks import core, policy, small_calls
+from tests.worker.rig import need_bwrap
 
 
 def test_the_core_benchmark_keeps_its_farms_steady():
@@ -16,3 +21,14 @@ def test_the_policies_beat_first_fit():
     fleet = next(iter(policy.FLEETS))
     ours, first_fit = policy.measure(fleet, [], 1), policy.measure(fleet, policy.POLICIES, 1)
     assert [figure for figure in ours if ours[figure] >= first_fit[figure]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cached", "execute"])
+def test_the_small_calls_are_charged_to_the_server_and_to_the_bot(name):
+    need_bwrap()
+    scenario = small_calls.SCENARIOS[name]
+    scenario = scenario._replace(actions_per_turn=scenario.actions_per_turn // 5, width=4)
+    ms = asyncio.run(small_calls.race(scenario, ["grpcio"], 1))["grpcio"]
+    assert ms["server"] > 0
+    assert (ms["bot"] > 0) == (name == "execute")
