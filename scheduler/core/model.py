@@ -117,6 +117,7 @@ class Report(NamedTuple):
     handed_back: bool = False
     running_seconds: float = 0.0  # How long the command has run, while it does and if the bot says.
     grace_seconds: float = 0.0
+    is_put_off: bool = False  # The command has ended, and its result waits for the storage.
 
 
 class Hold(NamedTuple):

@@ -12,6 +12,8 @@ from .model import Lease, Policy, Report
 def overrun(lease: Lease, report: Report | None, policy: Policy, now: float) -> str:
     """Why the job has to end, or nothing. `report` is what the update at hand says of the lease."""
     job = lease.job
+    if report and report.is_put_off:
+        return ""
     if lease.bot.offer.is_current:
         # The bot may be as late in killing the command as it may be in calling.
         if report is None or not report.running_seconds > job.timeout + report.grace_seconds + policy.bot_timeout:

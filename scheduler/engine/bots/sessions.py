@@ -11,19 +11,18 @@ from ....common.text import clip
 from ....protos import bots_pb2, dialect, reports_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ...core.duplicate_bot_ids import Claim
-from ...core.jobs import RETRIED_CODES
-from ...core.model import Bot, BotStatus, Lease, LeaseState, Report
+from ...core.model import Bot, BotStatus, Lease, LeaseState
 from ...core.offers import Offer
 from ...identity import Requester
 from ..jobs.operations import stage_metadata
 from ..state.encoding import read_offer
 from ..state.state import EngineState
 from .leases import add_lease, set_time
-from .reports import read_completion, read_progress
-from .stopped_output import complete_live_log, keep_late_result
+from .result_checks import Checked, ResultChecks
 
 # New leases past this wait for the next update, so that a reply fits a default client's 4 MiB.
 NEW_LEASE_BYTES_MAX = 2 * MIB
+REPEATED_RESULT_BYTES_MAX = MIB
 CLAIM_CHECKED_EVERY_SECONDS = 0.1
 _STATUSES = {int(status): status for status in BotStatus}
 
@@ -38,6 +37,7 @@ class BotSessions:
     def __init__(self, state: EngineState) -> None:
         self._state = state
         self._sessions = state.core.sessions
+        self._checks = ResultChecks(state)
 
     async def create(self, instance: str, session: bots_pb2.BotSession, requester: Requester) -> BotReply:
         """Waits while it is undecided whether another bot with this id still answers."""
@@ -85,9 +85,11 @@ class BotSessions:
         bot = self._find(name, requester)
         if session.bot_id not in ("", bot.id):
             raise BadRequest(f"the session '{clip(name)}' is not that of the bot '{clip(session.bot_id)}'")
-        status, reports = _status(session), await self._reports(session.leases, bot)
+        status, checked = _status(session), await self._checks.read(session.leases, bot, deadline_seconds)
         sessions.find(name)  # It may have been closed while the results were checked.
-        offer = self._new_offer(session, bot)
+        offer, reports = self._new_offer(session, bot), checked.reports
+        if checked.put_off:
+            return await self._put_off(bot, status, offer, checked)
         poll, has_changed = state.apply(
             lambda now: (state.polls.open(bot.id), sessions.update(bot, status, offer, reports, now))
         )
@@ -125,25 +127,26 @@ class BotSessions:
             raise Denied(f"the session '{clip(name)}' belongs to another identity")
         return bot
 
-    async def _reports(self, leases: Sequence[bots_pb2.Lease], bot: Bot) -> list[Report]:
-        state, reports = self._state, []
-        for reported in leases:
-            if reported.state not in (bots_pb2.COMPLETED, bots_pb2.CANCELLED):
-                reports.append(read_progress(reported))
-                continue
-            # The bot is alive, even if its result cannot be checked while S3 is away.
-            self._sessions.note_alive(bot, now := state.clock())
-            lease = bot.leases.get(reported.id)
-            if lease is None or lease.job.lease is not lease:
-                await keep_late_result(state, reported, bot)
-                reports.append(Report(reported.id, reported.state))
-            elif reported.state == bots_pb2.COMPLETED:
-                reports.append(report := await read_completion(reported, lease, state.storage, now))
-                if report.outcome.code in RETRIED_CODES and report.outcome.result is not None:
-                    await complete_live_log(state, lease, report.outcome.result)
-            else:
-                reports.append(Report(reported.id, reported.state))
-        return reports
+    async def _put_off(self, bot: Bot, status: BotStatus | None, offer: Offer | None, checked: Checked) -> BotReply:
+        """Takes in the rest of an update whose results have to wait. The bot gets no new work meanwhile."""
+        state, sessions = self._state, self._sessions
+
+        def take_in(now: float) -> None:
+            state.polls.supersede(bot.id)
+            sessions.update(bot, status, offer, checked.reports, now)
+            sessions.hang_up(bot, now)
+
+        state.apply(take_in)
+        if bot.offer.holds_while_busy:
+            # Our bots forget a result once its update is answered, and repeat a refused update for as long as it takes.
+            raise Unavailable(f"a result has to wait: {checked.cause}")
+        # Other projects' bots exit after a few refusals. They take a reply as their state, and so report again.
+        waiting, room = {lease.id for lease in checked.put_off}, REPEATED_RESULT_BYTES_MAX
+        reply = self._reply(bot, [lease for lease in sessions.answer(bot, state.clock()) if lease.id not in waiting])
+        for reported in checked.put_off:
+            if (room := room - reported.ByteSize()) >= 0:
+                reply.session.leases.append(reported)
+        return await state.confirmed(reply)
 
     def _new_offer(self, session: bots_pb2.BotSession, bot: Bot) -> Offer | None:
         sent = session.worker.SerializeToString() if session.HasField("worker") else b""

@@ -1,0 +1,96 @@
+"""Checks the results in a bot's update against the storage, without letting the storage hold up the bot's heartbeat.
+
+Each check is a task that outlives the update. A result is *put off* if its check is still running after a few seconds,
+or has raised `Unavailable` or `Exhausted`. Its lease then stays active, and the bot's next update takes it up again.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....common.errors import Exhausted, Unavailable
+from ....common.tasks import detach
+from ....protos import bots_pb2
+from ...core.jobs import RETRIED_CODES
+from ...core.model import Bot, LeaseState, Report
+from ..state.state import EngineState
+from .reports import read_completion, read_progress
+from .stopped_output import complete_live_log, keep_late_result
+
+PATIENCE_SECONDS_MAX = 5.0
+_ENDED = (bots_pb2.COMPLETED, bots_pb2.CANCELLED)
+
+
+class Checked(NamedTuple):
+    reports: list[Report]
+    put_off: list[bots_pb2.Lease]  # These are as the bot reported them.
+    cause: str = ""
+
+
+class _Check(NamedTuple):
+    reported: bots_pb2.Lease
+    task: asyncio.Task[Report]
+
+    def stands_for(self, reported: bots_pb2.Lease) -> bool:
+        has_failed = self.task.done() and self.task.exception()
+        return not has_failed and (reported.state, reported.result) == (self.reported.state, self.reported.result)
+
+
+class ResultChecks:
+    def __init__(self, state: EngineState) -> None:
+        self._state = state
+        # For each session, these are the checks that were put off, by lease id, and the timer that forgets them.
+        self._put_off: dict[str, tuple[dict[str, _Check], asyncio.TimerHandle]] = {}
+
+    async def read(self, leases: Sequence[bots_pb2.Lease], bot: Bot, deadline_seconds: float | None) -> Checked:
+        """Turns the leases of an update into reports. It returns well within the deadline and the bot timeout."""
+        session, sessions = bot.session, self._state.core.sessions
+        earlier = self._put_off[session][0] if session in self._put_off else {}
+        # Another project's bot may not send a result twice, so the first copy stands in for it.
+        ended = {lease_id: check.reported for lease_id, check in earlier.items() if lease_id in bot.leases}
+        ended |= {lease.id: lease for lease in leases if lease.state in _ENDED}
+        reports = [read_progress(lease) for lease in leases if lease.id not in ended]
+        if not ended:
+            return Checked(reports, [])
+
+        sessions.note_alive(bot, self._state.clock())
+        checks = {
+            lease_id: check
+            if (check := earlier.get(lease_id)) and check.stands_for(reported)
+            else _Check(reported, detach(self._check(reported, bot)))
+            for lease_id, reported in ended.items()
+        }
+        await asyncio.sleep(0)  # Most checks are answered from memory, and need no timer.
+        if running := [check.task for check in checks.values() if not check.task.done()]:
+            await asyncio.wait(running, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
+
+        put_off, cause = {}, "the storage has not answered yet"
+        for lease_id, check in checks.items():
+            if check.task.done():
+                if not isinstance(error := check.task.exception(), Unavailable | Exhausted):
+                    reports.append(check.task.result())
+                    continue
+                cause = str(error)
+            put_off[lease_id] = check
+            if lease_id in bot.leases:
+                reports.append(Report(lease_id, LeaseState.ACTIVE, is_put_off=True))
+        self._remember(session, put_off)
+        return Checked(reports, [check.reported for check in put_off.values()], cause)
+
+    async def _check(self, reported: bots_pb2.Lease, bot: Bot) -> Report:
+        state, lease = self._state, bot.leases.get(reported.id)
+        if lease is None or lease.job.lease is not lease:
+            await keep_late_result(state, reported, bot)
+        elif reported.state == bots_pb2.COMPLETED:
+            report = await read_completion(reported, lease, state.storage, state.clock())
+            if report.outcome.code in RETRIED_CODES and report.outcome.result is not None:
+                await complete_live_log(state, lease, report.outcome.result)
+            return report
+        return Report(reported.id, reported.state)
+
+    def _remember(self, session: str, checks: dict[str, _Check]) -> None:
+        if earlier := self._put_off.pop(session, None):
+            earlier[1].cancel()
+        if checks:
+            seconds = 2 * self._state.resources.policy.bot_timeout
+            self._put_off[session] = checks, asyncio.get_running_loop().call_later(seconds, self._put_off.pop, session)
