@@ -145,12 +145,15 @@ class JobProgress(_message.Message):
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    INSTANCE_MESSAGE_FIELD_NUMBER: _builtins.int
     state: _builtins.int
     reason: _builtins.int
     priority: _builtins.int
     ended_at: _builtins.float
     exit_code: _builtins.int
     cached: _builtins.bool
+    instance_message: _builtins.str
+    """If the message of `status` describes the fleet: the same, as the job's own instance sees it."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[_jobs_pb2.Attempt]: ...
     @_builtins.property
@@ -174,10 +177,11 @@ class JobProgress(_message.Message):
         exit_code: _builtins.int | None = ...,
         cached: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        instance_message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "notes", b"notes", "priority", b"priority", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -275,8 +279,11 @@ class Holds(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     RESERVATION_FIELD_NUMBER: _builtins.int
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
+    INSTANCE_NAME_FIELD_NUMBER: _builtins.int
     reservation: _builtins.str
     reserved_until: _builtins.float
+    instance_name: _builtins.str
+    """The instance that the bot served when all of this was decided, if there is just one."""
     @_builtins.property
     def bot(self) -> Global___Holds.Hold: ...
     @_builtins.property
@@ -288,10 +295,11 @@ class Holds(_message.Message):
         devices: _abc.Mapping[_builtins.str, Global___Holds.Hold] | None = ...,
         reservation: _builtins.str = ...,
         reserved_until: _builtins.float = ...,
+        instance_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "devices", b"devices", "reservation", b"reservation", "reserved_until", b"reserved_until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "devices", b"devices", "instance_name", b"instance_name", "reservation", b"reservation", "reserved_until", b"reserved_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -392,10 +400,13 @@ class JournalEntry(_message.Message):
         AT_FIELD_NUMBER: _builtins.int
         KIND_FIELD_NUMBER: _builtins.int
         DETAIL_FIELD_NUMBER: _builtins.int
+        INSTANCE_NAME_FIELD_NUMBER: _builtins.int
         bot: _builtins.str
         at: _builtins.float
         kind: _builtins.str
         detail: _builtins.str
+        instance_name: _builtins.str
+        """The instance that it concerns, or empty if it may concern any."""
         def __init__(
             self,
             *,
@@ -403,10 +414,11 @@ class JournalEntry(_message.Message):
             at: _builtins.float = ...,
             kind: _builtins.str = ...,
             detail: _builtins.str = ...,
+            instance_name: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "bot", b"bot", "detail", b"detail", "kind", b"kind"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "bot", b"bot", "detail", b"detail", "instance_name", b"instance_name", "kind", b"kind"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

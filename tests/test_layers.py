@@ -33,9 +33,10 @@ PARTS_MAY_IMPORT = {
     "scheduler/engine": {
         "paging": set(),
         "state": set(),
-        "jobs": {"paging", "state"},
+        "views": {"state"},
+        "jobs": {"paging", "state", "views"},
         "bots": {"state", "jobs"},
-        "fleet": {"paging", "state", "jobs"},
+        "fleet": {"paging", "state", "views"},
         "engine": {"state", "jobs", "bots", "fleet"},
     },
     "worker": {
@@ -73,9 +74,9 @@ PARTS_MAY_IMPORT = {
     },
 }
 # Code outside these packages uses only the names that their `__init__.py` exports.
-CLOSED = ["scheduler/engine", "storage/server"]
+CLOSED = ["scheduler/engine", "scheduler/engine/views", "storage/server"]
 PURE_LIBRARIES = {
-    *("bisect", "collections", "dataclasses", "decimal", "difflib", "enum", "functools"),
+    *("bisect", "collections", "copy", "dataclasses", "decimal", "difflib", "enum", "functools"),
     *("heapq", "itertools", "math", "operator", "posixpath", "re", "typing"),
 }
 PURE_MODULES = [f"common/{name}.py" for name in ("errors", "limits", "lru", "text", "units")] + ["protos/dialect.py"]

@@ -67,7 +67,8 @@ class BotEvent:
     bot_id: str
     at: float
     kind: str
-    detail: str = ""
+    detail: str
+    instance: str  # The one that it concerns, or empty if it may concern any.
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from .model import Bot, Demand, Job, Shape
 from .no_fit_hints import hints_for
 from .placement.large_jobs import try_start
 from .placement.placement import Placement
+from .sight import EVERYTHING, Sight
 
 ROWS_MAX = 12
 EXAMPLES_MAX = 5
@@ -59,11 +60,15 @@ class Explanation:
     notes: tuple[str, ...] = ()
 
 
-def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
-    """Every known bot's answer, with how many bots give it. None means that they can start it now."""
+def verdicts(
+    fleet: Fleet, shape: Shape, priority: int, sight: Sight = EVERYTHING
+) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
+    """The answer of every bot in sight, with how many bots give it. None means that they can start it now."""
     demand, refusal_of = shape.demand, bot_refusals(shape)
     named = fleet.named(shape.pinned or ())
     for refusal, group in fleet.class_verdicts(shape):
+        if not sight.sees_bots_of(next(iter(group)).instance):
+            continue
         if refusal:
             yield refusal, group, len(group)
             continue
@@ -74,16 +79,17 @@ def verdicts(fleet: Fleet, shape: Shape, priority: int) -> Iterator[tuple[Refusa
             if other := next(filterfalse(bots.__contains__, group), None):
                 yield refusal_of(other), filterfalse(bots.__contains__, group), len(group) - len(bots)
         for bot in bots:
-            verdict = refusal_of(bot) or service_refusal(bot) or try_start(demand, priority, bot)
+            shown = sight.shown(bot, demand.reservation)
+            verdict = refusal_of(bot) or service_refusal(shown) or try_start(demand, priority, shown)
             yield verdict if isinstance(verdict, Refusal) else None, (bot,), 1
 
 
-def explain(placement: Placement, demand: Demand, job: Job | None = None) -> Explanation:
+def explain(placement: Placement, demand: Demand, job: Job | None = None, *, sight: Sight = EVERYTHING) -> Explanation:
     """Explains a queued `job`, or else one with this demand that would arrive now. This changes nothing."""
     fleet = placement.fleet
     shape = job.shape if job and job.shape else preview(fleet, demand)
     demand, notes = shape.demand, shape.demand.needs.notes
-    rows = _rows(verdicts(fleet, shape, job.priority if job else 0))
+    rows = _rows(verdicts(fleet, shape, job.priority if job else 0, sight))
     total = sum(row.count for row in rows)
     if not total:
         return Explanation(f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`", notes=notes)
@@ -96,7 +102,7 @@ def explain(placement: Placement, demand: Demand, job: Job | None = None) -> Exp
     summary = f"{ready:,} of {count(total, 'bot')} can start it" + (": " + "; ".join(parts) if parts else "")
     if job and (share := placement.queue.users[job.user]).is_capped:
         summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
-    hints = () if shape.witness else hints_for(fleet, demand.needs)
+    hints = () if shape.witness else hints_for(fleet, demand.needs, sight)
     return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
 
 

@@ -99,11 +99,13 @@ class HoldBook:
             raise NotFound(f"there is no bot '{clip(bot_id)}': see `matchyard fleet list`")
 
     def _changed(self, bot_id: str, holds: Holds, kind: str, detail: str, now: float) -> None:
+        if (bot := self._bots.get(bot_id)) and bot.instance != holds.instance:
+            holds.instance = "" if bot_id in self.by_bot else bot.instance
         if holds:
             self.by_bot[bot_id] = holds
         else:
             self.by_bot.pop(bot_id, None)
         self._agenda.emit(HoldsChanged(bot_id, holds or None))
-        self._agenda.emit(BotEvent(bot_id, now, kind, clip(detail, 1000)))
-        if bot := self._bots.get(bot_id):
+        self._agenda.emit(BotEvent(bot_id, now, kind, clip(detail, 1000), holds.instance))
+        if bot:
             self._placement.room_saving.stop(bot)

@@ -16,6 +16,7 @@ from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Poli
 from .placement.job_pairs import can_follow
 from .placement.placement import Placement
 from .rollout_order import RolloutOrder
+from .sight import EVERYTHING, Sight
 from .watchers import Watchers
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Jobs:
         self._ended: deque[tuple[Job, Lease | None]] = deque()
         self._is_checking_estimates = False
         self._stale_deadlines = 0
-        self._summaries: dict[tuple[Shape, str], str] = {}  # Until the next `settle`.
+        self._summaries: dict[tuple[Shape, str, Sight], str] = {}  # Until the next `settle`.
 
     # Arriving
 
@@ -209,16 +210,15 @@ class Jobs:
         if due > now:
             self._agenda.at(due, self._check_unmatched, job_id)
             return
-        outcome = Outcome(Code.FAILED_PRECONDITION, self._why_unstarted(job))
-        self._end(job, State.FAILED, Reason.NoMatchingBot, outcome, now)
+        self._end(job, State.FAILED, Reason.NoMatchingBot, self._unstarted(job), now)
 
     def _check_deadline(self, job_id: int, now: float) -> None:
         job = self.live.get(job_id)
         if job and job.state == State.PENDING and not job.follows and job.start_by <= now:
             waited = format_duration(job.deadline - job.submitted_at)
             again = " again" if job.attempts_counted else ""
-            message = f"it did not start{again} within {waited}: {self._why_unstarted(job)}"
-            self._end(job, State.FAILED, Reason.Deadline, Outcome(Code.FAILED_PRECONDITION, message), now)
+            outcome = self._unstarted(job, f"it did not start{again} within {waited}: ")
+            self._end(job, State.FAILED, Reason.Deadline, outcome, now)
 
     def _forget_deadline(self) -> None:
         """A deadline may be weeks away, so those of ended jobs are dropped once they could be half of all timers."""
@@ -227,19 +227,25 @@ class Jobs:
             self._stale_deadlines = 0
             self._agenda.drop_timers(self._check_deadline, self.live.__contains__)
 
-    def _why_unstarted(self, job: Job) -> str:
+    def _unstarted(self, job: Job, opening: str = "") -> Outcome:
+        own = ""
+        if self._policy.has_limited_readers:
+            own = opening + self._why_unstarted(job, Sight(frozenset({job.instance})))
+        return Outcome(Code.FAILED_PRECONDITION, opening + self._why_unstarted(job, EVERYTHING), instance_message=own)
+
+    def _why_unstarted(self, job: Job, sight: Sight) -> str:
         """Thousands of jobs may give up at once, and those that are alike share one explanation."""
         if job.shape is None:
             return self.explain(job).summary
-        key = (job.shape, job.user)
+        key = (job.shape, job.user, sight)
         if key not in self._summaries:
-            self._summaries[key] = self.explain(job).summary
+            self._summaries[key] = self.explain(job, sight).summary
         return self._summaries[key]
 
-    def explain(self, job: Job) -> Explanation:
+    def explain(self, job: Job, sight: Sight = EVERYTHING) -> Explanation:
         """Says why a PENDING job waits. This changes nothing."""
         if job.shape:
-            return explain(self._placement, job.shape.demand, job)
+            return explain(self._placement, job.shape.demand, job, sight=sight)
         if job.is_set_aside:
             return Explanation("nobody is watching it: it keeps its place, but does not start until its client returns")
         waits = [f"job {other} to succeed" for other in job.after if other in self.live]

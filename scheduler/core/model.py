@@ -98,6 +98,7 @@ class Outcome(NamedTuple):
     status: "Status | None" = None
     cached: bool = False
     is_pretended: bool = False  # A dummy bot ran nothing, so the result must not be cached.
+    instance_message: str = ""  # If `message` describes the fleet: the same, as the job's own instance sees it.
 
 
 class Request(NamedTuple):
@@ -137,6 +138,7 @@ class Holds:
     bot: Hold | None = None
     devices: dict[str, Hold] = field(default_factory=dict)
     reservation: Reservation | None = None
+    instance: str = ""  # The one that the bot served when all of this was decided, if there is just one.
 
     def __bool__(self) -> bool:
         return bool(self.bot or self.devices or self.reservation)
@@ -377,6 +379,7 @@ class Policy:
     attempts: int = 3
     quarantine_strikes: int = 3  # 0 turns automatic quarantine off.
     jobs_max: int = 2_000_000  # Unfinished ones.
+    has_limited_readers: bool = False  # Whether anyone may be limited to some instances.
     default_user: UserLimits = UserLimits()
     users: Mapping[str, UserLimits] = field(default_factory=dict)
 

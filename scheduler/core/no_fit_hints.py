@@ -12,6 +12,8 @@ from ...common.needs.masking import is_sensitive
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, POOL, RESOURCE_PREFIX, SECRET
 from ...common.text import clip
 from .matching.fleet import Fleet
+from .model import Bot
+from .sight import Sight
 
 # These keep an explanation quick however large the fleet is.
 SPELLINGS_COMPARED_MAX = 2000
@@ -26,14 +28,21 @@ class _Lack(NamedTuple):
     values: Sequence[str]  # What bots have under its key.
 
 
-def hints_for(fleet: Fleet, needs: Needs) -> tuple[str, ...]:
+def hints_for(fleet: Fleet, needs: Needs, sight: Sight) -> tuple[str, ...]:
+    bots = [*fleet.bots.values(), *fleet.on_demand.values()]
+    traits: Iterable[tuple[str, str]] = fleet.trait_counts
+    if not all(sight.sees_bots_of(bot_class.instance) for bot_class in fleet.classes.values()):
+        bots = [bot for bot in bots if sight.sees_bots_of(bot.instance)]
+        distinct = {trait: None for bot in bots for trait in bot.offer.traits}
+        traits = {(key, value): None for key, values in distinct for value in values}
     known: dict[str, list[str]] = {}
-    for key, value in fleet.trait_counts:
+    for key, value in traits:
         known.setdefault(key, []).append(value)
-    known[ID] = list(fleet.bots)
+    started = [bot for bot in bots if not bot.on_demand]
+    known[ID] = [bot.id for bot in started]
     if needs.devices:
-        known[DEVICE_PREFIX + ID] = [handle for bot in fleet.bots.values() for handle in bot.offer.devices]
-    lacks = [*_lacks(needs, known), *_resource_lacks(fleet, needs)]
+        known[DEVICE_PREFIX + ID] = [handle for bot in started for handle in bot.offer.devices]
+    lacks = [*_lacks(needs, known), *_resource_lacks(bots, needs)]
     spellings = list(islice((hint for lack in lacks for hint in _spellings(lack, known)), SPELLING_HINTS_MAX))
     if len(lacks) == 1 and (spellings or lacks[0].values):
         return tuple(spellings)  # The rows of the explanation have said the rest.
@@ -49,8 +58,8 @@ def _lacks(needs: Needs, known: dict[str, list[str]]) -> Iterator[_Lack]:
             yield _Lack(clause, prefix, values)
 
 
-def _resource_lacks(fleet: Fleet, needs: Needs) -> Iterator[_Lack]:
-    spellings, bots = dict(needs.minimums), [*fleet.bots.values(), *fleet.on_demand.values()]
+def _resource_lacks(bots: Sequence[Bot], needs: Needs) -> Iterator[_Lack]:
+    spellings = dict(needs.minimums)
     for key, wanted in needs.resources:
         largest = max((bot.offer.resources.get(key, -1) for bot in bots), default=-1)
         if largest < wanted and key not in needs.estimated:

@@ -242,7 +242,7 @@ class Sessions:
 
     def _note(self, bot: Bot, kind: str, detail: str, now: float) -> None:
         self._agenda.emit(BotChanged(bot.id, bot))
-        self._agenda.emit(BotEvent(bot.id, now, kind, clip(detail, 1000)))
+        self._agenda.emit(BotEvent(bot.id, now, kind, clip(detail, 1000), bot.instance))
 
     def _close(self, bot: Bot, why: str, now: float) -> None:
         del self._by_name[bot.session]

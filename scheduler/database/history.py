@@ -57,6 +57,10 @@ def _count(session: Session, table_and_column: tuple[str, str], values: Collecti
     return int(session.execute(f"SELECT count(*) FROM ({matching}) AS some_rows")[0][0])
 
 
+def _has_label(labels: Collection[int]) -> str:
+    return f"EXISTS (SELECT 1 FROM job_labels AS l WHERE l.label IN {listed(labels)} AND l.job = jobs.id)"
+
+
 def find_ids(session: Session, chosen: jobs_pb2.JobFilter, before: int, limit: int) -> list[int]:
     """Newest first. Walks the index of the filter that fewest jobs pass, and tests the others on each."""
     sets, states = _label_sets(chosen), set[int](chosen.states)
@@ -84,16 +88,19 @@ def find_ids(session: Session, chosen: jobs_pb2.JobFilter, before: int, limit: i
             order = "job"
     tests = [f"{order} BETWEEN {low:d} AND {high:d}", "submitted_at + 0 BETWEEN ? AND ?"]
     tests += [f"state + 0 IN {listed(states)}"] if states else []
-    tests += [f"EXISTS (SELECT 1 FROM job_labels AS l WHERE l.label IN {listed(s)} AND l.job = jobs.id)" for s in sets]
+    tests += map(_has_label, sets)
     rest = f"AND {' AND '.join(tests)} ORDER BY {order} DESC LIMIT {limit:d}"
     found = {job for walk in walks for (job,) in session.execute(f"SELECT id FROM {walk} {rest}", [since, until])}
     return sorted(found, reverse=True)[:limit]
 
 
-def ran_on(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[JobRow]:
+def ran_on(
+    session: Session, bot_id: str, since: float, until: float, limit: int, instances: Collection[str] | None = None
+) -> list[JobRow]:
     """The newest jobs that started an attempt on the bot within those times, oldest first."""
+    within = "" if instances is None else f"AND {_has_label({label('instance', name) for name in instances})}"
     ids = session.execute(
-        "SELECT id FROM job_labels CROSS JOIN jobs WHERE label = ? AND id = job "
+        f"SELECT id FROM job_labels CROSS JOIN jobs WHERE label = ? AND id = job {within} "
         "AND submitted_at + 0 <= ? AND (ended_at = 0 OR ended_at >= ?) ORDER BY job DESC LIMIT ?",
         [label("bot", bot_id), until, since, 2 * limit],
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...common.errors import BadRequest
 from ...common.limits import NAME_CHARS_MAX, SLOTS_MAX
@@ -28,6 +28,7 @@ _SECTIONS = (
     "foreign-keys",
     "aliases",
     "presets",
+    "preset-instances",
     "on-demand",
     "scheduling",
     "users",
@@ -47,6 +48,7 @@ _EVERY_USER = "*"
 class Config:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     presets: Mapping[str, Pairs] = field(default_factory=dict)
+    preset_instances: Mapping[str, list[str]] = field(default_factory=dict)
     on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
     policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
     trust: "Trust | None" = None
@@ -62,6 +64,7 @@ def read_config(path: Path) -> Config:
     return Config(
         vocabulary=vocabulary,
         presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
+        preset_instances=_preset_instances(table("preset-instances"), table("presets")),
         on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
         policy=_policy(sections.get("scheduling"), table("users")),
         trust=_trust(sections.get("jwt"), sections.get("certificates")),
@@ -137,6 +140,17 @@ def _preset(table: Node, vocabulary: Vocabulary) -> Pairs:
     return needs
 
 
+def _preset_instances(given: Mapping[str, Node], presets: Mapping[str, Node]) -> dict[str, list[str]]:
+    for name, listed in given.items():
+        if name not in presets:
+            raise listed.error("there is no such preset")
+        for node in listed.items():
+            instance = node.text()
+            with _blaming(node):
+                check_instance_name(instance)
+    return {name: [node.text() for node in listed.items()] for name, listed in given.items()}
+
+
 def _on_demand(table: Node, vocabulary: Vocabulary) -> tuple[str, Offer]:
     def pairs(node: Node) -> Pairs:
         return [(key, value) for key, value, _ in _pairs(node)]
@@ -159,7 +173,7 @@ def _user_limits(table: Node, default: UserLimits) -> UserLimits:
 
 def _policy(scheduling: Node | None, users: Mapping[str, Node]) -> Policy:
     given = scheduling.table(_SCHEDULING) if scheduling else {}
-    numbers = {_SCHEDULING[key][0]: node.number(*_SCHEDULING[key][1:]) for key, node in given.items()}
+    numbers: dict[str, Any] = {_SCHEDULING[key][0]: node.number(*_SCHEDULING[key][1:]) for key, node in given.items()}
     default = _user_limits(users[_EVERY_USER], UserLimits()) if _EVERY_USER in users else UserLimits()
     named = {name: _user_limits(node, default) for name, node in users.items() if name != _EVERY_USER}
     return Policy(default_user=default, users=named, **numbers)

@@ -151,6 +151,7 @@ async def _open_resources(
         unmatched_timeout=settings.unmatched_timeout,
         unwatched_timeout=settings.unwatched_timeout,
         bot_timeout=settings.bot_timeout,
+        has_limited_readers=settings.auth,
     )
     async with open_storage(
         settings.data_dir / "blobs",
@@ -162,6 +163,7 @@ async def _open_resources(
         yield Resources(
             vocabulary=config.vocabulary,
             presets=config.presets,
+            preset_instances=config.preset_instances,
             on_demand=config.on_demand,
             policy=policy,
             retention_seconds=settings.job_retention,

@@ -228,7 +228,7 @@ class SimulatedServer:
 
     def execute(self, origin):
         digest = Digest(origin.spec.action_digest.hash, origin.spec.action_digest.size_bytes)
-        self._watch(self.engine.executions.execute(origin, digest, look_up=False))
+        self._watch(self.engine.executions.execute(origin, digest, ANYONE, look_up=False))
 
     def toggle_watching(self, job, caller):
         if stream := self._streams.pop(caller.token, None):

@@ -6,12 +6,11 @@ from collections import Counter
 from ....protos import fleet_pb2
 from ...core.model import Availability, Job, Shape
 from ...identity import Requester
-from ..jobs.views import explain_job
 from ..state.encoding import origin_of
 from ..state.masking import mask
 from ..state.state import EngineState
+from ..views import FarmView
 from .pacing import in_turns, pause_if_large
-from .views import is_visible
 
 SHAPES_SHOWN_MAX = 100
 # Each explanation looks at every bot, so a large fleet gets fewer of them.
@@ -22,11 +21,10 @@ EXPLANATIONS_MIN = 3
 async def overview(
     state: EngineState, request: fleet_pb2.GetOverviewRequest, requester: Requester
 ) -> fleet_pb2.Overview:
-    states, slots = await _count_bots(state, requester)
-    shapes = [
-        shape for shape in state.core.fleet.shapes.values() if shape.jobs and requester.sees(shape.demand.instance)
-    ]
-    view = _count_jobs(state, shapes, requester)
+    farm = FarmView(state, requester)
+    states, slots = await _count_bots(state, farm)
+    shapes = farm.queued_shapes()
+    view = farm.count_jobs(shapes)
     view.slots = slots
     view.bots.update({state.name: number for state, number in states.items()})
     longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))
@@ -47,7 +45,7 @@ async def overview(
         for index, shape in enumerate(explained):
             await pause_if_large(bots)
             if shape.jobs:  # It may have emptied during a pause.
-                view.shapes[index].explanation.CopyFrom(explain_job(state, _front(shape)))
+                view.shapes[index].explanation.CopyFrom(farm.explain_job(_front(shape)))
     return view
 
 
@@ -55,24 +53,11 @@ def _front(shape: Shape) -> Job:
     return next(iter(shape.jobs.values()))
 
 
-async def _count_bots(state: EngineState, requester: Requester) -> tuple[Counter[Availability], int]:
+async def _count_bots(state: EngineState, farm: FarmView) -> tuple[Counter[Availability], int]:
     """Returns the number of bots in each state, and the slots of those that are not dead."""
     states, slots = Counter[Availability](), 0
     async for bots in in_turns(state.core.fleet.bots.values()):
-        seen = [(bot.availability[0], bot.offer.slots) for bot in bots if is_visible(bot, requester)]
+        seen = [(bot.availability[0], bot.offer.slots) for bot in farm.visible(bots)]
         states.update(state for state, _ in seen)
         slots += sum(number for state, number in seen if state != Availability.DEAD)
     return states, slots
-
-
-def _count_jobs(state: EngineState, shapes: list[Shape], requester: Requester) -> fleet_pb2.Overview:
-    view = fleet_pb2.Overview(
-        queued=sum(len(shape.jobs) for shape in shapes),
-        unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
-        running=sum(number for instance, number in state.core.placement.running.items() if requester.sees(instance)),
-        shapes_total=len(shapes),
-    )
-    if requester.instances is None:
-        view.blocked = len(state.core.jobs.live) - view.queued - view.running
-        view.cache_hits, view.leases = state.resources.cache.hits, state.resources.counters.leases
-    return view

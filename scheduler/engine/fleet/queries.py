@@ -4,49 +4,39 @@ import heapq
 import math
 from functools import lru_cache
 
-from ....common.errors import BadRequest, NotFound
+from ....common.errors import BadRequest
 from ....common.limits import NAME_CHARS_MAX
 from ....common.text import clip, natural_key
 from ....protos import fleet_pb2, jobs_pb2
-from ...core.explain import explain, verdicts
+from ...core.explain import verdicts
 from ...core.matching.fleet_dependent_needs import preview
 from ...core.matching.refusals import has_working_devices
 from ...core.model import Bot, Demand
-from ...database import history
 from ...identity import Requester
-from ..jobs.views import explanation_view, job_view
 from ..paging import PAGE_BYTES_MAX, page_size
-from ..state.encoding import decode_record
 from ..state.state import EngineState
+from ..views import FarmView
 from .overview import overview
 from .pacing import in_turns
-from .views import bot_view, is_visible
 
 # Each page of a listing sorts the whole fleet. A key takes 4 µs to make, and 0.1 µs to look up.
 _order = lru_cache(maxsize=32_768)(natural_key)
-
-
-def find_bot(state: EngineState, bot_id: str, requester: Requester) -> Bot:
-    bot = state.core.fleet.bots.get(bot_id)
-    if bot is None or not is_visible(bot, requester):
-        raise NotFound(f"there is no bot '{clip(bot_id)}': see `matchyard fleet list`")
-    return bot
 
 
 class FleetQueries:
     def __init__(self, state: EngineState) -> None:
         self._state = state
 
-    def explain(self, request: fleet_pb2.ExplainRequest) -> jobs_pb2.Explanation:
+    def explain(self, request: fleet_pb2.ExplainRequest, requester: Requester) -> jobs_pb2.Explanation:
         state = self._state
         needs = state.needs(request.needs)
         demand = Demand(needs, request.instance_name, exclusive=request.exclusive, reservation=request.reservation)
         state.check()
-        return explanation_view(explain(state.core.placement, demand))
+        return FarmView(state, requester).explain(demand)
 
-    def presets(self) -> fleet_pb2.Presets:
+    def presets(self, requester: Requester) -> fleet_pb2.Presets:
         reply = fleet_pb2.Presets()
-        for name, needs in self._state.resources.presets.items():
+        for name, needs in FarmView(self._state, requester).presets().items():
             reply.presets[name].SetInParent()
             for key, value in needs:
                 reply.presets[name].properties.add(name=key, value=value)
@@ -59,13 +49,14 @@ class FleetQueries:
     async def page(self, request: fleet_pb2.ListBotsRequest, requester: Requester) -> fleet_pb2.BotList:
         state = self._state
         state.check()
-        named = {find_bot(state, bot_id, requester) for bot_id in request.ids}
+        view = FarmView(state, requester)
+        named = set(map(view.get_bot, request.ids))
         states = set[int](request.states)
         size, last = page_size(request.page_size), request.page_token[:NAME_CHARS_MAX]
         reply, room, first = fleet_pb2.BotList(), PAGE_BYTES_MAX, list[Bot]()
-        fitting, needs = self._fitting(request), state.needs(request.needs)
+        fitting, needs = self._fitting(request, view), state.needs(request.needs)
         async for some in in_turns(filter(named.__contains__, fitting) if named else fitting):
-            bots = [bot for bot in some if is_visible(bot, requester) and (not states or bot.availability[0] in states)]
+            bots = [bot for bot in view.visible(some) if not states or bot.availability[0] in states]
             if request.working_devices:
                 bots = [bot for bot in bots if has_working_devices(needs, bot)]
             reply.total += len(bots)
@@ -76,13 +67,13 @@ class FleetQueries:
             if len(reply.bots) == size or room <= 0:
                 reply.next_page_token = reply.bots[-1].id
                 break
-            reply.bots.append(bot_view(bot, state.clock()))
+            reply.bots.append(view.bot(bot))
             room -= reply.bots[-1].ByteSize()
         return reply
 
-    def _fitting(self, request: fleet_pb2.ListBotsRequest) -> list[Bot]:
+    def _fitting(self, request: fleet_pb2.ListBotsRequest, view: FarmView) -> list[Bot]:
         fleet = self._state.core.fleet
-        instances = {bot_class.instance for bot_class in fleet.classes.values()}
+        instances = view.bot_instances()
         if not (request.needs.properties or request.free):
             served = instances if request.all_instances else {"", request.instance_name}
             return [bot for bot in fleet.bots.values() if bot.instance in served]
@@ -96,31 +87,16 @@ class FleetQueries:
         return [bot for bot in found if not bot.on_demand]
 
     async def history(self, request: fleet_pb2.GetHistoryRequest, requester: Requester) -> fleet_pb2.History:
-        state, bot_id, limit = self._state, request.bot, page_size(request.limit)
-        if requester.instances is not None:
-            find_bot(state, bot_id, requester)
-        since, until = 0.0, math.inf
+        view, since, until = FarmView(self._state, requester), 0.0, math.inf
         if request.first_job_id or request.last_job_id:
-            since, until = await self._span(request, requester)
-        ran, events = await state.query(
-            lambda session: (
-                list(map(decode_record, history.ran_on(session, bot_id, since, until, limit))),
-                history.bot_events(session, bot_id, since, until, limit),
-            )
-        )
-        if not (ran or events):
-            find_bot(state, bot_id, requester)
-        jobs = [state.core.jobs.live.get(job.id, job) for job in ran if requester.sees(job.instance)]
-        reply = fleet_pb2.History(jobs=map(job_view, jobs))
-        for event in events:
-            reply.events.add(at=event.at, kind=event.kind, detail=event.detail)
-        return reply
+            since, until = await self._span(request, view)
+        return await view.history(request.bot, since, until, page_size(request.limit))
 
-    async def _span(self, request: fleet_pb2.GetHistoryRequest, requester: Requester) -> tuple[float, float]:
+    async def _span(self, request: fleet_pb2.GetHistoryRequest, view: FarmView) -> tuple[float, float]:
         """From the start of one job on the bot to the end of the other."""
         ids = [request.first_job_id, request.last_job_id]
         starts, ends = [], []
-        for job in await self._state.get_jobs(ids, requester, with_results=False):
+        for job in await view.get_jobs(ids, with_results=False):
             there = [attempt for attempt in job.attempts if attempt.bot_id == request.bot]
             if not there:
                 raise BadRequest(f"job {job.id} did not run on the bot '{clip(request.bot)}'")

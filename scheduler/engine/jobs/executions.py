@@ -10,9 +10,11 @@ from ....common.needs.language import Needs
 from ....protos import records_pb2
 from ....storage.digests import Digest, MissingBlobs
 from ...core.model import Caller, Job
+from ...identity import Requester
 from ..state.encoding import merge_key
 from ..state.job_record import AnyJob
 from ..state.state import Arrival, EngineState
+from ..views import FarmView
 from .arrivals import cached, describe_action, lacking
 from .operations import Operations
 
@@ -28,6 +30,7 @@ class Executions:
         self,
         origin: records_pb2.JobOrigin,
         action: Digest,
+        requester: Requester,
         *,
         look_up: bool = True,
         detached: bool = False,
@@ -40,7 +43,7 @@ class Executions:
             job, caller = await self._start_once(origin, action, caller, look_up=look_up)
         else:
             job = self._start(await self._prepare(origin, action, caller, look_up=look_up), action, caller)
-        async with aclosing(self._operations.follow_job(job, caller)) as operations:
+        async with aclosing(self._operations.follow_job(job, caller, FarmView(self._state, requester))) as operations:
             async for operation in operations:
                 yield operation
 

@@ -10,6 +10,7 @@ from ....storage.digests import Digest, MissingBlobs
 from ...identity import Requester
 from ..state.job_record import AnyJob
 from ..state.state import EngineState
+from ..views import FarmView
 
 # Nothing announces the end of a stop that brings no result.
 STOPPING_CHECKED_EVERY_SECONDS = 0.2
@@ -20,7 +21,7 @@ class Logs:
         self._state = state
 
     async def open(self, request: jobs_pb2.ReadLogRequest, requester: Requester) -> "LogReader":
-        [job] = await self._state.get_jobs([request.id], requester)
+        [job] = await FarmView(self._state, requester).get_jobs([request.id])
         return LogReader(self._state, job, request)
 
 

@@ -16,11 +16,11 @@ from ....protos import jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import SHA256, Digest
 from ...core.model import Caller, Job, State
-from ...database import history
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size, parse_token
 from ..state.job_record import AnyJob, JobRecord
 from ..state.state import EngineState
+from ..views import FarmView
 
 _NAME = re.compile(r"(?:.*/)?operations/([0-9]{1,18})-([0-9a-f]{1,32})", re.DOTALL)
 _METADATA_URL = f"type.googleapis.com/{re_pb.ExecuteOperationMetadata.DESCRIPTOR.full_name}"
@@ -34,17 +34,19 @@ class Operations:
 
     async def get(self, name: str, requester: Requester) -> operations_pb.Operation:
         """This counts as a poll, which shows that the caller still wants the result."""
-        job, caller = await find_operation(self._state, name, requester)
+        view = FarmView(self._state, requester)
+        job, caller = await find_operation(view, name)
         self._watch(job, caller, 0)
-        return await _operation(self._state, job, caller)
+        return await _operation(self._state, job, caller, view)
 
     async def follow(self, name: str, requester: Requester) -> AsyncGenerator[operations_pb.Operation]:
-        job, caller = await find_operation(self._state, name, requester)
-        async with contextlib.aclosing(self.follow_job(job, caller)) as operations:
+        view = FarmView(self._state, requester)
+        job, caller = await find_operation(view, name)
+        async with contextlib.aclosing(self.follow_job(job, caller, view)) as operations:
             async for operation in operations:
                 yield operation
 
-    async def follow_job(self, job: AnyJob, caller: Caller) -> AsyncGenerator[operations_pb.Operation]:
+    async def follow_job(self, job: AnyJob, caller: Caller, view: FarmView) -> AsyncGenerator[operations_pb.Operation]:
         """Yields the operation now, at each new stage and as a heartbeat, until it is done. The caller is watching."""
         state, time = self._state, asyncio.get_running_loop().time
         self._watch(job, caller, 1)
@@ -52,7 +54,7 @@ class Operations:
             with state.signals.on([job.id]) as signal:
                 while True:
                     told = _stage_of(job, caller)
-                    yield await _operation(state, job, caller)
+                    yield await _operation(state, job, caller, view)
                     if told == _Stage.COMPLETED:
                         return
                     # A change that leaves the stage as it is, such as a retry, must not put the heartbeat off.
@@ -65,23 +67,25 @@ class Operations:
 
     async def wait(self, name: str, seconds: float | None, requester: Requester) -> operations_pb.Operation:
         """Returns the operation once it is done, or as it stands after `seconds`."""
-        job, caller = await find_operation(self._state, name, requester)
+        view = FarmView(self._state, requester)
+        job, caller = await find_operation(view, name)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds), contextlib.aclosing(self.follow_job(job, caller)) as operations:
+            async with asyncio.timeout(seconds), contextlib.aclosing(self.follow_job(job, caller, view)) as operations:
                 async for _ in operations:
                     pass
-        return await _operation(self._state, job, caller)
+        return await _operation(self._state, job, caller, view)
 
     async def page(
-        self, chosen: jobs_pb2.JobFilter, asked_size: int, token: str
+        self, chosen: jobs_pb2.JobFilter, asked_size: int, token: str, requester: Requester
     ) -> operations_pb.ListOperationsResponse:
         """The newest job comes first. A token may end with how many of its first job's callers have been listed."""
         state = self._state
         job_token, _, caller_token = token.partition("-")
         size, before = page_size(asked_size), parse_token(job_token)
         listed = parse_token(caller_token) if caller_token else 0
-        ids = await state.query(lambda session: history.find_ids(session, chosen, before, size + 1))
-        jobs = await state.find_jobs(ids[:size])
+        view = FarmView(state, requester)
+        ids = await view.find_job_ids(chosen, before, size + 1)
+        jobs = await view.find_jobs(ids[:size])
         reply, room = operations_pb.ListOperationsResponse(), PAGE_BYTES_MAX
         for index, job_id in enumerate(ids):
             if index == size or len(reply.operations) >= size or room <= 0:
@@ -93,7 +97,7 @@ class Operations:
                 if len(reply.operations) >= size or room <= 0:
                     reply.next_page_token = f"{job_id + 1}-{place}"
                     return reply
-                reply.operations.append(await _operation(state, jobs[job_id], caller))
+                reply.operations.append(await _operation(state, jobs[job_id], caller, view))
                 room -= reply.operations[-1].ByteSize()
         return reply
 
@@ -116,7 +120,8 @@ class Operations:
             await state.transact(lambda _: state.core.jobs.delete_caller(job, caller))
 
     async def _own(self, name: str, requester: Requester) -> tuple[AnyJob, Caller]:
-        job, caller = await find_operation(self._state, name, requester)
+        view = FarmView(self._state, requester)
+        job, caller = await find_operation(view, name)
         if not requester.may_act_for(caller.user):
             raise Denied(f"the operation belongs to {clip(caller.user)}: only they or an operator can change it")
         return job, caller
@@ -132,10 +137,9 @@ def _name_of(job: AnyJob, caller: Caller) -> str:
     return f"{instance}{'/' if instance else ''}operations/{job.id}-{caller.token}"
 
 
-async def find_operation(state: EngineState, name: str, requester: Requester) -> tuple[AnyJob, Caller]:
+async def find_operation(view: FarmView, name: str) -> tuple[AnyJob, Caller]:
     if match := _NAME.fullmatch(name):
-        job = (await state.find_jobs([int(match[1])])).get(int(match[1]))
-        if job and requester.sees(job.instance):
+        for job in (await view.find_jobs([int(match[1])])).values():
             for caller in job.callers:
                 if caller.token == match[2] and not caller.deleted:
                     return job, caller
@@ -157,13 +161,13 @@ def stage_metadata(stage: "_Stage.Value.ValueType", action: Digest) -> bytes:
     return metadata.SerializeToString()
 
 
-async def _operation(state: EngineState, job: AnyJob, caller: Caller) -> operations_pb.Operation:
+async def _operation(state: EngineState, job: AnyJob, caller: Caller, view: FarmView) -> operations_pb.Operation:
     """The operation as it stands, once that is safely stored."""
     stage = _stage_of(job, caller)
     reply = operations_pb.Operation(name=_name_of(job, caller))
     reply.metadata.type_url, reply.metadata.value = _METADATA_URL, stage_metadata(stage, job.request.action)
     if stage == _Stage.COMPLETED:
-        response = _response(job, caller, state.resources.web_url)
+        response = _response(job, caller, view, state.resources.web_url)
         if caller.inline and response.HasField("result"):
             wanted = re_pb.ExecuteRequest.FromString(caller.inline)
             await state.storage.inline(
@@ -177,13 +181,13 @@ async def _operation(state: EngineState, job: AnyJob, caller: Caller) -> operati
     return await state.confirmed(reply)
 
 
-def _response(job: AnyJob, caller: Caller, web_url: str) -> re_pb.ExecuteResponse:
+def _response(job: AnyJob, caller: Caller, view: FarmView, web_url: str) -> re_pb.ExecuteResponse:
     outcome = job.outcome
     if caller.cancelled or outcome is None:
         return re_pb.ExecuteResponse(status=status_pb2.Status(code=Code.CANCELLED, message=caller.cancelled))
     response = re_pb.ExecuteResponse(result=outcome.result, cached_result=outcome.cached, status=outcome.status)
     if outcome.code:
-        response.status.code, response.status.message = outcome.code, outcome.message
+        response.status.code, response.status.message = outcome.code, view.failure(job)
     if job.state == State.FAILED:
         response.message = f"Matchyard job {job.id}" + (f": {web_url}/jobs/{job.id}" if web_url else "")
     return response

@@ -8,28 +8,16 @@ from ....common.limits import MESSAGE_BYTES_MAX
 from ....common.units import format_size
 from ....protos import jobs_pb2
 from ....storage.digests import MissingBlobs
-from ...database import history
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size, parse_token
 from ..state.job_record import AnyJob
 from ..state.state import EngineState
+from ..views import FarmView
 from .operations import find_operation
-from .views import explain_job, job_view
 
 JOBS_PER_MESSAGE = 200
 # A waiting job's reason follows the fleet, and nothing announces such a change.
 REASONS_CHECKED_EVERY_SECONDS = 2.0
-
-
-async def find_ids(
-    state: EngineState, chosen: jobs_pb2.JobFilter, requester: Requester, before: int, limit: int
-) -> list[int]:
-    """The newest jobs that pass the filter and that the requester may see."""
-    for instance in chosen.instance_names:
-        requester.check_instance(instance)
-    if requester.instances is not None and not chosen.instance_names:
-        chosen.instance_names.extend(requester.instances)
-    return await state.query(lambda session: history.find_ids(session, chosen, before, limit))
 
 
 class JobQueries:
@@ -39,10 +27,11 @@ class JobQueries:
     async def get(self, ids: Sequence[int], requester: Requester) -> jobs_pb2.JobList:
         """Full records, with the whole command line while its blob lasts."""
         state = self._state
-        jobs = await state.get_jobs(ids, requester)
+        view = FarmView(state, requester)
+        jobs = await view.get_jobs(ids)
         reply, room = jobs_pb2.JobList(), MESSAGE_BYTES_MAX
         for job in jobs:
-            reply.jobs.append(job_view(job, with_result=True))
+            reply.jobs.append(view.job(job, with_result=True))
             with contextlib.suppress(MissingBlobs, BadRequest):
                 reply.jobs[-1].arguments[:] = (await state.storage.open_action(job.request.action)).command.arguments
             room -= reply.jobs[-1].ByteSize()
@@ -56,8 +45,9 @@ class JobQueries:
     async def page(self, request: jobs_pb2.ListJobsRequest, requester: Requester) -> jobs_pb2.JobList:
         state, states = self._state, list[int](request.filter.states)
         size, before = page_size(request.page_size), parse_token(request.page_token)
-        ids = await find_ids(state, request.filter, requester, before, size + 1)
-        jobs = await state.find_jobs(ids[:size], with_results=request.with_timings)
+        view = FarmView(state, requester)
+        ids = await view.find_job_ids(request.filter, before, size + 1)
+        jobs = await view.find_jobs(ids[:size], with_results=request.with_timings)
         reply, room = jobs_pb2.JobList(), PAGE_BYTES_MAX
         for index, job_id in enumerate(ids):
             if index == size or room <= 0:
@@ -65,15 +55,16 @@ class JobQueries:
                 break
             # The job may have been pruned, or have moved on, since the query.
             if (job := jobs.get(job_id)) and (not states or job.state in states):
-                reply.jobs.append(job_view(job, with_timings=request.with_timings))
+                reply.jobs.append(view.job(job, with_timings=request.with_timings))
                 room -= reply.jobs[-1].ByteSize()
         return await state.confirmed(reply)
 
     async def watch(self, ids: Sequence[int], requester: Requester) -> AsyncGenerator[jobs_pb2.JobList]:
         """Yields each job as it is now, and then each change, until all have ended."""
         state = self._state
+        view = FarmView(state, requester)
         with state.signals.on(ids) as signal:
-            changed: Sequence[AnyJob] = await state.get_jobs(ids, requester, with_results=False)
+            changed: Sequence[AnyJob] = await view.get_jobs(ids, with_results=False)
             unfinished = {job.id: job for job in changed}
             told: dict[int, object] = {}
             while True:
@@ -81,7 +72,7 @@ class JobQueries:
                 for start in range(0, len(news), JOBS_PER_MESSAGE):
                     reply = jobs_pb2.JobList()
                     for job in news[start : start + JOBS_PER_MESSAGE]:
-                        reply.jobs.append(job_view(job))
+                        reply.jobs.append(view.job(job))
                         told[job.id] = _standing(job)
                         if job.outcome:
                             del unfinished[job.id]
@@ -93,11 +84,12 @@ class JobQueries:
 
     async def explain(self, request: jobs_pb2.ExplainJobRequest, requester: Requester) -> jobs_pb2.Explanation:
         state = self._state
+        view = FarmView(state, requester)
         if request.operation_name:
-            job, _ = await find_operation(state, request.operation_name, requester)
+            job, _ = await find_operation(view, request.operation_name)
         else:
-            [job] = await state.get_jobs([request.id], requester, with_results=False)
-        return await state.confirmed(explain_job(state, job))
+            [job] = await view.get_jobs([request.id], with_results=False)
+        return await state.confirmed(view.explain_job(job))
 
 
 def _standing(job: AnyJob) -> object:

@@ -13,7 +13,7 @@ from ...database import history
 from ...database.connections import Session
 from ...identity import Requester
 from ..state.state import EngineState
-from .queries import find_ids
+from ..views import FarmView
 
 JOBS_CANCELLED_PER_STEP = 200
 ROWS_PRUNED_PER_STEP = 500
@@ -29,7 +29,7 @@ class JobRemoval:
     async def cancel(self, chosen: jobs_pb2.JobFilter, requester: Requester) -> list[int]:
         """Returns the ids of the jobs that were still unfinished, oldest first."""
         state = self._state
-        ids = await find_ids(state, chosen, requester, history.ID_MAX, history.ID_MAX)
+        ids = await FarmView(state, requester).find_job_ids(chosen, history.ID_MAX, history.ID_MAX)
         jobs = [job for job_id in ids if (job := state.core.jobs.live.get(job_id))]
         for job in jobs:
             if not any(map(requester.may_act_for, [job.user, *(caller.user for caller in job.callers)])):

@@ -17,6 +17,7 @@ from ...core.model import State
 from ...database import history
 from ...identity import Requester
 from ..state.state import Arrival, EngineState
+from ..views import FarmView
 from .arrivals import cached, describe_action
 from .retries import copies
 
@@ -41,29 +42,32 @@ class Submissions:
         if requester.instances is not None:
             others = {other for spec in request.jobs for other in (*spec.after, *spec.after_any) if other > 0}
             _check_count(len(others), "job ids", JOBS_PER_REQUEST_MAX)
-            await self._state.get_jobs(sorted(others), requester, with_results=False)
+            await FarmView(self._state, requester).get_jobs(sorted(others), with_results=False)
         specs = [(request.instance_name, spec) for spec in request.jobs]
-        return await self._accept_once(specs, requester.user, request.request_id)
+        return await self._accept_once(specs, requester, request.request_id)
 
     async def retry(self, request: jobs_pb2.RetryJobsRequest, requester: Requester) -> list[int]:
         """Submits a copy of each ended job, and returns the new ids in the same order."""
-        jobs = await self._state.get_jobs(request.ids, requester, with_results=False)
+        jobs = await FarmView(self._state, requester).get_jobs(request.ids, with_results=False)
         for job in jobs:
             if job.outcome is None:
                 raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
         order = sorted(range(len(jobs)), key=lambda index: jobs[index].id)
         try:
-            ids = await self._accept_once(copies([jobs[index] for index in order]), requester.user, request.request_id)
+            ids = await self._accept_once(copies([jobs[index] for index in order]), requester, request.request_id)
         except MissingBlobs:
             raise NotReady("the command or inputs are no longer in the store: submit the job afresh") from None
         return [new_id for _, new_id in sorted(zip(order, ids, strict=False))]
 
-    async def _accept_once(self, specs: Specs, user: str, request_id: str) -> list[int]:
+    async def _accept_once(self, specs: Specs, requester: Requester, request_id: str) -> list[int]:
         """A repeated `request_id` gets the same ids again."""
+        user = requester.user
         _check_request(specs, request_id)
         if not request_id:
             return await self._accept(specs, user, "")
         async with self._state.requests.earlier_jobs(user, request_id) as earlier:
+            if earlier and not await FarmView(self._state, requester).find_jobs(earlier[:1], with_results=False):
+                raise BadRequest(f"the request id '{clip(request_id)}' has been used for other jobs: choose another")
             return earlier or await self._accept(specs, user, request_id)
 
     async def _accept(self, specs: Specs, user: str, request_id: str) -> list[int]:

@@ -85,7 +85,9 @@ class Changes:
             failures = b"%d" % batch.failures if batch else None
             entry.facts.add(kind=_Fact.BATCH_FAILURES, key=str(batch_id), value=failures)
         for event in self.events:
-            entry.events.add(bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail)
+            entry.events.add(
+                bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail, instance_name=event.instance
+            )
         yield entry
 
     def _add_job(self, entry: _Entry, job: AnyJob) -> int:

@@ -110,6 +110,8 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
             progress.status.CopyFrom(outcome.status)
         elif outcome.code:
             progress.status.code, progress.status.message = outcome.code, outcome.message
+        if outcome.instance_message:
+            progress.instance_message = outcome.instance_message
     return progress
 
 
@@ -145,6 +147,7 @@ def decode_record(row: JobRow) -> JobRecord:
         None if row.result is None else re_pb.ActionResult.FromString(row.result),
         stored.status if stored.status.code else None,
         stored.cached,
+        instance_message=stored.instance_message,
     )
     return JobRecord(
         id=row.id,
@@ -194,7 +197,7 @@ def decode_bot(bot_id: str, data: bytes, vocabulary: Vocabulary) -> Bot:
 
 
 def encode_holds(holds: Holds) -> bytes:
-    stored = records_pb2.Holds()
+    stored = records_pb2.Holds(instance_name=holds.instance)
     if holds.bot:
         stored.bot.kind, stored.bot.reason = holds.bot
     for handle, hold in holds.devices.items():
@@ -210,4 +213,5 @@ def decode_holds(data: bytes) -> Holds:
         Hold(Availability(stored.bot.kind), stored.bot.reason) if stored.HasField("bot") else None,
         {handle: Hold(Availability(hold.kind), hold.reason) for handle, hold in stored.devices.items()},
         Reservation(stored.reservation, stored.reserved_until) if stored.reservation else None,
+        stored.instance_name,
     )

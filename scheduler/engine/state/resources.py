@@ -1,7 +1,7 @@
 """What a server has whether or not it is the one that schedules."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ....common.needs.vocabulary import Vocabulary
@@ -18,6 +18,7 @@ from .live_logs import LiveLogs
 class Resources:
     vocabulary: Vocabulary
     presets: Mapping[str, Sequence[tuple[str, str]]]
+    preset_instances: Mapping[str, Sequence[str]] = field(default_factory=dict)  # For those that not all may see.
     on_demand: Mapping[str, tuple[str, Offer]]  # The instance and the offer of each bot that is started on demand.
     policy: Policy
     retention_seconds: float

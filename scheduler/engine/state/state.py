@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from ....common.errors import NotFound
 from ....common.needs.language import Needs, parse_needs
 from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
@@ -23,7 +22,6 @@ from ...core.scheduler import Scheduler
 from ...database import history
 from ...database.connections import Database, Session
 from ...database.journal import Journal
-from ...identity import Requester
 from .changes import Changes
 from .clock import Clock
 from .encoding import decode_record, new_job
@@ -158,14 +156,6 @@ class EngineState:
             )
             found |= {record.id: changing.get(record.id, record) for record in records}
         return found
-
-    async def get_jobs(self, ids: Collection[int], requester: Requester, *, with_results: bool = True) -> list[AnyJob]:
-        """In the order given. A job that the requester may not see counts as unknown."""
-        found = await self.find_jobs(ids, with_results=with_results)
-        for job_id in ids:
-            if job_id not in found or not requester.sees(found[job_id].instance):
-                raise NotFound(f"there is no job {job_id}: see `matchyard job list`")
-        return [found[job_id] for job_id in ids]
 
     def needs(self, platform: re_pb.Platform) -> Needs:
         """The needs of a new job, or of a question about one."""

@@ -27,10 +27,10 @@ class FleetService:
         call.check_instance(request.instance_name)
         if request.reservation:
             _check_reservation_name(request.reservation)
-        return self._fleet.explain(request)
+        return self._fleet.explain(request, call)
 
     async def GetPresets(self, request: empty_pb2.Empty, call: Call) -> fleet_pb2.Presets:
-        return self._fleet.presets()
+        return self._fleet.presets(call)
 
     async def GetOverview(self, request: fleet_pb2.GetOverviewRequest, call: Call) -> fleet_pb2.Overview:
         return await self._fleet.overview(request, call)

@@ -32,6 +32,7 @@ class ExecutionService:
         return self._engine.executions.execute(
             _origin(request, digest, call),
             digest,
+            call,
             look_up=not request.skip_cache_lookup,
             detached=bool(call.header(dialect.DETACHED_HEADER)),
             inline=_inlining(request),

@@ -37,7 +37,7 @@ class OperationsService:
         if (states := _FILTERS.get(request.filter.replace(" ", "").lower())) is None:
             raise BadRequest(f"the filter '{clip(request.filter)}' is not supported: use done=true or done=false")
         chosen = jobs_pb2.JobFilter(instance_names=[instance], states=states)
-        return await self._operations.page(chosen, request.page_size, request.page_token)
+        return await self._operations.page(chosen, request.page_size, request.page_token, call)
 
     async def CancelOperation(self, request: operations_pb.CancelOperationRequest, call: Call) -> empty_pb2.Empty:
         await self._operations.cancel(request.name, call)

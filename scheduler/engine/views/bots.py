@@ -10,7 +10,7 @@ from ....common.text import natural_key
 from ....protos import fleet_pb2
 from ...core.model import Availability, Bot, Hold, Holds
 from ...core.offers import Device
-from ...identity import Requester
+from ...core.sight import Sight
 
 
 def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
@@ -34,7 +34,8 @@ def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
     return view
 
 
-def bot_view(bot: Bot, now: float) -> fleet_pb2.Bot:
+def bot_view(bot: Bot, now: float, sight: Sight) -> fleet_pb2.Bot:
+    bot = sight.shown(bot)
     state, reason = bot.availability
     view = fleet_pb2.Bot(
         id=bot.id,
@@ -43,7 +44,7 @@ def bot_view(bot: Bot, now: float) -> fleet_pb2.Bot:
         reason=_with_hold(reason, bot.holds.bot) if state == Availability.DEAD else reason,
         properties=_properties(bot.offer.host),
         slots=bot.offer.slots,
-        job_ids=[lease.job.id for lease in bot.leases.values()],
+        job_ids=[lease.job.id for lease in bot.leases.values() if sight.sees(lease.job.instance)],
         last_seen_at=bot.last_seen,
         version=bot.version,
         clashed_at=bot.clashed_at if bot.has_clash(now) else 0,
@@ -54,7 +55,7 @@ def bot_view(bot: Bot, now: float) -> fleet_pb2.Bot:
         device, lease = bot.offer.devices[handle], bot.busy_devices.get(handle)
         shown = view.devices.add(handle=handle, properties=_properties(device.properties))
         shown.state, shown.reason = _device_availability(bot, device)  # type: ignore[assignment]
-        shown.job_id = lease.job.id if lease else 0
+        shown.job_id = lease.job.id if lease and sight.sees(lease.job.instance) else 0
     if bot.holds.reservation:
         view.reservation, view.reserved_until = bot.holds.reservation
     return view
@@ -70,7 +71,3 @@ def _device_availability(bot: Bot, device: Device) -> tuple[Availability, str]:
     if state in (Availability.IDLE, Availability.BUSY):
         return Availability.BUSY if device.handle in bot.busy_devices else Availability.IDLE, ""
     return state, f"its bot: {reason}" if reason else ""
-
-
-def is_visible(bot: Bot, requester: Requester) -> bool:
-    return not bot.instance or requester.sees(bot.instance)

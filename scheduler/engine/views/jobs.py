@@ -4,11 +4,10 @@ from ....common.text import natural_key
 from ....common.units import format_duration
 from ....protos import jobs_pb2
 from ...core.explain import Explanation
-from ...core.model import Job, State
+from ...core.model import State
 from ..state.encoding import origin_of, progress_of
 from ..state.job_record import AnyJob
 from ..state.masking import mask
-from ..state.state import EngineState
 
 
 def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = False) -> jobs_pb2.Job:
@@ -55,24 +54,12 @@ def explanation_view(explanation: Explanation) -> jobs_pb2.Explanation:
     return view
 
 
-def explain_job(state: EngineState, job: AnyJob) -> jobs_pb2.Explanation:
-    now = state.clock()
-    if isinstance(job, Job) and job.state == State.PENDING:
-        view = explanation_view(state.core.jobs.explain(job))
-    else:
-        view = jobs_pb2.Explanation(summary=_standing(job, now))
-    view.notes[:] = job.notes
-    view.job_id, view.state, view.reason = job.id, job.state, job.reason  # type: ignore[assignment]
-    return view
-
-
-def _standing(job: AnyJob, now: float) -> str:
+def standing(job: AnyJob, now: float) -> str:
+    """For a job that runs, or has ended without an error."""
     outcome = job.outcome
     if outcome is None:
         attempt = job.attempts[-1]
         return f"it has been running on {attempt.bot_id} for {format_duration(now - attempt.started_at)}"
-    if outcome.code:
-        return outcome.message
     if outcome.cached:
         return "it was answered from the cache"
     return f"it ran on {job.attempts[-1].bot_id} and exited with code {outcome.exit_code}"

@@ -1,0 +1,201 @@
+"""The farm as one caller may see it. Every answer about jobs and bots is looked up and worded through this."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from ....common.errors import NotFound
+from ....common.text import clip
+from ....protos import fleet_pb2, jobs_pb2
+from ...core.explain import explain
+from ...core.model import Bot, Demand, Job, Reason, Shape, State
+from ...core.sight import EVERYTHING, Sight
+from ...database import history
+from ...identity import Requester
+from ..state.encoding import decode_record, origin_of
+from ..state.job_record import AnyJob
+from ..state.state import EngineState
+from .bots import absent_bot_view, bot_view
+from .jobs import explanation_view, job_view, standing
+
+_JOB = re.compile(r"\bjob ([0-9]+)")
+# These endings describe the whole fleet. A job that ended without --auth has no other account of itself.
+_UNSTARTED = {Reason.NoMatchingBot: "no bot could run it", Reason.Deadline: "it did not start before its deadline"}
+
+
+class FarmView:
+    """Lasts for one call. Whatever the caller may not see counts as unknown."""
+
+    __slots__ = ("_requester", "_seen_dependencies", "_sight", "_state", "is_whole")
+
+    def __init__(self, state: EngineState, requester: Requester) -> None:
+        instances = requester.instances
+        self._state, self._requester = state, requester
+        self.is_whole = instances is None
+        self._sight = EVERYTHING if instances is None else Sight(instances)
+        self._seen_dependencies: frozenset[int] = frozenset()
+
+    # Finding jobs
+
+    async def find_job_ids(self, chosen: jobs_pb2.JobFilter, before: int, limit: int) -> list[int]:
+        """The newest jobs that pass the filter."""
+        for instance in chosen.instance_names:
+            self._requester.check_instance(instance)
+        if not chosen.instance_names:
+            chosen.instance_names.extend(self._sight.instances or ())
+        return await self._state.query(lambda session: history.find_ids(session, chosen, before, limit))
+
+    async def find_jobs(self, ids: Collection[int], *, with_results: bool = True) -> dict[int, AnyJob]:
+        found = await self._state.find_jobs(ids, with_results=with_results)
+        if not self.is_whole:
+            found = {job.id: job for job in found.values() if self._sight.sees(job.instance)}
+            await self._look_up_dependencies(found.values())
+        return found
+
+    async def get_jobs(self, ids: Collection[int], *, with_results: bool = True) -> list[AnyJob]:
+        """In the order given."""
+        found = await self.find_jobs(ids, with_results=with_results)
+        for job_id in ids:
+            if job_id not in found:
+                raise NotFound(f"there is no job {job_id}: see `matchyard job list`")
+        return [found[job_id] for job_id in ids]
+
+    async def _look_up_dependencies(self, jobs: Iterable[AnyJob]) -> None:
+        """A job may wait for one of another instance. A dependency that has not been found here stays hidden."""
+        if ids := {other for job in jobs for other in _earlier_dependencies(job)} - self._seen_dependencies:
+            seen = await self.find_job_ids(jobs_pb2.JobFilter(ids=ids), history.ID_MAX, len(ids))
+            self._seen_dependencies = self._seen_dependencies.union(seen)
+
+    # Showing jobs
+
+    def job(self, job: AnyJob, *, with_result: bool = False, with_timings: bool = False) -> jobs_pb2.Job:
+        view = job_view(job, with_result=with_result, with_timings=with_timings)
+        if not self.is_whole:
+            if hidden := self._hidden_dependencies(job):
+                for others in (view.spec.after, view.spec.after_any):
+                    others[:] = [other for other in others if other not in hidden]
+            if view.status.code:
+                view.status.message = self.failure(job)
+        return view
+
+    def failure(self, job: AnyJob) -> str:
+        """The message of a job that has ended with an error."""
+        assert job.outcome
+        if self.is_whole:
+            return job.outcome.message
+        if job.reason in _UNSTARTED:
+            return self._without_hidden_jobs(job, job.outcome.instance_message or _UNSTARTED[job.reason])
+        return self._without_hidden_jobs(job, job.outcome.message)
+
+    def explain_job(self, job: AnyJob) -> jobs_pb2.Explanation:
+        if isinstance(job, Job) and job.state == State.PENDING:
+            view = explanation_view(self._state.core.jobs.explain(job, self._sight))
+            if job.shape is None:
+                view.summary = self._without_hidden_jobs(job, view.summary)
+        elif job.outcome and job.outcome.code:
+            view = jobs_pb2.Explanation(summary=self.failure(job))
+        else:
+            view = jobs_pb2.Explanation(summary=standing(job, self._state.clock()))
+        view.notes[:] = job.notes
+        view.job_id, view.state, view.reason = job.id, job.state, job.reason  # type: ignore[assignment]
+        return view
+
+    def _hidden_dependencies(self, job: AnyJob) -> set[int]:
+        return set() if self.is_whole else _earlier_dependencies(job) - self._seen_dependencies
+
+    def _without_hidden_jobs(self, job: AnyJob, text: str) -> str:
+        hidden = set(map(str, self._hidden_dependencies(job)))
+        return _JOB.sub(lambda match: "another job" if match[1] in hidden else match[0], text) if hidden else text
+
+    # The queue
+
+    def explain(self, demand: Demand) -> jobs_pb2.Explanation:
+        self._requester.check_instance(demand.instance)
+        return explanation_view(explain(self._state.core.placement, demand, sight=self._sight))
+
+    def queued_shapes(self) -> list[Shape]:
+        shapes = self._state.core.fleet.shapes.values()
+        return [shape for shape in shapes if shape.jobs and self._sight.sees(shape.demand.instance)]
+
+    def count_jobs(self, shapes: Sequence[Shape]) -> fleet_pb2.Overview:
+        """`shapes` are from `queued_shapes`. Figures that are kept only for the whole farm are otherwise left at 0."""
+        core, resources = self._state.core, self._state.resources
+        view = fleet_pb2.Overview(
+            queued=sum(len(shape.jobs) for shape in shapes),
+            unmatched=sum(len(shape.jobs) for shape in shapes if not shape.witness),
+            running=sum(number for instance, number in core.placement.running.items() if self._sight.sees(instance)),
+            shapes_total=len(shapes),
+        )
+        if self.is_whole:
+            view.blocked = len(core.jobs.live) - view.queued - view.running
+            view.cache_hits, view.leases = resources.cache.hits, resources.counters.leases
+        return view
+
+    def presets(self) -> Mapping[str, Sequence[tuple[str, str]]]:
+        resources = self._state.resources
+        return {
+            name: needs
+            for name, needs in resources.presets.items()
+            if name not in resources.preset_instances or any(map(self._sight.sees, resources.preset_instances[name]))
+        }
+
+    # Bots
+
+    def visible(self, bots: Iterable[Bot]) -> Iterator[Bot]:
+        return iter(bots) if self.is_whole else (bot for bot in bots if self._sight.sees_bots_of(bot.instance))
+
+    def bot_instances(self) -> set[str]:
+        """The instances that bots serve, with "" for the bots that serve every one."""
+        return set(filter(self._sight.sees_bots_of, (one.instance for one in self._state.core.fleet.classes.values())))
+
+    def get_bot(self, bot_id: str) -> Bot:
+        bot = self._state.core.fleet.bots.get(bot_id)
+        if bot is None or not self._sight.sees_bots_of(bot.instance):
+            raise NotFound(f"there is no bot '{clip(bot_id)}': see `matchyard fleet list`")
+        return bot
+
+    def owns(self, bot_id: str) -> bool:
+        """Whether the bot works for no instance but the caller's. Nobody can tell that of a forgotten bot."""
+        bot = self._state.core.fleet.bots.get(bot_id)
+        return self.is_whole or (bot is not None and self._sight.owns_bots_of(bot.instance))
+
+    def reserved(self, name: str) -> list[str]:
+        return list(filter(self.owns, self._state.core.holds.reserved(name)))
+
+    def bot(self, bot: Bot) -> fleet_pb2.Bot:
+        return bot_view(bot, self._state.clock(), self._sight)
+
+    def held_bot(self, bot_id: str) -> fleet_pb2.Bot:
+        """Holds outlast the scheduler's memory of their bot."""
+        core = self._state.core
+        if self.is_whole and bot_id not in core.fleet.bots:
+            return absent_bot_view(bot_id, core.holds.of(bot_id))
+        return self.bot(self.get_bot(bot_id))
+
+    async def history(self, bot_id: str, since: float, until: float, limit: int) -> fleet_pb2.History:
+        """An id may have served other instances before, so each event is judged by the instance of its own time."""
+        state, sight = self._state, self._sight
+        if not self.is_whole:
+            self.get_bot(bot_id)
+        ran, events = await state.query(
+            lambda session: (
+                list(map(decode_record, history.ran_on(session, bot_id, since, until, limit, sight.instances))),
+                history.bot_events(session, bot_id, since, until, limit),
+            )
+        )
+        if not (ran or events):
+            self.get_bot(bot_id)
+        jobs = [state.core.jobs.live.get(job.id, job) for job in ran if sight.sees(job.instance)]
+        if not self.is_whole:
+            await self._look_up_dependencies(jobs)
+        reply = fleet_pb2.History(jobs=map(self.job, jobs))
+        for event in events:
+            if sight.sees_bots_of(event.instance_name):
+                detail = event.detail if sight.owns_bots_of(event.instance_name) else ""
+                reply.events.add(at=event.at, kind=event.kind, detail=detail)
+        return reply
+
+
+def _earlier_dependencies(job: AnyJob) -> set[int]:
+    """Those of the job's own request are in its own instance."""
+    origin = origin_of(job)
+    return {other for other in (*origin.spec.after, *origin.spec.after_any) if other < origin.batch_id}
