@@ -23,6 +23,7 @@ from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.protos import records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.scheduler.core.explain import explain
 from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report, Request
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scheduler import Scheduler
@@ -52,7 +53,9 @@ class Size(NamedTuple):
     bots: int
     invocations: int = 10
     stuck: int = 0  # More invocations, first in line, whose jobs fit no bot.
+    absent_devices: int = 0  # More jobs, first in line, each of which needs another device that no bot has.
     has_records: bool = False  # Each job also has what the server keeps outside the core.
+    is_questioned: bool = False  # Somebody has asked about a key in which every bot differs.
 
 
 class Farm:
@@ -73,6 +76,11 @@ class Farm:
             self.core.jobs.submit(
                 [Job(next(self._ids), demand, user=f"stuck-{i}", submitted=True, request=NO_REQUEST)], NOW
             )
+        for i in range(size.absent_devices):
+            demand = Demand(parse_needs([("device:phone:model", f"absent-{i}")], VOCABULARY))
+            self.core.jobs.submit([Job(next(self._ids), demand, priority=-1, submitted=True, request=NO_REQUEST)], NOW)
+        if size.is_questioned:
+            explain(self.core.placement, Demand(parse_needs([("hostname", "bot-1")], VOCABULARY)))
         self.submit(size.bots if size.jobs else 0)
 
     def _new_job(self) -> Job:
@@ -191,6 +199,23 @@ def show(title: str, sizes: Sequence[Size], rounds: int) -> Measure:
     return measure
 
 
+def show_bystanders(rounds: int) -> float:
+    """What jobs and questions that concern no bot cost the other jobs. Returns the highest ratio."""
+    busy, idle = Size(5000, 100), Size(0, 3000)
+    comparisons = {
+        "10,000 distinct needs for absent devices": (busy, busy._replace(absent_devices=10_000)),
+        "The same, on 3,000 idle bots": (idle, idle._replace(absent_devices=10_000)),
+        "One `explain hostname=bot-1`, on 3,000 idle bots": (idle, idle._replace(is_questioned=True)),
+    }
+    print(f"\n{'µs/decision':50} {'without':>8} {'with':>8} {'ratio':>6}")
+    highest = 0.0
+    for title, sizes in comparisons.items():
+        without, beside = compare(sizes, rounds)
+        print(f"{title:50} {without.seconds * 1e6:8.1f} {beside.seconds * 1e6:8.1f} {beside.ratio:6.2f}", flush=True)
+        highest = max(highest, beside.ratio)
+    return highest
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", type=int, default=1_000_000, help="queued in the large farm")
@@ -208,7 +233,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     show("More invocations", [medium._replace(invocations=number) for number in (1, 10, 100, 1000)], rounds)
     stuck = [medium._replace(invocations=1, stuck=number - 1) for number in (1, 10, 100, 1000)]
     show("The worst case: all invocations but one are first in line and fit no bot", stuck, rounds)
-    return large.ratio > RATIO_MAX or large.bytes_per_job > BYTES_PER_JOB_MAX
+    return max(large.ratio, show_bystanders(rounds)) > RATIO_MAX or large.bytes_per_job > BYTES_PER_JOB_MAX
 
 
 if __name__ == "__main__":

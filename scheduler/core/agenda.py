@@ -11,6 +11,9 @@ from .effects import Effect
 T = TypeVar("T")
 
 STALLS_REMEMBERED_MAX = 1000
+TIMERS_SIFTED_PER_STEP = 2000
+
+_Timer = tuple[float, int, Callable[[Any, float], None], Any]
 
 
 class Agenda:
@@ -24,7 +27,9 @@ class Agenda:
         self.emit: Callable[[Effect], None] = self._effects.append
         self._away_until = 0.0
         self._stalls: deque[tuple[float, float]] = deque(maxlen=STALLS_REMEMBERED_MAX)  # Each one's end and length.
-        self._timers: list[tuple[float, int, Callable[[Any, float], None], Any]] = []
+        self._timers: list[_Timer] = []
+        self._unsifted: list[_Timer] = []  # A second heap, which `drop_timers` empties into the first.
+        self._is_needed: Callable[[_Timer], bool] = bool
         self._order = count()
 
     def take_effects(self) -> list[Effect]:
@@ -38,20 +43,32 @@ class Agenda:
     def run_due(self, now: float, steps_max: int) -> bool:
         """Runs up to `steps_max` timers, and returns whether more may be due."""
         for _ in range(steps_max):
-            if not self._timers or self._timers[0][0] > now:
+            heap, other = self._timers, self._unsifted
+            if other and not (heap and heap[0] < other[0]):
+                heap = other
+            if not heap or heap[0][0] > now:
+                self._sift()
                 return False
-            _, _, callback, subject = heapq.heappop(self._timers)
+            _, _, callback, subject = heapq.heappop(heap)
             callback(subject, now)
         return True
 
     @property
     def timers(self) -> int:
-        return len(self._timers)
+        return len(self._timers) + len(self._unsifted)
 
     def drop_timers(self, callback: Callable[[T, float], None], is_needed: Callable[[T], bool]) -> None:
-        """Forgets those timers of one kind that no longer apply. It looks at every timer."""
-        self._timers = [timer for timer in self._timers if timer[2] != callback or is_needed(timer[3])]
-        heapq.heapify(self._timers)
+        """Forgets those timers of one kind that no longer apply: some now, and more with each `run_due`."""
+        if not self._unsifted:
+            self._timers, self._unsifted = [], self._timers
+            self._is_needed = lambda timer: timer[2] != callback or is_needed(timer[3])
+        self._sift()
+
+    def _sift(self) -> None:
+        # A heap that loses its last members is still a heap.
+        for timer in filter(self._is_needed, self._unsifted[-TIMERS_SIFTED_PER_STEP:]):
+            heapq.heappush(self._timers, timer)
+        del self._unsifted[-TIMERS_SIFTED_PER_STEP:]
 
     # Time in which the server could hear nobody
 

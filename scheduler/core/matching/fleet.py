@@ -7,7 +7,7 @@ Nothing here knows who is busy.
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import count, filterfalse
+from itertools import count, filterfalse, islice
 from typing import TypeVar
 
 from ....common.errors import Exhausted
@@ -23,6 +23,7 @@ SHAPES_MAX = 100_000
 UNUSED_SHAPES_MAX = 1024
 UNUSED_SHAPE_SECONDS = 60.0
 SPLITS_REMEMBERED_MAX = 8
+TWINS_TRIED_MAX = 16
 
 _T = TypeVar("_T")
 
@@ -33,6 +34,8 @@ class Fleet:
         self.on_demand: dict[str, Bot] = {}
         self.classes: dict[tuple[object, ...], BotClass] = {}
         self.shapes: dict[Demand, Shape] = {}
+        self.newest_shape = -1  # Its number. `shapes` is in order of number.
+        self.selective_shapes = 0  # How many ask more of a bot than its class decides.
         self.pinned: dict[str, dict[Shape, None]] = {}  # By bot id, known or not.
         self.unmatched: dict[Shape, None] = {}
         self.newly_unmatched: list[Shape] = []
@@ -87,8 +90,12 @@ class Fleet:
         self.has_changed = True
         bot.rarity = self.rarity(bot, {})
         self._join_class(bot)
+        if not self.unmatched:
+            return
+        # What a bot just like it cannot run, it can run only by having another id.
+        has_twin = _has_twin(bot)
         for shape in self.shapes_for(bot) & self.unmatched.keys():
-            if not bot_refusal(shape.demand, bot):
+            if (shape.demand.needs.identity or not has_twin) and not bot_refusal(shape.demand, bot):
                 self._set_witness(shape, bot)
 
     def _leave(self, bot: Bot) -> None:
@@ -163,6 +170,8 @@ class Fleet:
         self._named_keys.update(keys)
         self._reclassify(new_keys)
         self.shapes[demand] = shape
+        self.newest_shape = shape.number
+        self.selective_shapes += _is_selective(demand)
         if demand.needs.foreign:
             self.foreign[shape] = None
         if pinned is None:
@@ -191,6 +200,7 @@ class Fleet:
             if len(self._unused) <= UNUSED_SHAPES_MAX and now - since < UNUSED_SHAPE_SECONDS:
                 return
             del self._unused[shape], self.shapes[shape.demand]
+            self.selective_shapes -= _is_selective(shape.demand)
             self._unpinned.pop(shape, None)
             self.foreign.pop(shape, None)
             self._set_witness(shape, None)
@@ -291,6 +301,17 @@ def _new_shape(number: int, demand: Demand) -> Shape:
     pinned = next((clause.operands for clause in needs.identity if clause.sign == ANY_OF), None)
     names_a_device = any(clause.key == ID for _, clauses in needs.devices for clause in clauses)
     return Shape(number, demand, pinned, bool(needs.identity or demand.avoid or names_a_device))
+
+
+def _is_selective(demand: Demand) -> bool:
+    needs = demand.needs
+    return bool(needs.devices or needs.resources or needs.identity or demand.reservation or demand.exclusive)
+
+
+def _has_twin(bot: Bot) -> bool:
+    """Whether one of the last bots to join its class before it has the same resources and devices."""
+    offer, others = bot.offer, islice(reversed(bot.bot_class.bots), 1, TWINS_TRIED_MAX)
+    return any(one.offer.equipment == offer.equipment and [*one.offer.devices] == [*offer.devices] for one in others)
 
 
 def _keys_of(shape: Shape) -> list[str]:

@@ -97,12 +97,14 @@ def bot_refusal(demand: Demand, bot: Bot) -> Refusal | None:
 def bot_refusals(shape: Shape) -> Callable[[Bot], Refusal | None]:
     """Like `bot_refusal`, but it decides only once for all the bots that the shape cannot tell apart."""
     demand = shape.demand
-    if shape.by_identity or not (demand.needs.resources or demand.needs.devices):
+    if demand.needs.identity or not (demand.needs.resources or demand.needs.devices):
         return partial(bot_refusal, demand)
     decided: dict[tuple[object, ...], Refusal | None] = {}
 
     def refusal(bot: Bot) -> Refusal | None:
-        if (equipment := bot.offer.equipment) not in decided:
+        offer = bot.offer
+        equipment = (offer.equipment, *offer.devices) if shape.by_identity else offer.equipment
+        if equipment not in decided:
             decided[equipment] = bot_refusal(demand, bot)
         return decided[equipment]
 

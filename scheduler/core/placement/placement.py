@@ -15,7 +15,11 @@ from ..model import Attempt, Bot, Demand, Job, Lease, Policy, Shape, State
 from .large_jobs import RoomSaving, try_start
 from .queue import Queue
 from .run_history import RunHistory
+from .shortlists import Shortlists, is_personal
 from .vacancies import Vacancies
+
+# When a user drops below their cap, this many more of their lanes are tried than there are vacant bots.
+LANES_TRIED_MAX = 32
 
 
 def _preference(bot: Bot) -> tuple[float, int]:
@@ -30,6 +34,7 @@ class Placement:
         self.room_saving = RoomSaving(self.queue, self.stir)
         self.run_history = RunHistory()
         self.running: Counter[str] = Counter()  # Jobs that have a lease, by instance.
+        self._shortlists = Shortlists(self.fleet)
         self._agenda = agenda
         self._new_id = new_id
         self._has_caps = any(limits.running is not None for limits in (policy.default_user, *policy.users.values()))
@@ -156,12 +161,17 @@ class Placement:
         """The user has dropped below their cap, and bots may have been idle because of it."""
         refused: set[Shape] = set()
         while self.vacancies and not self._is_capped(user):
-            for job in self.queue.fronts_of(user):
+            for tried, job in enumerate(self.queue.fronts_of(user)):
                 assert job.shape
                 if job.shape not in refused:
                     if self._place(job, job.shape, now):
                         break
                     refused.add(job.shape)
+                if tried > LANES_TRIED_MAX + len(self.vacancies):
+                    # It is now cheaper for each bot to look for a job.
+                    for bot in sorted(self.vacancies, key=_preference):
+                        self.stir(bot)
+                    return
             else:
                 return
 
@@ -170,6 +180,8 @@ class Placement:
 
     def _place(self, job: Job, shape: Shape, now: float) -> bool:
         """Starts a queued job on the best vacant bot, if one admits it."""
+        if not shape.witness:
+            return False
         if self.fleet.changes * 8 > len(self.fleet.bots):
             self.rescore()
         pinned = shape.pinned
@@ -215,14 +227,39 @@ class Placement:
         if not self.queue.size:
             return None
         claim = self.room_saving.claimant(bot, bot.saving_for) if bot.saving_for else None
-        for job in self.queue.in_order(self.fleet.shapes_for(bot)):
-            if claim and job.priority >= claim[0].priority:
-                return claim
+        has_lists, refused = self._shortlists.are_worthwhile, list[Shape]()
+        if has_lists and bot.saving_for and not claim and not self.queue.has_more_urgent(bot.saving_priority):
+            return self._next_beside_saved(bot)
+        choice = None
+        for job in self.queue.in_order(self._shortlists.when_idle(bot) if has_lists else self.fleet.shapes_for(bot)):
+            if bot.saving_for and job.priority >= bot.saving_priority and (claim or has_lists):
+                choice = claim or self._next_beside_saved(bot)
+                break
             shape = job.shape
             assert shape
             verdict = try_start(shape.demand, job.priority, bot)
             if not isinstance(verdict, Refusal):
-                return job, verdict
+                choice = job, verdict
+                break
+            if has_lists and not is_personal(verdict):
+                refused.append(shape)
             if verdict.for_room and (bot.saving_for is None or job.priority < bot.saving_priority):
                 claim = None if self.room_saving.start(bot, shape, job.priority, now) else claim
-        return None
+        if refused:
+            self._shortlists.note_refused(bot, refused)
+        return choice
+
+    def _next_beside_saved(self, bot: Bot) -> tuple[Job, Mapping[str, str]] | None:
+        """For a bot that saves room, and has already refused every job that is more urgent than the large one."""
+        choice, refused = None, []
+        for job in self.queue.in_order(self._shortlists.beside_saved(bot)):
+            assert job.shape
+            verdict = try_start(job.shape.demand, job.priority, bot)
+            if not isinstance(verdict, Refusal):
+                choice = job, verdict
+                break
+            if not is_personal(verdict):
+                refused.append(job.shape)
+        self._shortlists.note_no_room(bot, refused)
+        self._shortlists.note_refused(bot, refused)
+        return choice

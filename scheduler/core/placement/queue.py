@@ -1,7 +1,8 @@
 """Decides which waiting job goes first. It knows nothing of bots.
 
 The queue is a tree, kept sorted at every level: priority, user, group, then one lane per shape.
-Each node knows the shapes below it, so a search skips whole branches that a bot cannot serve.
+Each node knows the shapes below it, so a search skips whole branches that a bot cannot serve. If there are many
+such branches, it starts from the lanes of the bot's shapes instead.
 """
 
 import heapq
@@ -14,6 +15,8 @@ from typing import Any
 from ..model import Job, Policy, Shape
 
 LANES_TRIED_MAX = 32
+# A search from the top visits this many branches before it asks whether one from the shapes would be shorter.
+BRANCHES_TRIED_MAX = 24
 
 Rank = tuple[float, int, Any]  # Two numbers that no sibling shares, then the thing ranked.
 
@@ -49,6 +52,7 @@ class _Node:
 class _Lane:
     parent: _Node
     shape: Shape
+    priority: int
     rank: Rank | None = None
     size: int = 0
     # A heap. A removed job's ticket stays until it surfaces; the top is always a live one.
@@ -79,6 +83,13 @@ def _lanes_in_order(group: _Node, shapes: set[Shape]) -> Iterator[_Lane]:
             yield heapq.heappop(rest)[2]
 
 
+def _place_of(lane: _Lane) -> tuple[int, Rank | None, Rank | None, Rank | None]:
+    """Sorts lanes as a walk of the tree meets them."""
+    group = lane.parent
+    assert group.parent
+    return lane.priority, group.parent.rank, group.rank, lane.rank
+
+
 class Queue:
     def __init__(self, policy: Policy) -> None:
         self.size = 0
@@ -87,6 +98,7 @@ class Queue:
         self._policy = policy
         self._levels: dict[int, _Node] = {}
         self._priorities: list[int] = []
+        self._lanes: dict[Shape, dict[_Lane, None]] = {}
         self._turns = count()
 
     def add(self, job: Job, shape: Shape, expected_seconds: float) -> None:
@@ -95,7 +107,8 @@ class Queue:
         node = group.nodes.get(job.priority) or self._grow(job.priority, user, group)
         lane = node.lanes.get(shape)
         if lane is None:
-            lane = node.lanes[shape] = _Lane(node, shape)
+            lane = node.lanes[shape] = _Lane(node, shape, job.priority)
+            self._lanes.setdefault(shape, {})[lane] = None
             self._count_lane(lane, 1)
         job.shape, job.ticket = shape, (-expected_seconds, job.id, job)
         shape.jobs[job.id] = job
@@ -149,17 +162,32 @@ class Queue:
             node = self.users[user].nodes.get(priority) if user in self.users else None
         return node is not None and shape in node.shapes
 
+    def has_more_urgent(self, priority: int) -> bool:
+        return bool(self._priorities) and self._priorities[0] < priority
+
     def in_order(self, shapes: set[Shape]) -> Iterator[Job]:
         """The best job of each of those shapes, best first. Change nothing meanwhile."""
-        unseen = shapes
+        unseen, tried, tried_max = shapes, 0, BRANCHES_TRIED_MAX
+
+        def has_tried_enough() -> bool:
+            nonlocal tried, tried_max
+            tried += 1
+            if tried == BRANCHES_TRIED_MAX:
+                tried_max += sum(map(len, filter(None, map(self._lanes.get, unseen))))
+            return tried >= tried_max
+
         for priority in self._priorities:
             level = self._levels[priority]
             if level.shapes.keys().isdisjoint(unseen):
+                if has_tried_enough():
+                    return (yield from self._from_shapes(unseen))
                 continue
             # Most searches end at the first job, so only a longer one pays for a set of its own.
             here = unseen
             for _, _, user in level.ranking:
                 if user.shapes.keys().isdisjoint(here) or user.share.is_capped:
+                    if has_tried_enough():
+                        return (yield from self._from_shapes(unseen))
                     continue
                 for _, _, group in user.ranking:
                     for lane in _lanes_in_order(group, here):
@@ -171,8 +199,20 @@ class Queue:
                         unseen.remove(lane.shape)
                     if not here:
                         break
+                    if has_tried_enough():
+                        return (yield from self._from_shapes(unseen))
                 if not here:
                     break
+
+    def _from_shapes(self, shapes: set[Shape]) -> Iterator[Job]:
+        """Like `in_order`, at a cost that follows only the lanes of those shapes."""
+        lanes = [lane for shape in shapes for lane in self._lanes.get(shape, ())]
+        seen = set()
+        for lane in sorted(lanes, key=_place_of):
+            job = lane.tickets[0][2]
+            if lane.shape not in seen and not self.users[job.user].is_capped:
+                seen.add(lane.shape)
+                yield job
 
     def fronts_of(self, user: str) -> Iterator[Job]:
         """The first job of each of a user's lanes, best first. Change nothing meanwhile."""
@@ -215,7 +255,9 @@ class Queue:
         self._count_lane(lane, -1)
         _rerank(lane, None)
         node = lane.parent
-        del node.lanes[lane.shape]
+        del node.lanes[lane.shape], self._lanes[lane.shape][lane]
+        if not self._lanes[lane.shape]:
+            del self._lanes[lane.shape]
         while node.parent and node.share and not node.ranking:
             _rerank(node, None)
             del node.share.nodes[priority]
