@@ -2,6 +2,12 @@
 
 import asyncio
 
+from google.protobuf import descriptor_pool
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+import matchyard.scheduler.startup.server  # noqa: F401  (loads every service's descriptor)
+from matchyard.protos.loading import POOL
+from matchyard.protos.methods import methods_of
 from matchyard.scheduler.access.tokens import create_token
 from matchyard.scheduler.database.opening import open_database
 from matchyard.scheduler.identity import Identity, Role
@@ -33,3 +39,19 @@ def new_token(farm, name, role, instances=None, store=""):
     path = farm.folder / f"{name}.token"
     path.write_text(asyncio.run(create()))
     return path
+
+
+def _service_named(name):
+    """Google's and gRPC's own services are in the default pool, and ours in a pool of their own."""
+    try:
+        return descriptor_pool.Default().FindServiceByName(name)
+    except KeyError:
+        return POOL.FindServiceByName(name)
+
+
+def served_methods(channel, headers):
+    """As the server lists them, so that a new service or RPC is here unasked."""
+    question = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
+    [reply] = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(question, metadata=headers)
+    names = [service.name for service in reply.list_services_response.service]
+    return [method for name in names for method in methods_of(_service_named(name))]

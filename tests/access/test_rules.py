@@ -2,19 +2,14 @@
 
 import grpc
 import pytest
-from google.protobuf import descriptor_pool
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-import matchyard.scheduler.startup.server  # noqa: F401  (loads every service's descriptor)
 from matchyard.common.errors import Denied
 from matchyard.protos import bytestream_pb2, jobs_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
-from matchyard.protos.loading import POOL
-from matchyard.protos.methods import methods_of
 from matchyard.scheduler.access import rules
 from matchyard.scheduler.identity import Identity, Role
 from matchyard.storage.digests import Digest
-from tests.access.secured import new_token
+from tests.access.secured import new_token, served_methods
 
 pytestmark = pytest.mark.xdist_group("rules")
 Status = grpc.StatusCode
@@ -52,22 +47,9 @@ def bearer(farm, name, role, instances=None):
     return [("authorization", "Bearer " + new_token(farm, name, role, instances).read_text())]
 
 
-def service_named(name):
-    """Google's and gRPC's own services are in the default pool, and ours in a pool of their own."""
-    try:
-        return descriptor_pool.Default().FindServiceByName(name)
-    except KeyError:
-        return POOL.FindServiceByName(name)
-
-
 @pytest.fixture(scope="module")
 def methods(channel, shared_farm):
-    """As the server lists them, so that a new service or RPC is here unasked."""
-    question = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
-    stub = reflection_pb2_grpc.ServerReflectionStub(channel)
-    [reply] = stub.ServerReflectionInfo(question, metadata=bearer(shared_farm, "lister", "viewer"))
-    names = [service.name for service in reply.list_services_response.service]
-    return [method for name in names for method in methods_of(service_named(name))]
+    return served_methods(channel, bearer(shared_farm, "lister", "viewer"))
 
 
 def status(channel, method, headers, request=None):
