@@ -34,14 +34,14 @@ def test_blobs_give_way_to_the_other_stores_up_to_half_of_the_budget():
     assert not stores.add(Store.KEPT_TREES, 51)
     assert stores.add(Store.KEPT_TREES, 50)
     stores.add_blobs(20)
-    assert stores.items == {Store.SPARE_FILES: [], Store.KEPT_TREES: [50], Store.BLOB_CACHE: [25, 20]}
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [50], Store.BLOB_CACHE: [25, 20]}
 
 
-def test_spare_files_give_way_to_trees_and_never_the_reverse():
+def test_spares_give_way_to_trees_and_never_the_reverse():
     stores = Stores(100)
-    assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARE_FILES, 20) and stores.add(Store.KEPT_TREES, 25)
-    assert not stores.add(Store.SPARE_FILES, 10)
-    assert stores.items == {Store.SPARE_FILES: [], Store.KEPT_TREES: [20, 25], Store.BLOB_CACHE: []}
+    assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARES, 20) and stores.add(Store.KEPT_TREES, 25)
+    assert not stores.add(Store.SPARES, 10)
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [20, 25], Store.BLOB_CACHE: []}
     assert stores.add(Store.KEPT_TREES, 10)
     assert stores.items[Store.KEPT_TREES] == [25, 10]
 
@@ -49,6 +49,6 @@ def test_spare_files_give_way_to_trees_and_never_the_reverse():
 def test_a_full_disk_costs_half_of_the_blobs_and_all_else():
     stores = Stores(100)
     stores.add_blobs(10, 10, 10, 10)
-    assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARE_FILES, 20)
+    assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARES, 20)
     stores.budget.free_disk()
-    assert stores.items == {Store.SPARE_FILES: [], Store.KEPT_TREES: [], Store.BLOB_CACHE: [10, 10]}
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [], Store.BLOB_CACHE: [10, 10]}

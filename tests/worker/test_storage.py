@@ -17,7 +17,6 @@ from matchyard.storage.digests import EMPTY, SHA256, Digest, MissingBlobs
 from matchyard.worker.inputs.blob_cache import BlobCache
 from matchyard.worker.inputs.directories import DirectoryCache
 from matchyard.worker.inputs.disk_budget import DiskBudget
-from matchyard.worker.inputs.staged_tree import WATCHED_ENTRIES_MIN
 from matchyard.worker.system.work_folder import WorkDir
 from tests.harness import lacking, wait_until
 from tests.worker.rig import Link, Program, sleepers, unique_sleep
@@ -63,7 +62,7 @@ def test_a_tree_that_has_long_been_clean_is_still_checked(yard, harm):
 
 def test_no_kind_of_change_escapes_the_watches_on_a_large_tree(yard):
     bot = yard.start_bot("--slots", "1")
-    filler = {str(number): "" for number in range(WATCHED_ENTRIES_MIN)}
+    filler = {str(number): "" for number in range(2000)}
     inputs = {"filler": filler, "a": {"f": "first"}, "b": {"f": "other"}}
     mapping = "import mmap; file = open('a/f', 'r+b'); pages = mmap.mmap(file.fileno(), 0); pages[0] += 1"
     harms = [
@@ -88,7 +87,7 @@ def test_no_kind_of_change_escapes_the_watches_on_a_large_tree(yard):
         for _ in range(4):
             assert yard.run("sleep 0.02; stat -c %a a/f; cat a/f b/f", inputs).ok().stdout == "644\nfirstother", harm
         if sys.platform == "linux" and "copied afresh" not in bot.log:
-            wait_until(lambda: watches() == WATCHED_ENTRIES_MIN + 2, "every file to be watched", 5)
+            wait_until(lambda: watches() == len(filler) + 2, "every file to be watched", 5)
         yard.run(harm, inputs).ok()
     assert yard.run("cat a/f", inputs).ok().stdout == "first"
 
@@ -139,7 +138,7 @@ def test_the_work_folder_stays_within_its_bound(yard):
 
 @pytest.mark.parametrize("while_stopped", [False, True])
 def test_damage_to_the_work_folder_reaches_no_action(yard, while_stopped):
-    bot, inputs = yard.start_bot(), {"small": "good", "large": "good" * 100_000}
+    bot, inputs = yard.start_bot(), {"small": "good", "large": "good" * 300_000}
     before = yard.run("cksum *", inputs).ok().stdout
     if while_stopped:
         bot.kill()

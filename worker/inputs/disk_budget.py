@@ -3,7 +3,7 @@
 Each store tells the budget what it holds and how to evict its oldest item. The budget alone decides who gives way:
 
 - The blob cache may use all the space that the other stores leave, and is trimmed when they grow.
-- The other stores share at most half of the space. Within that half, spare files give way to kept trees.
+- The other stores share at most half of the space. Within that half, spares give way to kept trees.
 
 The tree of a running action is not counted.
 """
@@ -16,7 +16,7 @@ from collections.abc import Callable
 class Store(enum.IntEnum):
     """The stores that use the budget. When one needs room, those that are listed before it give way first."""
 
-    SPARE_FILES = enum.auto()
+    SPARES = enum.auto()
     KEPT_TREES = enum.auto()
     BLOB_CACHE = enum.auto()
 

@@ -2,33 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...client.blobs import CHUNK_BYTES, Blobs
 from ...common.limits import MIB
 from ...storage.digests import Digest, MissingBlobs
 from ..system import files
-from ..system.files import Stamp, stamp_of
+from ..system.files import stamp_of
 from .blob_cache import BlobCache
 from .directories import InputFile
-from .spare_files import SpareFiles
+from .spares import Spares
+from .staged_folder import StagedFolder
 
 DOWNLOAD_BYTES_MAX = 8 * MIB
-
-
-@dataclass(slots=True, eq=False)
-class StagedFolder:
-    """A record of what the bot has put into one folder. A file that has no stamp is never reused."""
-
-    files: dict[bytes, InputFile] = field(default_factory=dict)
-    stamps: dict[bytes, Stamp] = field(default_factory=dict)
-    links: dict[bytes, bytes] = field(default_factory=dict)
-    folders: dict[bytes, "StagedFolder"] = field(default_factory=dict)
-    # This is the folder's own stamp from when it last held only the names above. Adding or removing a name changes it.
-    stamp: Stamp | None = None
-    # This is the stamp that the folder had when its parent was last checked.
-    found_stamp: Stamp | None = None
 
 
 class MissingFile(NamedTuple):
@@ -43,9 +29,9 @@ class MissingFile(NamedTuple):
 class FileMaker:
     """Takes each file from the cheapest source that has it: a spare file, the blob cache, or the server."""
 
-    def __init__(self, cache: BlobCache, spare_files: SpareFiles, blobs: Blobs, check: Callable[[], None]) -> None:
+    def __init__(self, cache: BlobCache, spares: Spares, blobs: Blobs, check: Callable[[], None]) -> None:
         self._cache = cache
-        self._spare_files = spare_files
+        self._spares = spares
         self._blobs = blobs
         self._check = check
         self._wanted: dict[Digest, list[MissingFile]] = {}
@@ -53,7 +39,7 @@ class FileMaker:
 
     def make(self, missing: Iterable[MissingFile]) -> None:
         for entry in missing:
-            if self._spare_files.take(entry.file, entry.path):
+            if self._spares.take_file(entry.file, entry.path):
                 _record(entry, os.lstat(entry.path))
             else:
                 self._wanted.setdefault(entry.file.digest, []).append(entry)

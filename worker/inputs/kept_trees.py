@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable
 
 from ...client.blobs import Blobs
-from ..system.files import remove, stamps_show_every_write
+from ..system.files import stamps_show_every_write
 from ..system.work_folder import WorkDir
 from .blob_cache import BlobCache
 from .directories import InputTree
 from .disk_budget import DiskBudget, Store
-from .spare_files import SpareFiles
+from .file_watcher import FileWatcher
+from .spares import Spares, discard
 from .staged_tree import StagedTree
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 # This bounds the memory that describes idle trees, which is about 250 bytes for each entry.
 IDLE_ENTRIES_MAX = 1_000_000
 _COMPARED_MAX = 8
-# A tree with more entries than this is removed in the background, so that no result waits for it.
-_REMOVED_AT_ONCE_MAX = 500
 # If reuse would remove this many more entries than it keeps, the tree is saved for a more similar action.
 _LOSS_MAX = 500
 
@@ -34,7 +33,8 @@ class KeptTrees:
         self._work_dir = work_dir
         self._budget = budget
         self._cache = cache
-        self._spare_files = SpareFiles(work_dir, budget)
+        self._watcher = FileWatcher()
+        self._spares = Spares(work_dir, budget, self._watcher)
         self._idle_max = 2 * slots
         self._keeps_trees = stamps_show_every_write(work_dir.new_path())
         if not self._keeps_trees:
@@ -47,20 +47,21 @@ class KeptTrees:
     def stage(self, inputs: InputTree, blobs: Blobs, check: Callable[[], None]) -> StagedTree:
         """Returns a tree that holds exactly `inputs`. Hand it to `put_back` afterwards."""
 
-        def staged(tree: StagedTree) -> StagedTree:
+        def staged(used: StagedTree | None, with_spare_folders: bool) -> StagedTree:
+            tree = used or StagedTree(self._work_dir.new_path(), self._cache, self._spares, self._watcher)
             try:
-                tree.stage(inputs, blobs, check)
+                tree.stage(inputs, blobs, check, with_spare_folders=with_spare_folders)
             except BaseException:
                 self._discard(tree, inputs)
                 raise
             return tree
 
-        if used := self._take_closest(inputs):
+        if (used := self._take_closest(inputs)) or any(map(self._spares.has_folder, inputs.directories)):
             try:
-                return staged(used)
+                return staged(used, with_spare_folders=True)
             except OSError as error:
                 log.debug("cannot use a staged tree again: %s", error)
-        return staged(StagedTree(self._work_dir.new_path(), self._cache, self._spare_files))
+        return staged(None, with_spare_folders=False)
 
     def put_back(self, tree: StagedTree) -> None:
         """Keeps the tree for a later action, or removes it. It never raises."""
@@ -76,10 +77,7 @@ class KeptTrees:
 
     def _discard(self, tree: StagedTree, inputs: InputTree) -> None:
         tree.close()
-        if inputs.entries > _REMOVED_AT_ONCE_MAX:
-            self._work_dir.remove_later(tree.home)
-        else:
-            remove(tree.home)
+        discard(self._work_dir, tree.home, inputs.entries)
 
     def _too_many(self) -> bool:
         with self._lock:
