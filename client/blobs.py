@@ -3,7 +3,7 @@
 import contextlib
 import io
 import uuid
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -28,7 +28,7 @@ from ..protos import reports_pb2
 from ..storage.batches import batches_by_size
 from ..storage.digests import SHA256, Digest, Function, MissingBlobs, new_hasher
 from ..storage.resource_names import check_instance_name, read_name, write_name
-from .connection import Connection
+from .connection import Connection, Headers
 
 Source: TypeAlias = bytes | Path
 
@@ -96,7 +96,16 @@ class Blobs:
     Every download is verified. A blob that is absent or damaged raises `MissingBlobs`.
     """
 
-    def __init__(self, connection: Connection, instance_name: str | None = None, function: Function = SHA256) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        instance_name: str | None = None,
+        function: Function = SHA256,
+        *,
+        headers: Headers = (),
+    ) -> None:
+        """`headers` go with every upload."""
+        self._headers = headers
         self.connection = connection
         self.instance_name = connection.instance_name if instance_name is None else instance_name
         self.function = function
@@ -110,17 +119,19 @@ class Blobs:
             missing.update(map(self._digest, reply.missing_blob_digests))
         return missing
 
-    def upload(self, sources: Mapping[Digest, Source]) -> None:
-        """Sends those of the blobs that the server lacks."""
+    def upload(self, sources: Mapping[Digest, Source], check: Callable[[], None] | None = None) -> None:
+        """Sends those of the blobs that the server lacks. `check` is called now and then, and may raise to stop."""
         digests = [digest for digest in sources if not digest.is_empty]
         if sum(digest.size + ENTRY_OVERHEAD_BYTES for digest in digests) > UNASKED_BYTES_MAX:
             missing = self.find_missing(digests)
             digests = [digest for digest in digests if digest in missing]
         for batch in _batches(digest for digest in digests if not _is_large(digest)):
+            if check:
+                check()
             for digest in self._write_batch(batch, sources):
-                self._write_stream(digest, sources[digest])
+                self._write_stream(digest, sources[digest], check)
         for digest in filter(_is_large, digests):
-            self._write_stream(digest, sources[digest])
+            self._write_stream(digest, sources[digest], check)
 
     def read(self, digest: Digest) -> bytes:
         return self.read_many([digest])[digest]
@@ -172,7 +183,7 @@ class Blobs:
 
     def _call(self, name: str, request: Any) -> Any:
         request.instance_name, request.digest_function = self.instance_name, self.function
-        return self.connection.call(_CAS, name, request)
+        return self.connection.call(_CAS, name, request, headers=self._headers)
 
     def _write_batch(self, batch: list[Digest], sources: Mapping[Digest, Source]) -> list[Digest]:
         """Returns the blobs that were refused. The caller streams each of them, which works or gives the reason."""
@@ -186,14 +197,16 @@ class Blobs:
         taken = {self._digest(entry.digest) for entry in reply.responses if entry.status.code == Code.OK}
         return [digest for digest in batch if digest not in taken]
 
-    def _write_stream(self, digest: Digest, source: Source) -> None:
+    def _write_stream(self, digest: Digest, source: Source, check: Callable[[], None] | None) -> None:
         check_instance_name(self.instance_name)  # Otherwise the server's error would blame the resource name.
         name = write_name(self.instance_name, digest, str(uuid.uuid4()))
         offset = furthest = 0
         pauses = self.connection.pauses()
         while True:
+            if check:
+                check()
             try:
-                return self._write_from(offset, name, digest, source)
+                return self._write_from(offset, name, digest, source, check)
             except (BadRequest, Aborted):
                 _check_unchanged(digest, source)
                 if not offset or not next(pauses, False):
@@ -218,7 +231,9 @@ class Blobs:
             return bs_pb.QueryWriteStatusResponse()
         return status
 
-    def _write_from(self, start: int, name: str, digest: Digest, source: Source) -> None:
+    def _write_from(
+        self, start: int, name: str, digest: Digest, source: Source, check: Callable[[], None] | None
+    ) -> None:
         local_failures: list[SetupError] = []
         is_awaited = True
 
@@ -240,7 +255,9 @@ class Blobs:
                 local_failures.append(error)
 
         try:
-            reply = self.connection.call_once(_BYTESTREAM, "Write", requests(), timeout=None)
+            reply = self.connection.call_once(
+                _BYTESTREAM, "Write", requests(), None, headers=self._headers, check=check
+            )
         finally:
             is_awaited = False
             if local_failures:

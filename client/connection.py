@@ -29,6 +29,7 @@ from .threads import shielded
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_SECONDS = 120.0
 TOKEN_READ_EVERY_SECONDS = 1.0
+CHECK_EVERY_SECONDS = 0.1
 FILE_BYTES_MAX = 4 * MIB
 T = TypeVar("T")
 Headers: TypeAlias = tuple[tuple[str, str | bytes], ...]
@@ -221,18 +222,42 @@ class Connection:
         timeout: float = CALL_TIMEOUT_SECONDS,
         *,
         ends_at: float | None = None,
+        headers: Headers = (),
     ) -> Any:
         """Makes a unary RPC, which has to be safe to repeat. `timeout` limits each try, and `ends_at` all of them."""
 
         def attempt() -> Any:
-            return self._invoke(service, name, request, min(timeout, _seconds_until(ends_at)))
+            return self._invoke(service, name, request, min(timeout, _seconds_until(ends_at)), headers)
 
         return self.retrying(lambda: shielded(attempt), ends_at)
 
-    def call_once(self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None) -> Any:
-        """Makes a single try of an RPC that has one reply."""
+    def call_once(
+        self,
+        service: ServiceDescriptor,
+        name: str,
+        request: Any,
+        timeout: float | None,
+        *,
+        headers: Headers = (),
+        check: Callable[[], None] | None = None,
+    ) -> Any:
+        """Makes a single try of an RPC that has one reply. `check` is called now and then, and may raise to end it."""
+
+        def interruptible(check: Callable[[], None]) -> Any:
+            with self._surviving_lack_of_threads():
+                call = self.method(service, name).future(request, metadata=self.metadata + headers, timeout=timeout)
+            try:
+                while True:
+                    with suppress(grpc.FutureTimeoutError):
+                        return call.result(CHECK_EVERY_SECONDS)
+                    check()
+            finally:
+                call.cancel()
+
         with self.translating():
-            return shielded(lambda: self._invoke(service, name, request, timeout))
+            if check:
+                return shielded(lambda: interruptible(check))
+            return shielded(lambda: self._invoke(service, name, request, timeout, headers))
 
     def stream(
         self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None = None, headers: Headers = ()
@@ -243,7 +268,20 @@ class Connection:
     def _invoke(
         self, service: ServiceDescriptor, name: str, request: Any, timeout: float | None, headers: Headers = ()
     ) -> Any:
-        return self.method(service, name)(request, metadata=self.metadata + headers, timeout=timeout)
+        call = self.method(service, name)
+        if not isinstance(call, grpc.UnaryStreamMultiCallable):
+            return call(request, metadata=self.metadata + headers, timeout=timeout)
+        with self._surviving_lack_of_threads():
+            return call(request, metadata=self.metadata + headers, timeout=timeout)
+
+    @contextmanager
+    def _surviving_lack_of_threads(self) -> Iterator[None]:
+        """A channel whose polling thread has failed to start never ends a stream or a future again, nor closes."""
+        try:
+            yield
+        except RuntimeError:
+            self._channels, self._callables = _open_channels(self.remote), {}
+            raise
 
     @contextmanager
     def translating(self) -> Iterator[None]:

@@ -6,6 +6,8 @@ their locks in Python, so a lock can stay taken for ever. This module uses only 
 
 import _thread
 import contextlib
+import errno
+import os
 import queue
 import sys
 import threading
@@ -24,7 +26,8 @@ SIGNAL_CHECK_SECONDS = 0.2
 def start(work: Callable[[], object]) -> None:
     """Runs `work` on a daemon thread."""
     if not try_to_start(work):
-        raise SetupError("cannot start a thread: the program is ending, or has too many")
+        cause = OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        raise SetupError("cannot start a thread: the program is ending, or has too many") from cause
 
 
 def try_to_start(work: Callable[[], object]) -> bool:

@@ -12,6 +12,9 @@ DIGEST_FUNCTION = "digest-function"
 HOLD_WHILE_BUSY = "hold-while-busy"  # If "true", the server may hold an update open while the bot has leases.
 # If "true", the bot's leases may hold `CarriedBlobs`. A server that agrees repeats it in each lease.
 CARRY_BLOBS = "carry-blobs"
+# If "true", the bot keeps a lease's outputs until a reply to its report lacks the lease. If that reply has the lease as
+# ACTIVE, the bot uploads them and reports again.
+KEEPS_RESULTS = "keeps-results"
 VERSION = "version"  # This replaces `BotSession.version`, which BuildGrid reads as a number.
 UPDATE_PERIOD = "update-period"  # The most seconds between a reply and the bot's next update.
 WORK_LOCK = "work-lock"  # This names the bot's lock on its work folder, which no two running bots can share.
@@ -34,6 +37,7 @@ ACTION_DIGEST = "action-digest"  # It is written HASH/SIZE.
 SUBMITTED = "submitted"  # This is "true" for a job from SubmitJobs, which sees its job and bot ids.
 # If "true", `Lease.requirements.properties` say how to run the command, in place of the action's platform.
 NEEDS_RESOLVED = "needs-resolved"
+STORE_BYTES = "store-bytes"  # The size of the whole store, for a bot that uploads to this server.
 IMAGE_KEY = "image-key"  # The key under which this bot reported the image, if that was an alias.
 
 # In the server's Lease.requirements.devices, `handle` is the job's label, and this property
@@ -44,4 +48,5 @@ DEVICE_ID = "id"
 REQUEST_METADATA_HEADER = "build.bazel.remote.execution.v2.requestmetadata-bin"
 USER_HEADER = "matchyard-user-bin"  # It is UTF-8, and the server believes it only while authentication is off.
 REQUEST_ID_HEADER = "matchyard-request-id"  # An Execute that repeats this gets the operation of the first.
+RESULT_HEADER = "matchyard-result-bin"  # A bot that uploads a result names its session and, after a space, its lease.
 DETACHED_HEADER = "matchyard-detached"  # An Execute with this is not cancelled when nobody watches it.

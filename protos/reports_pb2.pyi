@@ -184,24 +184,29 @@ Global___CarriedBlobs: _TypeAlias = CarriedBlobs  # noqa: Y015
 
 @_typing.final
 class Running(_message.Message):
-    """In the `inline_assignment` of an ACTIVE lease, while its command runs and not while inputs or outputs travel."""
+    """In the `inline_assignment` of an ACTIVE lease, while its command runs or something holds it up."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    HOLDUP_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
+    """How long the command has run. It is 0 before the command starts and after it has ended."""
     grace_seconds: _builtins.float
     """How long the bot waits between SIGTERM and SIGKILL."""
+    holdup: _builtins.str
+    """What the lease waits for, in words for `job why`."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
         grace_seconds: _builtins.float = ...,
+        holdup: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_seconds", b"grace_seconds", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_seconds", b"grace_seconds", "holdup", b"holdup", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

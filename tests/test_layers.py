@@ -49,7 +49,9 @@ PARTS_MAY_IMPORT = {
         "outputs": {"system", "session", "inputs"},
         "secret_variables": {"devices"},
         "checked_action": {"system", "outputs"},
+        "self_test": {"system", "session", "execution"},
         "runner": {
+            "self_test",
             "settings",
             "system",
             "session",
@@ -61,6 +63,7 @@ PARTS_MAY_IMPORT = {
             "checked_action",
         },
         "bot": {
+            "self_test",
             "settings",
             "system",
             "session",

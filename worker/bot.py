@@ -7,7 +7,6 @@ import resource
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from ..client.connection import Connection
 from ..common.text import count
@@ -17,13 +16,14 @@ from .execution.selection import Executors
 from .outputs.live_logs import LiveLogs
 from .runner import Runner
 from .secret_variables import read_secret
+from .self_test import REPEAT_SECONDS
 from .session.conversation import Session
 from .session.description import Describer, with_standard_keys
 from .session.health import Health
-from .session.held_lease import HeldLease
 from .session.host_properties import host_properties
 from .settings import Settings
 from .system.hooks import kill_hooks
+from .system.shortages import started_threads
 from .system.work_folder import WorkDir
 
 log = logging.getLogger(__name__)
@@ -59,21 +59,18 @@ class Bot:
             self._devices = AttachedDevices(settings, len(self._host), session.describe_again)
             self._health = Health(settings, self._closing, session.describe_again)
             executors = stack.enter_context(contextlib.closing(Executors(settings, work_dir)))
-            runner = Runner(settings, work_dir, cas, executors, self._devices, LiveLogs(connection))
+            runner = Runner(settings, work_dir, cas, executors, self._devices, LiveLogs(connection), self._health)
             describer = Describer(settings, self._host, executors.default.name)
-            slots = stack.enter_context(ThreadPoolExecutor(settings.slots, "slot"))
+            slots = stack.enter_context(started_threads(settings.slots, "slot"))
             self._start_periodic_checks()
+            self._every(REPEAT_SECONDS, runner.self_test.repeat_if_failed)
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: session.leave())
             if exit_with_stdin:
                 threading.Thread(target=self._leave_with_stdin, name="stdin", daemon=True).start()
-
-            def start(lease: HeldLease) -> None:
-                slots.submit(runner.run, lease).add_done_callback(session.wake)
-
             how = "running nothing (--dummy)" if settings.dummy else f"sandbox {executors.default.name}"
             log.info("starting with %s, %s", count(settings.slots, "slot"), how)
-            session.run(lambda: describer.describe(self._devices.reported(), self._health.complaint), start)
+            session.run(lambda: describer.describe(self._devices.reported(), self._health.complaint), runner.run, slots)
 
     def _start_periodic_checks(self) -> None:
         settings = self._settings

@@ -1,7 +1,7 @@
 """Takes one lease from start to end.
 
-The runner fetches the action, stages its inputs, borrows its devices, hands the command to an executor, and uploads the
-outputs. It also decides which status a failure gets, and so whether the server tries the job again.
+The runner fetches the action, stages its inputs, borrows its devices, hands the command to an executor, and delivers
+the outputs. It also decides which status a failure gets, and so whether the server tries the job again.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from google.rpc import status_pb2
 
 from ..client.blobs import Blobs
 from ..client.connection import Connection
-from ..common.errors import BadRequest, Code, MatchyardError, NotReady, TimedOut, Unavailable
+from ..common.errors import BadRequest, Code, MatchyardError, NotReady, Unavailable
 from ..common.limits import MESSAGE_BYTES_MAX, MIB
 from ..common.text import clip
 from ..common.units import format_duration, format_size
@@ -34,27 +34,27 @@ from .inputs.blob_cache import BlobCache
 from .inputs.directories import DirectoryCache
 from .inputs.disk_budget import DiskBudget
 from .inputs.kept_trees import KeptTrees
-from .outputs.collector import OutputCollector
+from .outputs.collector import Printed
 from .outputs.declared import declared_outputs, make_folder, make_parents
+from .outputs.delivery import Delivery, Produced
 from .outputs.live_logs import LiveLogs
 from .secret_variables import secret_variables
-from .session.held_lease import HeldLease, Stopped, not_run, status
+from .self_test import SelfTest
+from .session.health import Health
+from .session.held_lease import HeldLease, Stopped, hand_back, not_run, status
+from .session.waiting import wait_out
 from .settings import Settings
 from .system import files
+from .system.shortages import DISK_FULL, check_room, shortage_behind
 from .system.tree_paths import shown
 from .system.work_folder import WorkDir
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-RESULT_BYTES_MAX = MESSAGE_BYTES_MAX // 2
-# A lease waits this long for a blob store that is unavailable.
+# A lease waits this long for its inputs while the blob store is unavailable, and is then handed back.
 OUTAGE_SECONDS_MAX = 600.0
-# A stopped lease may spend this long on reading what its command wrote.
-STOPPED_COLLECTION_SECONDS_MAX = 30.0
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-# If a command fails while the disk has less free space than this, the full disk is taken to be the cause.
-_FREE_BYTES_MIN = MIB
+_FINAL_CODES = (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION)
 
 
 class Runner:
@@ -68,6 +68,7 @@ class Runner:
         executors: Executors,
         devices: AttachedDevices,
         live_logs: LiveLogs,
+        health: Health,
     ) -> None:
         self._settings = settings
         self._work_dir = work_dir
@@ -80,6 +81,7 @@ class Runner:
         self._kept_trees = KeptTrees(work_dir, self._disk_budget, self._cache, settings.slots)
         self._directories = DirectoryCache()
         self._xcodes = Xcodes()
+        self.self_test = SelfTest(work_dir, executors.default, self._disk_budget.free_disk, health)
 
     def run(self, lease: HeldLease) -> None:
         """Works on the lease, and always ends by giving it a report."""
@@ -87,6 +89,7 @@ class Runner:
         times = result.execution_metadata
         times.worker = self._settings.id
         times.worker_start_timestamp.FromNanoseconds(time.time_ns())
+        repairs = self._work_dir.repairs
         try:
             lease.check()
             with contextlib.ExitStack() as cleanup:
@@ -94,12 +97,9 @@ class Runner:
         except Stopped:
             assert lease.stop_status is not None
             outcome = lease.stop_status
-        except (MatchyardError, OSError) as error:
-            failure = self._status_of(error)
-            outcome = lease.stop_status or failure
         except Exception as error:
-            log.exception("a fault in the bot", extra=lease.log_fields)
-            outcome = status(Code.INTERNAL, f"a fault in the bot: {error!r}")
+            failure = self._status_of(error, lease, repairs)
+            outcome = lease.stop_status or failure
         times.worker_completed_timestamp.FromNanoseconds(time.time_ns())
         if outcome.code == Code.OK:
             log.debug("exit code %d", result.exit_code, extra=lease.log_fields)
@@ -108,25 +108,21 @@ class Runner:
         has_result = outcome.code == Code.OK or times.HasField("output_upload_completed_timestamp")
         lease.finish(outcome, result if has_result else None)
 
-    def _status_of(self, error: MatchyardError | OSError) -> status_pb2.Status:
-        """Chooses the status for a failure.
+    def _status_of(self, error: Exception, lease: HeldLease, repairs: int) -> status_pb2.Status:
+        """Chooses the status for a failure, once the job's own files have gone. `repairs` is the count at its start.
 
-        A code that ends the job is used only if the action is at fault. DEADLINE_EXCEEDED is never passed on, because
-        it would be taken for the action's own timeout.
+        A code that ends the job is used only if the action is at fault. If the bot or the moment is at fault, a job
+        whose command has not started is handed back. Any other failure costs the job an attempt.
         """
         if isinstance(error, MissingBlobs):
             return error.to_status()
-        if isinstance(cause := error if isinstance(error, OSError) else error.__cause__, OSError):
-            if cause.errno in _DISK_FULL:
-                self._disk_budget.free_disk()
-                self._work_dir.finish_removing()
-                return status(Code.RESOURCE_EXHAUSTED, "the bot's disk is full")
-            place = shown(os.fsencode(cause.filename).rpartition(b"/root/")[2]) + ": " if cause.filename else ""
-            code = Code.INVALID_ARGUMENT if cause.errno == errno.ENAMETOOLONG else Code.INTERNAL
-            return status(code, f"{place}{cause.strerror}")
-        assert isinstance(error, MatchyardError)
-        passed_on = (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION, Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE)
-        return status(error.code if error.code in passed_on else Code.INTERNAL, str(error))
+        if shortage := shortage_behind(error):
+            failure = status(Code.RESOURCE_EXHAUSTED, f"the bot's {shortage}")
+        elif (failure := _plain_status(error, lease)).code in _FINAL_CODES:
+            return failure
+        fault = self.self_test.run(shortage)
+        is_blameless = shortage or fault or isinstance(error, Unavailable) or self._work_dir.repairs > repairs
+        return hand_back(failure.message) if is_blameless and not lease.has_started else failure
 
     def _work(self, lease: HeldLease, result: re_pb.ActionResult, cleanup: contextlib.ExitStack) -> status_pb2.Status:
         times = result.execution_metadata
@@ -134,14 +130,14 @@ class Runner:
         if (function := FUNCTIONS_BY_NAME.get(lease.function_name)) is None:
             raise BadRequest(f"the bot does not know the digest function '{clip(lease.function_name)}'")
         blobs = Blobs(self._cas, lease.instance, function)
-        message = _retry_while_unavailable(lease, lambda: lease.read_action(blobs))
+        message = _fetch(lease, lambda: lease.read_action(blobs))
         command = Digest.from_proto(message.command_digest, function)
         if command.is_empty:
             return status(Code.OK, "")
         if command.size > MESSAGE_BYTES_MAX:
             raise BadRequest(f"the Command is over the limit of {MESSAGE_BYTES_MAX // MIB} MiB")
         root = Digest.from_proto(message.input_root_digest, function)
-        inputs, fetched = _retry_while_unavailable(
+        inputs, fetched = _fetch(
             lease, lambda: self._directories.fetch(blobs, root, [command], lease.carried_blobs(function))
         )
         action = check_action(message, fetched[command], lease.resolved_needs)
@@ -154,7 +150,13 @@ class Runner:
         executor = cleanup.enter_context(self._executors.open(action.settings.image, lease.image_key, lease.check))
         executor.admit(action.settings)
 
-        tree = _retry_while_unavailable(lease, lambda: self._kept_trees.stage(inputs, blobs, lease.check))
+        try:
+            tree = _fetch(lease, lambda: self._kept_trees.stage(inputs, blobs, lease.check))
+        except (MatchyardError, OSError) as error:
+            if shortage_behind(error) == DISK_FULL and inputs.disk_bytes > shutil.disk_usage(self._work_dir.run).total:
+                size = format_size(inputs.disk_bytes)
+                raise MatchyardError(f"the bot's disk is full: the inputs ({size}) are larger than all of it") from None
+            raise
         cleanup.callback(self._kept_trees.put_back, tree)
         scratch = self._work_dir.new_path()
         cleanup.callback(files.remove, scratch)
@@ -182,10 +184,11 @@ class Runner:
             times.execution_start_timestamp.FromNanoseconds(time.time_ns())
             for path in (run.stdout, run.stderr):
                 os.close(files.create(path))
+            check_room(self._work_dir.run)
             tree.is_reusable = False
             with self._live_logs.following(lease, run.stdout, run.stderr):
                 ending = executor.execute(run, lease)
-            tree.is_reusable = not ending.may_have_survivors
+            tree.is_reusable, lease.has_started = not ending.may_have_survivors, ending.has_started
             self._explain(run, ending)
             times.execution_completed_timestamp.FromNanoseconds(time.time_ns())
             if ending.exit_code and not lease.stop_status:
@@ -214,15 +217,15 @@ class Runner:
 
     def _explain(self, run: Run, ending: Ending) -> None:
         """Raises if the ending is not a result of the command's own. A kill for memory is noted in its stderr."""
-        if (ending.exit_code or ending.error) and shutil.disk_usage(self._work_dir.run).free < _FREE_BYTES_MIN:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if ending.error or (ending.exit_code and ending.cause == Cause.EXITED):
+            check_room(self._work_dir.run)  # A full disk is taken to be the cause.
         if ending.error:
             raise ending.error
         if ending.cause == Cause.TOO_MUCH_OUTPUT:
             limit = format_size(run.limits.output_bytes)
             raise NotReady(f"the command printed more than the bot's limit of {limit} (--max-output)")
         if ending.cause == Cause.OUT_OF_MEMORY:
-            with open(run.stderr, "a") as file:
+            with contextlib.suppress(OSError), open(run.stderr, "a") as file:
                 file.write(
                     f"matchyard: killed for using more than its {format_size(run.limits.memory_bytes)} of memory\n"
                 )
@@ -239,61 +242,34 @@ class Runner:
         """Collects and uploads what the command produced, and returns the lease's status."""
         times = result.execution_metadata
         times.output_upload_start_timestamp.FromNanoseconds(time.time_ns())
-        collector = OutputCollector(
-            action.command, blobs.function, self._settings.output_bytes_max, _lenient_check(lease)
-        )
-        result.stdout_digest.CopyFrom(collector.add_stream(run.stdout))
-        result.stderr_digest.CopyFrom(collector.add_stream(run.stderr))
-        streams = dict(collector.sources)
         outcome = status(Code.OK, "")
-        try:
-            collector.add_outputs(run.view, action.outputs, result)
-            if result.ByteSize() > RESULT_BYTES_MAX:
-                raise NotReady(f"the list of outputs is over {RESULT_BYTES_MAX // MIB} MiB: ask for their folder")
-        except (NotReady, Stopped) as error:
-            # What the command printed may explain it, so that is still delivered.
-            outcome, collector.sources = status(Code.FAILED_PRECONDITION, str(error)), streams
-            for field, _ in result.ListFields():
-                if field.name.startswith("output_"):
-                    result.ClearField(field.name)  # type: ignore[arg-type]
         if ending.cause == Cause.TIMED_OUT:
             outcome = status(Code.DEADLINE_EXCEEDED, f"the command timed out after {format_duration(action.timeout)}")
-        outcome = lease.stop_status or outcome
-        # The server accepts blobs inside a report only if the lease succeeded.
-        if outcome.code or not lease.carry_in_report(collector.sources):
-            _retry_while_unavailable(lease, lambda: blobs.upload(collector.sources))
+        stdout, stderr = map(Printed, (run.stdout, run.stderr), ending.unwritten)
+        outcome = Delivery(lease, blobs, result, self._work_dir, self._cache).deliver(
+            lease.stop_status or outcome,
+            Produced(stdout, stderr, run.view, action.outputs),
+            action.command,
+            self._settings.output_bytes_max,
+        )
         times.output_upload_completed_timestamp.FromNanoseconds(time.time_ns())
-        collector.offer_to(self._cache)
         return outcome
 
 
-def _lenient_check(lease: HeldLease) -> Callable[[], None]:
-    """Returns a function like `lease.check` that raises only some time after the lease has been stopped."""
-    give_up_at = None
+def _plain_status(error: Exception, lease: HeldLease) -> status_pb2.Status:
+    """DEADLINE_EXCEEDED is never passed on, because it would be taken for the action's own timeout."""
+    if isinstance(cause := error if isinstance(error, OSError) else error.__cause__, OSError) and cause.filename:
+        place = shown(os.fsencode(cause.filename).rpartition(b"/root/")[2])
+        code = Code.INVALID_ARGUMENT if cause.errno == errno.ENAMETOOLONG else Code.INTERNAL
+        return status(code, f"{place}: {cause.strerror}")
+    if isinstance(error, OSError):
+        return status(Code.INTERNAL, error.strerror or str(error))
+    if isinstance(error, MatchyardError):
+        passed_on = (*_FINAL_CODES, Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE)
+        return status(error.code if error.code in passed_on else Code.INTERNAL, str(error))
+    log.error("a fault in the bot", exc_info=error, extra=lease.log_fields)
+    return status(Code.INTERNAL, f"a fault in the bot: {error!r}")
 
-    def check() -> None:
-        nonlocal give_up_at
-        if lease.stop_status:
-            give_up_at = give_up_at or time.monotonic() + STOPPED_COLLECTION_SECONDS_MAX
-            if time.monotonic() > give_up_at:
-                raise Stopped
 
-    return check
-
-
-def _retry_while_unavailable(lease: HeldLease, attempt: Callable[[], T]) -> T:
-    """Calls `attempt` until the blob store is back, the lease is stopped, or the time is up."""
-    give_up_at = None
-    while True:
-        try:
-            return attempt()
-        except (Unavailable, TimedOut) as error:
-            give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS_MAX
-            if time.monotonic() > give_up_at:
-                raise Unavailable(str(error)) from None
-        except MatchyardError as error:
-            # A server that shuts down cancels the calls that it has open.
-            if error.code != Code.CANCELLED:
-                raise
-        lease.stopping.wait(0.2)
-        lease.check()
+def _fetch(lease: HeldLease, attempt: Callable[[], T]) -> T:
+    return wait_out(lease, attempt, "its inputs cannot be fetched yet", seconds_max=OUTAGE_SECONDS_MAX)

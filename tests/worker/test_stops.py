@@ -18,6 +18,7 @@ from matchyard.worker.devices.attached import AttachedDevices
 from matchyard.worker.execution.selection import Executors
 from matchyard.worker.outputs.live_logs import LiveLogs
 from matchyard.worker.runner import Runner
+from matchyard.worker.session.health import Health
 from matchyard.worker.session.held_lease import HeldLease
 from matchyard.worker.settings import Settings
 from matchyard.worker.system.work_folder import WorkDir
@@ -48,9 +49,8 @@ class Slot:
         self.work_dir = WorkDir(settings.work_dir)
         devices = AttachedDevices(settings, 0, lambda: None)
         self.executors = Executors(settings, self.work_dir)
-        self.runner = Runner(
-            settings, self.work_dir, self.connection, self.executors, devices, LiveLogs(self.connection)
-        )
+        live_logs, health = LiveLogs(self.connection), Health(settings, threading.Event(), lambda: None)
+        self.runner = Runner(settings, self.work_dir, self.connection, self.executors, devices, live_logs, health)
 
     def stop(self, script, needs=()):
         """Stops `script` once it has started its `sleep {}`. Returns the exit code, stdout and the file `o`."""

@@ -88,6 +88,10 @@ class Ending:
     usage: Usage
     exit_code: int = 0
     error: MatchyardError | OSError | None = None
+    # This is false if the command is known not to have started.
+    has_started: bool = True
+    # These are the ends of stdout and stderr for which the disk had no room.
+    unwritten: tuple[bytes, bytes] = (b"", b"")
     # This is true if a process of the command may still be alive, and so may still write to the input tree.
     may_have_survivors: bool = False
 

@@ -28,7 +28,8 @@ Request = namedtuple(
 # Stops the command that is running, if there is one, and leaves it at most `grace_max` more seconds.
 Stop = namedtuple("Stop", "grace_max")
 # `cause` is one of the constants below. `number` is the exit code, or the errno for UNSTARTED and UNWRITABLE.
-Report = namedtuple("Report", "cause number seconds survivors")
+# `unwritten` holds the ends of stdout and stderr for which the disk had no room.
+Report = namedtuple("Report", "cause number seconds survivors unwritten", defaults=[(b"", b"")])
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
 DESCRIPTORS_MAX = 128
@@ -36,6 +37,8 @@ MEMORY_CHECK_SECONDS = 0.05
 KILL_PATIENCE_SECONDS = 30.0
 # Some programs close every possible descriptor, which takes minutes under a container's limit of a billion.
 OPEN_FILES_MAX = 1 << 20
+# A full disk does not disturb a command until it has printed this much. What cannot be written stays in memory.
+HELD_OUTPUT_BYTES_MAX = 16 << 20
 _GRACE_CHECK_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 16
@@ -129,6 +132,7 @@ class _Supervisor:
         self._exit_code: int | None = None
         # The command writes to pipes and not to the files, because a script's `> /dev/stderr` would truncate a file.
         self._files_by_pipe: dict[int, int] = {}
+        self._unwritten: dict[int, bytearray] = {}
         self._open_pipes: list[int] = []
         self._output_bytes = 0
         self._write_errno: int | None = None
@@ -150,22 +154,21 @@ class _Supervisor:
             finally:
                 seconds = time.monotonic() - started
                 survivors = not self._kill_all()
-            return Report(*self._drain(cause), seconds, survivors)
+            return Report(*self._drain(cause), seconds, survivors, tuple(map(bytes, self._unwritten.values())))
         finally:
-            for pipe, file in self._files_by_pipe.items():
-                os.close(pipe)
-                os.close(file)
+            for descriptor in (*self._unwritten, *self._files_by_pipe.values()):
+                os.close(descriptor)
 
     def _start(self) -> None:
         request = self._request
         actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         with contextlib.ExitStack() as stack:
             for number, path in ((1, request.stdout), (2, request.stderr)):
-                file = os.open(path, os.O_WRONLY | os.O_APPEND)
                 pipe, theirs = os.pipe()
                 stack.callback(os.close, theirs)
                 os.set_blocking(pipe, False)
-                self._files_by_pipe[pipe] = file
+                self._unwritten[pipe] = bytearray()
+                self._files_by_pipe[pipe] = os.open(path, os.O_WRONLY | os.O_APPEND)
                 self._open_pipes.append(pipe)
                 actions.append((os.POSIX_SPAWN_DUP2, theirs, number))
             actions += [(os.POSIX_SPAWN_OPEN, number, path, flags, 0o600) for number, path, flags in request.files]
@@ -277,12 +280,14 @@ class _Supervisor:
         data = os.read(pipe, _PIPE_BYTES)
         is_kept = self._write_errno is None and self._output_bytes <= self._request.output_max
         self._output_bytes += len(data)
-        rest = memoryview(data)
+        rest = self._unwritten[pipe]
+        rest += data if is_kept else b""
         try:
             while rest and is_kept:
-                rest = rest[os.write(self._files_by_pipe[pipe], rest) :]
+                del rest[: os.write(self._files_by_pipe[pipe], rest)]
         except OSError as error:
-            self._write_errno = error.errno or 0
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self._output_bytes > HELD_OUTPUT_BYTES_MAX:
+                self._write_errno = error.errno or 0
         return bool(data)
 
     def _drain(self, cause: int) -> tuple[int, int]:

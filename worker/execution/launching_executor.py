@@ -72,8 +72,22 @@ class LaunchingExecutor(Executor):
                 raise OSError(report.number, os.strerror(report.number))
             self.conclude(run, report)
         except (MatchyardError, OSError) as error:
-            return Ending(cause=Cause.FAILED, usage=usage, error=error, may_have_survivors=survivors)
-        return Ending(cause=_CAUSES[report.cause], usage=usage, exit_code=report.number, may_have_survivors=survivors)
+            if report.cause == launcher.UNSTARTED:
+                error.__cause__ = OSError(report.number, os.strerror(report.number))
+            # A wrapper's own failure looks like its command's.
+            started = report.cause == launcher.UNWRITABLE or not (
+                self.is_supervised or report.cause == launcher.UNSTARTED
+            )
+            return Ending(
+                cause=Cause.FAILED, usage=usage, error=error, has_started=started, may_have_survivors=survivors
+            )
+        return Ending(
+            cause=_CAUSES[report.cause],
+            usage=usage,
+            exit_code=report.number,
+            unwritten=report.unwritten,
+            may_have_survivors=survivors,
+        )
 
 
 def environment(run: Run, tmp: bytes) -> dict[bytes, bytes]:

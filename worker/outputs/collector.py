@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from ...client.blobs import CHUNK_BYTES, Source
 from ...common.errors import NotReady
@@ -16,13 +17,21 @@ from ...protos.field_encoding import encode_field
 from ...storage.digests import EMPTY, Digest, Function, new_hasher
 from ..inputs.blob_cache import BlobCache
 from ..inputs.directories import MTIMES_NS
-from ..system.files import Stamp, stamp_of
+from ..system.files import Stamp, remove, stamp_of
 from ..system.tree_paths import SymlinkEscape, TreeView, shown
 from .declared import ANY, EITHER, FILE, FOLDER, Output
 
 # A small file stays in memory until it is uploaded, so that it can travel inside the lease's report.
 HELD_FILE_BYTES_MAX = 64 * KIB
 HELD_BYTES_MAX = 8 * MIB
+
+
+class Printed(NamedTuple):
+    """What a command printed to one stream."""
+
+    path: bytes
+    # This is the end of it, for which the disk had no room.
+    unwritten: bytes
 
 
 class OutputCollector:
@@ -38,10 +47,34 @@ class OutputCollector:
         self._bytes = self._held_bytes = self._entries = 0
         self._root = b""
         self._files: dict[Digest, tuple[bytes, Stamp]] = {}
+        self._set_aside: list[bytes] = []
 
-    def add_stream(self, path: bytes) -> re_pb.Digest:
-        size = os.lstat(path).st_size
-        return (self._hash(path, size) if size else EMPTY[self._function]).to_proto()
+    def clear(self) -> bool:
+        """Forgets all that was added, and returns whether that included outputs."""
+        had_outputs, self._root = bool(self._root), b""
+        self._bytes = self._held_bytes = self._entries = 0
+        self.sources, self._files = {}, {}
+        return had_outputs
+
+    def add_stream(self, printed: Printed, bytes_max: int | None) -> re_pb.Digest:
+        """A stream that is longer than `bytes_max` loses its middle, and says so there."""
+        size = os.lstat(printed.path).st_size
+        if bytes_max == 0 or not (size or printed.unwritten):
+            return EMPTY[self._function].to_proto()
+        if bytes_max is None and not printed.unwritten:
+            return self._hash(printed.path, size).to_proto()
+        with open(printed.path, "rb") as file:
+            if bytes_max is None or size + len(printed.unwritten) <= bytes_max:
+                data = file.read() + printed.unwritten
+            else:
+                half = bytes_max // 2
+                head = (file.read(half) + printed.unwritten)[:half]
+                file.seek(max(size - half, 0))
+                tail = (file.read() + printed.unwritten)[-half:]
+                left_out = format_size(size + len(printed.unwritten) - 2 * half)
+                data = b"%s\nmatchyard: %s are left out here\n%s" % (head, left_out.encode(), tail)
+        self.sources[digest := Digest.of(data, self._function)] = data
+        return digest.to_proto()
 
     def add_outputs(self, view: TreeView, outputs: list[Output], result: re_pb.ActionResult) -> None:
         self._root = view.root
@@ -66,7 +99,32 @@ class OutputCollector:
             else:
                 raise _wrong_kind(output, status.st_mode)
 
-    def offer_to(self, cache: BlobCache) -> None:
+    def set_aside(self, new_path: Callable[[], bytes], cache: BlobCache) -> bool:
+        """Moves the files among `sources` to new paths, where they outlast the job's folders until `release`.
+
+        Returns whether there are any. The other output files, whose bytes are in memory, go to the cache at once.
+        """
+        later = {}
+        for digest, source in self.sources.items():
+            if isinstance(source, Path):
+                with contextlib.suppress(OSError):
+                    path = os.fsencode(source)
+                    is_unchanged = self._files.pop(digest, None) == (path, stamp_of(os.lstat(path)))
+                    os.rename(path, kept := new_path())
+                    self._set_aside.append(kept)
+                    self.sources[digest] = Path(os.fsdecode(kept))
+                    if is_unchanged:
+                        later[digest] = kept, stamp_of(os.lstat(kept))
+        self._offer_to(cache)
+        self._files = later
+        return bool(self._set_aside)
+
+    def release(self, cache: BlobCache) -> None:
+        self._offer_to(cache)
+        for path in self._set_aside:
+            remove(path)
+
+    def _offer_to(self, cache: BlobCache) -> None:
         """Moves the output files into the cache, because the next action often reads what this one wrote."""
         for digest, (path, stamp) in self._files.items():
             # Something outside the action, such as a container's daemon, may have gone on writing.

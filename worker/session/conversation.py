@@ -8,6 +8,8 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 from ...client.connection import Connection
@@ -16,6 +18,7 @@ from ...common.errors import Code, MatchyardError, MessageTooLarge, ProxyError, 
 from ...common.text import clip, count
 from ...protos import bots_pb2
 from ..settings import Settings
+from ..system.shortages import started_threads
 from .description import Description
 from .held_lease import HeldLease
 from .lease_table import LeaseTable
@@ -29,6 +32,8 @@ BACKOFF_SECONDS_MIN, BACKOFF_SECONDS_MAX = 0.05, 2.0
 FULL_BOT_DELAY_SECONDS = 0.1
 # After it has stopped its work, a leaving bot tries for this long to tell the server.
 FAREWELL_SECONDS = 2.0
+# One call is awaited. The others have been overtaken, and end when the server or the connection does.
+_CALLS_MAX = 4
 _SESSION_UNKNOWN = (Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.DATA_LOSS)
 _BOTS = bots_pb2.DESCRIPTOR.services_by_name["Bots"]
 
@@ -71,9 +76,13 @@ class Session:
         self._leave_by = time.monotonic() + (self._settings.stop_timeout if patient else 0)
         self.wake()
 
-    def run(self, describe: Callable[[], Description], start: Callable[[HeldLease], None]) -> None:
-        """Returns when the bot has left. Once it has returned or raised, no lease is being worked on."""
-        self._describe, self._start = describe, start
+    def run(self, describe: Callable[[], Description], work_on: Callable[[HeldLease], None], slots: Executor) -> None:
+        """Returns when the bot has left. Once it has returned or raised, no lease is being worked on.
+
+        `work_on` is called on a thread of `slots` for each new lease.
+        """
+        self._describe, self._work_on, self._slots = describe, work_on, slots
+        self._callers = started_threads(_CALLS_MAX, "session")
         try:
             while not self._has_left():
                 try:
@@ -82,6 +91,7 @@ class Session:
                     self._recover(error)
         finally:
             self._abandon_leases()
+            self._callers.shutdown(wait=False, cancel_futures=True)
 
     def _status(self) -> "bots_pb2.BotStatus.ValueType":
         if self._is_leaving:
@@ -120,7 +130,7 @@ class Session:
         return (
             self._status() != self._told_status
             or self._description.worker is not self._told_worker
-            or self._leases.has_reports()
+            or self._leases.has_news()
         )
 
     def _wait(self, until: Callable[[], bool], seconds: float) -> None:
@@ -135,9 +145,10 @@ class Session:
         """
         connection = self._connection
         with connection.translating():
-            call = connection.method(_BOTS, method).future(
-                request, metadata=connection.metadata, timeout=CALL_TIMEOUT_SECONDS
-            )
+            # Only grpc's own future can be cancelled. But it starts a thread, and a host may have none to spare.
+            send = connection.method(_BOTS, method)
+            start: Any = send.future if self._leases.is_other_server else partial(self._callers.submit, send)
+            call = start(request, metadata=connection.metadata, timeout=CALL_TIMEOUT_SECONDS)
             call.add_done_callback(self.wake)
             self._wait(lambda: call.done() or superseded(), 2 * CALL_TIMEOUT_SECONDS)
             if not call.done():
@@ -200,8 +211,11 @@ class Session:
         self._version = reply.version
         new = self._leases.take(reply, sent, self._name, self._settings.parent)
         self._apply_changes()
+        for chore in self._leases.take_chores():
+            self._slots.submit(chore).add_done_callback(self.wake)
         for held in new:
-            self._start(held)
+            held.on_holdup = self.wake
+            self._slots.submit(self._work_on, held).add_done_callback(self.wake)
         return bool(new)
 
     def _recover(self, error: MatchyardError) -> None:

@@ -28,6 +28,7 @@ class Describer:
         self._configs = [
             (dialect.CAPACITY, str(settings.slots)),
             (dialect.HOLD_WHILE_BUSY, "true"),
+            (dialect.KEEPS_RESULTS, "true"),
             *_identity_configs(settings),
             # With these two, the server gives the bot only actions whose settings it can honour.
             (dialect.REVISION, dialect.CURRENT_REVISION),

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
@@ -41,6 +42,18 @@ def not_run() -> status_pb2.Status:
     return pretended
 
 
+class KeptResult(Protocol):
+    """The outputs of a lease that has been reported. Both methods block, so they run on a slot's thread."""
+
+    has_files: bool  # Unless this is true, `release` need not be called.
+
+    def send_again(self) -> None:
+        """Uploads the outputs, and ends by giving the lease a report."""
+
+    def release(self) -> None:
+        """Lets go of the outputs."""
+
+
 class HeldLease:
     """What the server sent with a lease, whether the lease has been stopped, and its final report."""
 
@@ -68,6 +81,8 @@ class HeldLease:
             if entry.key == dialect.DEVICE_ID
         }
         self._carries_blobs = configs.get(dialect.CARRY_BLOBS) == "true"
+        # No result can be larger than this, if it is not 0.
+        self.store_bytes = int(configs.get(dialect.STORE_BYTES, 0))
         self._inline_assignment = lease.inline_assignment
         self._blobs_for_report: list[bytes] = []
         self.log_fields = {"lease": self.id} | ({"job": self.job_id} if self.job_id else {})
@@ -78,10 +93,14 @@ class HeldLease:
         self.report: bots_pb2.Lease | None = None
         # While the command runs, this holds its start by `time.monotonic` and its grace in seconds.
         self.running: tuple[float, float] | None = None
+        self.kept: KeptResult | None = None
+        # What the lease waits for, if anything, and how that read in the last update.
+        self.holdup = self.told_holdup = ""
+        self.on_holdup: Callable[[], None] = lambda: None
         self.stop_status: status_pb2.Status | None = None
         self.stopping = threading.Event()
         self._lock = threading.Lock()
-        self._has_started = False
+        self.has_started = False
         self._stop_command: Callable[[float], None] | None = None
 
     def read_action(self, blobs: Blobs) -> re_pb.Action:
@@ -111,15 +130,19 @@ class HeldLease:
             self._blobs_for_report = blobs if sum(map(len, blobs)) <= CARRIED_BYTES_MAX else []
         return bool(self._blobs_for_report)
 
+    def set_holdup(self, holdup: str) -> None:
+        self.holdup = clip(holdup, 1000)
+        self.on_holdup()
+
     def stop(self, reason: str, *, only_if_unstarted: bool = False) -> None:
         """Stops the work, so that the job can run elsewhere. Any thread may call it.
 
         A command that has started gets SIGTERM and its grace.
         """
         with self._lock:
-            if self.stop_status is not None or (only_if_unstarted and self._has_started):
+            if self.stop_status is not None or (only_if_unstarted and self.has_started):
                 return
-            self.stop_status = status(Code.UNAVAILABLE, reason) if self._has_started else hand_back(reason)
+            self.stop_status = status(Code.UNAVAILABLE, reason) if self.has_started else hand_back(reason)
             self.stopping.set()
             if self._stop_command:
                 self._stop_command(math.inf)
@@ -142,7 +165,7 @@ class HeldLease:
         with self._lock:
             self.check()
             start()
-            self._has_started, self._stop_command = True, stop
+            self.has_started, self._stop_command = True, stop
             self.running = time.monotonic(), grace
 
     def end_command(self) -> None:
@@ -156,3 +179,7 @@ class HeldLease:
             if self._blobs_for_report:
                 report.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=self._blobs_for_report))
         self.report = report
+
+    def take_back_report(self) -> None:
+        """The server lacks some of the outputs, so the lease goes on. They will be uploaded, and not carried."""
+        self.report, self._blobs_for_report = None, []

@@ -5,6 +5,7 @@ It writes them into each update, and applies each reply to them. Only the sessio
 
 import logging
 import time
+from collections.abc import Callable
 
 from ...common.errors import Code, MatchyardError
 from ...common.limits import MESSAGE_BYTES_MAX
@@ -25,12 +26,18 @@ class LeaseTable:
         # of a bot that reports on such a lease.
         self._dropped: list[HeldLease] = []
         self._report_bytes_max = MESSAGE_BYTES_MAX * 3 // 4
+        self._chores: list[Callable[[], None]] = []
 
     def count_unfinished(self) -> int:
         return sum(held.report is None for held in (*self.held.values(), *self._dropped))
 
-    def has_reports(self) -> bool:
-        return any(held.report is not None for held in self.held.values())
+    def has_news(self) -> bool:
+        return any(held.report is not None or held.holdup != held.told_holdup for held in self.held.values())
+
+    def take_chores(self) -> list[Callable[[], None]]:
+        """Returns what replies have left to do about kept results. The caller runs each on a slot's thread."""
+        chores, self._chores = self._chores, []
+        return chores
 
     def list_in(self, session: bots_pb2.BotSession) -> bool:
         """Adds every lease to an update, and returns whether any has ended.
@@ -76,9 +83,15 @@ class LeaseTable:
         """Applies the reply to the update `sent`. Returns the new leases, which the caller has to start."""
         self.is_other_server = reply.HasField("worker")
         ended = {lease.id for lease in sent.leases if lease.state != bots_pb2.ACTIVE}
-        for lease_id in ended:
-            del self.held[lease_id]
         states = {lease.id: lease.state for lease in reply.leases}
+        for lease_id in ended:
+            held = self.held[lease_id]
+            if states.get(lease_id) == bots_pb2.ACTIVE and held.kept and not self.is_other_server:
+                log.info("the server has lost outputs, so they are sent again", extra=held.log_fields)
+                held.take_back_report()
+                self._chores.append(held.kept.send_again)
+            else:
+                self._forget(self.held.pop(lease_id))
         new = [
             HeldLease(lease, session_name, parent)
             for lease in reply.leases
@@ -87,7 +100,9 @@ class LeaseTable:
             and (lease.state in _LIVE or (lease.state == bots_pb2.CANCELLED and lease.id not in ended))
         ]
         self.held |= {held.id: held for held in new}
-        self._dropped = [held for held in self._dropped if held.report is None]
+        for held in [held for held in self._dropped if held.report is not None]:
+            self._dropped.remove(held)
+            self._forget(held)
         for held in list(self.held.values()):
             if states.get(held.id) not in _LIVE and not held.is_withdrawn:
                 log.info("the server has withdrawn a lease", extra=held.log_fields)
@@ -96,6 +111,11 @@ class LeaseTable:
             if held.id not in states and self.is_other_server:
                 self._dropped.append(self.held.pop(held.id))
         return new
+
+    def _forget(self, held: HeldLease) -> None:
+        if held.kept and held.kept.has_files:
+            self._chores.append(held.kept.release)
+        held.kept = None
 
     def abandon(self, grace_max: float) -> None:
         """Stops every lease after the session has ended. Each counts as unfinished until its processes have gone."""
@@ -110,3 +130,6 @@ def _add_active(session: bots_pb2.BotSession, held: HeldLease) -> None:
     if running := held.running:
         started_at, grace = running
         lease.inline_assignment.Pack(reports_pb2.Running(seconds=time.monotonic() - started_at, grace_seconds=grace))
+    held.told_holdup = held.holdup
+    if held.told_holdup:
+        lease.inline_assignment.Pack(reports_pb2.Running(holdup=held.told_holdup))

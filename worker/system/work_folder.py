@@ -1,5 +1,6 @@
 """The bot's work folder, which holds its blob cache and the files of running actions."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -7,6 +8,7 @@ import queue
 import threading
 import uuid
 from pathlib import Path
+from typing import BinaryIO
 
 from ...client.blobs import local_errors
 from ...common.errors import SetupError
@@ -42,9 +44,14 @@ class WorkDir:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
         self.cache, self.run = self.path / "cache", self.path / "run"
+        # This counts how often something was found deleted.
+        self.repairs = 0
+        self._repairing = threading.Lock()
         with local_errors("use the work folder", path):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._claim()
+            if not (self.path / _MARKER).exists() and (self.cache.exists() or self.run.exists()):
+                raise SetupError(f"{self.path} has a 'cache' or 'run' that no bot made: name another --work-dir")
+            self._lock = self._claim()
             for folder in (self.cache, self.run):
                 folder.mkdir(mode=0o700, exist_ok=True)
             leftovers = [entry.path for entry in os.scandir(os.fsencode(self.run))]
@@ -54,26 +61,40 @@ class WorkDir:
         self._removals.put(leftovers)
         threading.Thread(target=self._remove_in_background, name="removals", daemon=True).start()
 
-    def _claim(self) -> None:
-        marker = self.path / _MARKER
-        if not marker.exists() and (self.cache.exists() or self.run.exists()):
-            raise SetupError(f"{self.path} has a 'cache' or 'run' that no bot made: name another --work-dir")
-        self._lock = marker.open("a+b", buffering=0)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another bot is using {self.path}: give this one its own --id or --work-dir") from None
-        self._lock.seek(0)
-        if not (found := self._lock.read(100).strip()):
-            self._lock.write(b"%d\n" % FORMAT)
-        elif found != b"%d" % FORMAT:
-            raise SetupError(f"a newer Matchyard made {self.path}: upgrade, or name another --work-dir")
+    def _claim(self) -> BinaryIO:
+        """Returns the marker, which locks the folder for as long as it is open."""
+        with contextlib.ExitStack() as stack:
+            marker = stack.enter_context((self.path / _MARKER).open("a+b", buffering=0))
+            try:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                cure = "give this one its own --id or --work-dir"
+                raise SetupError(f"another bot is using {self.path}: {cure}") from None
+            marker.seek(0)
+            if not (found := marker.read(100).strip()):
+                marker.write(b"%d\n" % FORMAT)
+            elif found != b"%d" % FORMAT:
+                raise SetupError(f"a newer Matchyard made {self.path}: upgrade, or name another --work-dir")
+            stack.pop_all()
+        return marker
+
+    def repair(self) -> None:
+        """Makes again whatever has been deleted, and locks the folder again if its marker was among that."""
+        with self._repairing:
+            if not os.fstat(self._lock.fileno()).st_nlink:
+                self.path.mkdir(parents=True, exist_ok=True)
+                deleted, self._lock = self._lock, self._claim()
+                deleted.close()
+            for folder in (self.cache, self.run):
+                if not folder.is_dir():
+                    folder.mkdir(mode=0o700)
+                    self.repairs += 1
+                    log.warning("%s was deleted, so it is made again", folder)
 
     def new_path(self) -> bytes:
         """Returns a path in `run` that has never been used, in this run of the bot or an earlier one."""
-        if not self.run.is_dir():
-            log.warning("%s was deleted, so it is made again", self.run)
-            self.run.mkdir(mode=0o700, exist_ok=True)
+        if not (os.access(self.run, os.F_OK) and os.access(self.cache, os.F_OK)):
+            self.repair()
         return os.fsencode(self.run / uuid.uuid4().hex[:12])
 
     def remove_later(self, path: bytes) -> None:
