@@ -46,6 +46,13 @@ class ActionResults:
             noted.add_done_callback(lambda done: done.exception())
         return {key: result for key, _, result in rows}
 
+    async def stored_after(self, key: bytes, moment: float) -> bytes | None:
+        select = "SELECT result FROM action_cache WHERE key = ? AND used_at > ? AND used_at <= ?"
+        rows = await self._database.read(
+            lambda session: session.execute(select, [key, moment, moment + WRONG_CLOCK_SECONDS])
+        )
+        return rows[0][0] if rows else None
+
     async def store(self, key: bytes, result: bytes) -> None:
         await self._database.write(lambda session: store_results(session, [(key, time.time(), result)]))
 

@@ -1,6 +1,7 @@
 """Looks up and stores the action cache's entries, and answers from memory when it can."""
 
 import contextlib
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -17,6 +18,9 @@ class ResultTable(Protocol):
     async def look_up(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """Returns the entries that exist. This counts as a use of them."""
 
+    async def stored_after(self, key: bytes, moment: float) -> bytes | None:
+        """Returns the entry if it is newer than a result of that moment, and so will outlast it."""
+
     async def store(self, key: bytes, result: bytes) -> None: ...
 
     async def keys_after(self, last: bytes) -> list[bytes]:
@@ -28,7 +32,7 @@ class CachedResults:
 
     def __init__(self, table: ResultTable) -> None:
         self._table = table
-        self._unfolded: dict[bytes, bytes] = {}  # These are in the journal, and not yet in the table.
+        self._unfolded: dict[bytes, tuple[bytes, float]] = {}  # Journalled at that time, and not yet in the table.
         self._filter = BloomFilter()
         # Lookups that arrive together share one query.
         self._lookups: Batcher[tuple[bytes], dict[bytes, bytes]] = Batcher(self._look_up_all, KEYS_PER_QUERY_MAX)
@@ -44,7 +48,8 @@ class CachedResults:
 
     def note_journalled(self, results: dict[bytes, bytes]) -> None:
         """Serves these entries from memory until `note_folded` is called."""
-        self._unfolded |= results
+        for key, result in results.items():
+            self._unfolded[key] = result, time.time()
         self._filter.add(results)
 
     def note_folded(self) -> None:
@@ -54,8 +59,11 @@ class CachedResults:
     async def get(self, key: bytes) -> bytes | None:
         if self._filter.rules_out(key):
             return None
-        if key in self._unfolded:
-            return self._unfolded[key]
+        if unfolded := self._unfolded.get(key):
+            result, since = unfolded
+            # Unless this process is alone, a client may have stored a newer entry through another replica.
+            newer = None if self._filter.is_complete else await self._table.stored_after(key, since)
+            return result if newer is None else newer
         return (await self._lookups.submit((key,))).get(key)
 
     async def put(self, key: bytes, result: bytes) -> None:

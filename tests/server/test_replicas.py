@@ -58,6 +58,18 @@ def test_callers_of_another_replica_ride_out_the_schedulers_death(pair):
     assert near.job(name).exit_code == 3 and leader.log.count(LEADS) == 1
 
 
+def test_a_result_stored_through_one_replica_at_once_replaces_a_bots_on_the_other(pair):
+    _, _, near, far = pair
+    action, bot = near.action(), near.bot()
+    stream, _ = near.start(action)
+    bot.run(stdout_raw=b"older")
+    response(stream)
+    assert near.GetActionResult(action_digest=action, inline_stdout=True).stdout_raw == b"older"
+    far.UpdateActionResult(action_digest=action, action_result={"stdout_raw": b"newer"})
+    for wire in (near, far):
+        assert wire.GetActionResult(action_digest=action, inline_stdout=True).stdout_raw == b"newer"
+
+
 def test_a_frozen_scheduler_that_returns_can_neither_lease_nor_write(pair):
     leader, follower, near, far = pair
     idle = near.bot({"kind": "idle"})
