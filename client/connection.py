@@ -133,17 +133,19 @@ def _tls_credentials(remote: Remote) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(roots, key, chain)
 
 
-def _open_channels(remote: Remote) -> list[grpc.Channel]:
+def _open_channels(remote: Remote, connect_seconds: float) -> list[grpc.Channel]:
     if bool(remote.client_key) != bool(remote.client_cert):
         raise SetupError("mutual TLS needs both --client-key and --client-cert")
+    # Despite its name, this option limits one try at connecting.
+    options = [*_OPTIONS, ("grpc.min_reconnect_backoff_ms", int(connect_seconds * 1000))]
     channels, credentials = [], None
     for address in checked_text(remote.address, "the server's address").split(","):
         target, tls = parse_address(address.strip())
         if tls or (tls is None and (remote.server_cert or remote.client_cert)):
             credentials = credentials or _tls_credentials(remote)
-            channels.append(grpc.secure_channel(target, credentials, _OPTIONS))
+            channels.append(grpc.secure_channel(target, credentials, options))
         else:
-            channels.append(grpc.insecure_channel(target, _OPTIONS))
+            channels.append(grpc.insecure_channel(target, options))
     return channels
 
 
@@ -176,7 +178,7 @@ class Connection:
     Before that, a failure is reported at once, because most likely there is no server.
     """
 
-    def __init__(self, remote: Remote, *, patience_seconds: float = 60.0) -> None:
+    def __init__(self, remote: Remote, *, patience_seconds: float = 60.0, connect_seconds: float = 20.0) -> None:
         self.remote = remote
         self.instance_name = checked_text(remote.instance_name, "the instance's name")
         self.patience_seconds = patience_seconds
@@ -184,7 +186,7 @@ class Connection:
         self._user_header = (dialect.USER_HEADER, _user_name().encode(errors="replace"))
         self._token = _token(remote.auth_token) if remote.auth_token else ""
         self._token_read_at = time.monotonic()
-        self._channels = _open_channels(remote)
+        self._channels = _open_channels(remote, connect_seconds)
         self._current = 0
         self._callables: dict[tuple[int, str, str], Any] = {}
 

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # This is short because the runner tries again, and it notices a cancellation only between tries.
 _TRANSFER_PATIENCE_SECONDS = 2.0
+# A try at connecting that began during a cut may never be answered, and must not keep the bot away after it.
+_CONNECT_SECONDS = 4.0
 _FILES_PER_SLOT = 8
 
 
@@ -48,7 +50,11 @@ class Bot:
         os.umask(0o022)
         _allow_open_files(256 + _FILES_PER_SLOT * settings.slots)
         with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(Connection(settings.remote, patience_seconds=_TRANSFER_PATIENCE_SECONDS))
+            connection = stack.enter_context(
+                Connection(
+                    settings.remote, patience_seconds=_TRANSFER_PATIENCE_SECONDS, connect_seconds=_CONNECT_SECONDS
+                )
+            )
             cas = connection
             if settings.remote_cas:
                 cas = stack.enter_context(Connection(settings.remote_cas, patience_seconds=_TRANSFER_PATIENCE_SECONDS))

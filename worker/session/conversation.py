@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 CALL_TIMEOUT_SECONDS = 30.0
 BACKOFF_SECONDS_MIN, BACKOFF_SECONDS_MAX = 0.05, 2.0
+BUSY_BACKOFF_SECONDS_MAX = 0.5  # The server waits only a few seconds past a cut before it gives the jobs to others.
 # A bot with no free slot needs an open update only to hear of a cancellation, so it waits this long before it sends
 # one. An action that ends meanwhile then costs one call instead of two.
 FULL_BOT_DELAY_SECONDS = 0.1
@@ -238,7 +239,9 @@ class Session:
         elif not self._backoff:
             is_doubtful = not self._name and isinstance(error, ProxyError)
             log.warning("%s; trying again%s", error, ", but check --remote" if is_doubtful else "")
-        self._backoff = min(max(2 * self._backoff, BACKOFF_SECONDS_MIN), BACKOFF_SECONDS_MAX)
+        is_racing = self._held and error.code == Code.UNAVAILABLE
+        longest = BUSY_BACKOFF_SECONDS_MAX if is_racing else BACKOFF_SECONDS_MAX
+        self._backoff = min(max(2 * self._backoff, BACKOFF_SECONDS_MIN), longest)
         self._wait(lambda: False, self._backoff * random.uniform(0.5, 1))
 
     def _abandon_leases(self) -> None:
