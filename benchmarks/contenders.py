@@ -9,7 +9,7 @@ from benchmarks import servers
 from tests import released
 
 # The targets are for the first.
-TRANSPORTS = ["grpcio"]
+TRANSPORTS = ["h2corn", "grpcio"]
 NAMES = [*TRANSPORTS, "release", "casd"]
 
 

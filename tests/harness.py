@@ -18,6 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 ROOT = Path(__file__).parent.parent
 MATCHYARD = [sys.executable, "-P", "-m", "matchyard.cli"]
+TRANSPORT = os.environ.get("MATCHYARD_TRANSPORT", "auto")  # Every server of the suite uses it.
 
 
 def wait_until(condition, what="the condition", seconds=60):
@@ -51,7 +52,8 @@ def free_port():
 
 
 def clean_environment(**extra):
-    return {key: value for key, value in os.environ.items() if not key.startswith("MATCHYARD_")} | extra
+    kept = {key: value for key, value in os.environ.items() if not key.startswith("MATCHYARD_")}
+    return kept | {"MATCHYARD_TRANSPORT": TRANSPORT} | extra
 
 
 class Process:

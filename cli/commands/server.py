@@ -63,6 +63,14 @@ _server_options = combine_options(
     _with_default(
         "--listen", "127.0.0.1:50051", "The address for clients and bots. Also unix:PATH.", metavar="HOST:PORT"
     ),
+    _with_default(
+        "--transport",
+        "auto",
+        "The gRPC server. `auto` takes h2corn, which is faster, if the extra `fast` is installed. "
+        "[env: MATCHYARD_TRANSPORT]",
+        type=click.Choice(["auto", "grpcio", "h2corn"]),
+        envvar="MATCHYARD_TRANSPORT",
+    ),
     _with_default("--http", "127.0.0.1:8980", "The address for the dashboard and metrics.", metavar="HOST:PORT|off"),
     click.option("--public-url", default="", metavar="URL", help="The dashboard as users reach it, if not at --http."),
     data_dir_option,

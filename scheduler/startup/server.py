@@ -29,9 +29,9 @@ from ..services.reapi.cas import CasService
 from ..services.reflection import ReflectionService
 from ..transport.addresses import Address, parse_listen
 from ..transport.call import Service
-from ..transport.grpcio_server import GrpcioTransport
 from ..transport.interface import Tls
 from ..transport.routes import routes_of
+from ..transport.selection import new_transport, resolve_transport
 from ..web.serving import open_web
 from ..web.site import Site
 from ..web.timings import RpcTimings
@@ -61,6 +61,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     http = None if settings.http == "off" else parse_listen(settings.http, "--http")
     if credentials := _credentials(settings):
         address.check_allows_tls()
+    transport = resolve_transport(settings.transport, credentials)
     tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
     _check_exposure(settings, [address, *filter(None, [http])])
     if config.trust and not settings.auth:
@@ -68,9 +69,9 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
         # The port is bound first, so that callers wait for a server that is starting, and are not refused.
-        server = GrpcioTransport()
+        server = new_transport(transport, STOP_GRACE_SECONDS)
         address = server.listen(address, credentials)
-        stack.push_async_callback(server.stop, 0)
+        stack.push_async_callback(server.stop)
         bot_address = address._replace(host="localhost") if address.is_wildcard else address
         if with_local_bot and tls:
             # The bot has no certificate, and ours need not name this host. Only our user can enter the folder.
@@ -92,7 +93,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
             guard = partial(check_caller, authenticator)
         resources = await stack.enter_async_context(_open_resources(settings, config, database, web_url))
         # This runs after scheduling has ended, which has sent its callers away with an error that they retry.
-        stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
+        stack.push_async_callback(server.stop)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
         services, timings = _services(resources, scheduling), RpcTimings()
         if http and listener:
@@ -109,7 +110,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
             )
             await stack.enter_async_context(open_web(listener, site))
         await server.start(routes_of(services, timings.observe, guard))
-        log.info("serving on %s, with data in %s", address, settings.data_dir)
+        log.info("serving on %s, with data in %s, over %s", address, settings.data_dir, transport)
         bot_token = authenticator.tokens.lend(LOCAL_BOT) if authenticator and with_local_bot else ""
         yield Running(address, web_url, scheduling.task, bot_address, bot_token)
         log.info("stopping")

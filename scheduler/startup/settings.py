@@ -9,6 +9,7 @@ class Settings:
     """One field for each flag of `matchyard server`, which has the defaults."""
 
     listen: str
+    transport: str
     http: str
     public_url: str
     data_dir: Path

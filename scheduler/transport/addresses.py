@@ -1,8 +1,11 @@
 """Parses and binds the addresses that a server listens on."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import SetupError
@@ -41,8 +44,39 @@ class Address(NamedTuple):
         if self.port is None:
             raise SetupError(f"{self.flag} takes HOST:PORT")
         family, ip = self.resolve()[0]
-        try:
+        with self._explaining():
             return socket.create_server((ip, self.port), family=family, backlog=1024)
+
+    @contextlib.contextmanager
+    def bind_all(self) -> Iterator[list[socket.socket]]:
+        """Listens as grpcio does: on each address that the host has, and for a wildcard on both IPv4 and IPv6."""
+        self.check_free()
+        with contextlib.ExitStack() as stack:
+            with self._explaining():
+                listeners = [stack.enter_context(listener) for listener in self._listeners()]
+            if self.port is None:
+                stack.callback(Path(self.host).unlink, missing_ok=True)
+            yield listeners
+
+    def _listeners(self) -> Iterator[socket.socket]:
+        backlog = socket.SOMAXCONN
+        if (port := self.port) is None:
+            if Path(self.host).is_socket():
+                Path(self.host).unlink()
+            yield socket.create_server(self.host, family=socket.AF_UNIX, backlog=backlog)  # type: ignore[arg-type,unused-ignore]
+        elif self.is_wildcard and socket.has_dualstack_ipv6():
+            yield socket.create_server(("::", port), family=socket.AF_INET6, backlog=backlog, dualstack_ipv6=True)
+        else:
+            (family, ip), *others = dict.fromkeys(self.resolve())
+            yield (first := socket.create_server((ip, port), family=family, backlog=backlog))
+            for family, ip in others:
+                with contextlib.suppress(OSError):  # `localhost` names ::1 also where IPv6 is off.
+                    yield socket.create_server((ip, first.getsockname()[1]), family=family, backlog=backlog)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise SetupError(

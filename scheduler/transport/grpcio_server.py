@@ -11,7 +11,7 @@ from ...common.errors import Code, SetupError
 from ...common.limits import MESSAGE_BYTES_MAX
 from .addresses import Address
 from .call import CallerGone
-from .interface import HEADER_BYTES_MAX, Tls
+from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls
 from .routes import Route
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -28,8 +28,9 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
     # Finds clients that vanished, so that their jobs count as unwatched.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.keepalive_time_ms", VANISHED_AFTER_SECONDS * 1000 // 2),
+    ("grpc.keepalive_timeout_ms", VANISHED_AFTER_SECONDS * 1000 // 2),
+    ("grpc.http2.ping_timeout_ms", VANISHED_AFTER_SECONDS * 1000 // 2),
     ("grpc.http2.max_pings_without_data", 0),
     # Thousands of bots come back at once after a restart. gRPC would cancel all but the first thousand.
     ("grpc.server.max_pending_requests", 200_000),
@@ -39,7 +40,8 @@ _OPTIONS = [
 
 
 class GrpcioTransport:
-    def __init__(self, header_bytes_max: int = HEADER_BYTES_MAX) -> None:
+    def __init__(self, header_bytes_max: int = HEADER_BYTES_MAX, *, grace_seconds: float = 0) -> None:
+        self._grace_seconds = grace_seconds
         soft, hard = header_bytes_max, header_bytes_max + 1
         headers = [("grpc.max_metadata_size", soft), ("grpc.absolute_max_metadata_size", hard)]
         self._server = grpc.aio.server(options=_OPTIONS + headers)
@@ -67,8 +69,8 @@ class GrpcioTransport:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in handlers.items()])
         await self._server.start()
 
-    async def stop(self, grace_seconds: float) -> None:
-        await self._server.stop(grace_seconds)
+    async def stop(self, *_: object) -> None:
+        await self._server.stop(self._grace_seconds)
 
 
 async def _serve(route: Route, incoming: Any, context: Context) -> bytes | None:

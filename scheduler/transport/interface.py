@@ -9,6 +9,8 @@ from .routes import Route
 
 # Room for a large JWT beside a build tool's own headers. Past the default 8 KiB, gRPC fails calls at random.
 HEADER_BYTES_MAX = 32 * KIB
+# A connection whose other end gives no sign for this long is closed, so that its jobs count as unwatched.
+VANISHED_AFTER_SECONDS = 120
 
 
 class Tls(NamedTuple):
@@ -25,5 +27,5 @@ class Transport(Protocol):
 
     async def start(self, routes: Iterable[Route]) -> None: ...
 
-    async def stop(self, grace_seconds: float) -> None:
-        """Refuses new calls, and cancels those that are still running after the grace."""
+    async def stop(self) -> None:
+        """Refuses new calls, and cancels those that are still running after the grace that it was made with."""

@@ -18,11 +18,12 @@ from matchyard.scheduler.services.reapi.bytestream import ByteStreamService
 from matchyard.scheduler.services.reapi.capabilities import CapabilitiesService
 from matchyard.scheduler.services.reapi.cas import CasService
 from matchyard.scheduler.transport.addresses import Address
-from matchyard.scheduler.transport.grpcio_server import GrpcioTransport
 from matchyard.scheduler.transport.routes import routes_of
+from matchyard.scheduler.transport.selection import new_transport, resolve_transport
 from matchyard.storage.digests import SHA256, Digest
 from matchyard.storage.resource_names import read_name, write_name
 from matchyard.storage.server import open_storage
+from tests.harness import TRANSPORT
 
 KIB, MIB = 1 << 10, 1 << 20
 SERVICES = (CasService, ByteStreamService, BlobsService, CapabilitiesService)
@@ -129,7 +130,7 @@ async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **wher
     async with open_storage(folder, max_bytes=max_bytes, fsync=fsync, **where) as storage:
         if evicting:
             storage.start_evicting()
-        server = GrpcioTransport()
+        server = new_transport(resolve_transport(TRANSPORT, None))
         port = server.listen(Address("127.0.0.1", 0, "--listen"), None).port
         services = CasService(storage), ByteStreamService(storage), BlobsService(storage), CapabilitiesService()
         await server.start(routes_of(services))
@@ -137,7 +138,7 @@ async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **wher
             async with connect(f"127.0.0.1:{port}") as channel:
                 yield Cas(channel, f"127.0.0.1:{port}", storage)
         finally:
-            await server.stop(0)
+            await server.stop()
 
 
 def directory(files=(), directories=()):

@@ -1,0 +1,43 @@
+"""Chooses the transport that `--transport` asks for."""
+
+import logging
+from importlib.util import find_spec
+
+from ...common.errors import SetupError
+from .interface import Tls, Transport
+
+log = logging.getLogger(__name__)
+
+
+def resolve_transport(wanted: str, tls: Tls | None) -> str:
+    """`auto` takes h2corn only where it serves every caller that grpcio would."""
+    is_installed = find_spec("h2corn") is not None
+    if wanted == "h2corn" and not is_installed:
+        raise SetupError("--transport h2corn needs the extra `fast`: pip install 'matchyard[fast]'")
+    if wanted != "auto":
+        return wanted
+    if not is_installed:
+        return "grpcio"
+    if tls and tls.client_roots:
+        log.info("keeping grpcio, since h2corn refuses client certificates of X.509 version 1: see --transport")
+        return "grpcio"
+    if tls:
+        from .h2corn_server import check_tls
+
+        try:
+            check_tls(tls)
+        except SetupError as error:
+            log.info("keeping grpcio, since %s", error)
+            return "grpcio"
+    return "h2corn"
+
+
+def new_transport(name: str, grace_seconds: float = 0) -> Transport:
+    """Calls that are running when it stops get `grace_seconds` to end."""
+    if name == "h2corn":
+        from .h2corn_server import H2cornTransport
+
+        return H2cornTransport(grace_seconds)
+    from .grpcio_server import GrpcioTransport
+
+    return GrpcioTransport(grace_seconds=grace_seconds)
