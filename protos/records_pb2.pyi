@@ -361,6 +361,8 @@ class JournalEntry(_message.Message):
             HOLDS: JournalEntry.Fact._Kind.ValueType  # 2
             BATCH_FAILURES: JournalEntry.Fact._Kind.ValueType  # 3
             """The key and the value are decimal numbers."""
+            LAST_CLOCK_JUMP: JournalEntry.Fact._Kind.ValueType  # 4
+            """The key is empty. The value names the last jump of the clock for which dates were moved."""
 
         class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
         LAST_JOB_ID: JournalEntry.Fact.Kind.ValueType  # 0
@@ -369,6 +371,8 @@ class JournalEntry(_message.Message):
         HOLDS: JournalEntry.Fact.Kind.ValueType  # 2
         BATCH_FAILURES: JournalEntry.Fact.Kind.ValueType  # 3
         """The key and the value are decimal numbers."""
+        LAST_CLOCK_JUMP: JournalEntry.Fact.Kind.ValueType  # 4
+        """The key is empty. The value names the last jump of the clock for which dates were moved."""
 
         KIND_FIELD_NUMBER: _builtins.int
         KEY_FIELD_NUMBER: _builtins.int

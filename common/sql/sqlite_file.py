@@ -34,9 +34,13 @@ class SqliteFile:
     """
 
     def __init__(self, path: Path, name: str, cure: str) -> None:
-        self._name, self._cure = name, cure
-        self._opened = [(each, end, _identity(each)) for end in ("", "-wal") if (each := f"{path.absolute()}{end}")]
+        self._path, self._name, self._cure = path.absolute(), name, cure
         self._absence, self._damage = Fault(), Fault()
+        self.note_opened()
+
+    def note_opened(self) -> None:
+        """Takes the files that are there now for the right ones. Call it if this was made before the connection."""
+        self._opened = [(each, end, _identity(each)) for end in ("", "-wal") if (each := f"{self._path}{end}")]
 
     def check(self) -> None:
         """Raises `Unavailable` unless a commit would be kept. Call it after a commit, before acknowledging that.

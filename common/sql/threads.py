@@ -30,9 +30,13 @@ class ConnectionThreads:
     """Gives each connection a thread. The threads take work from one queue, in order.
 
     A call costs 45 µs of CPU time, against 103 µs through `run_in_executor`, and every commit makes one.
+    `confirm` runs on the event loop after each piece of work that succeeds, and fails it by raising.
     """
 
-    def __init__(self, name: str, connections: Sequence[Connection]) -> None:
+    def __init__(
+        self, name: str, connections: Sequence[Connection], confirm: Callable[[], None] = lambda: None
+    ) -> None:
+        self._confirm = confirm
         self._loop = asyncio.get_running_loop()
         self._queue: SimpleQueue[tuple[Callable[[Session], Any], asyncio.Future[Any]] | None] = SimpleQueue()
         self._threads = [threading.Thread(target=self._serve, args=[c], name=name, daemon=True) for c in connections]
@@ -53,7 +57,7 @@ class ConnectionThreads:
             except Exception as raised:
                 error = raised
             if not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(_resolve, item[1], result, error)
+                self._loop.call_soon_threadsafe(self._resolve, item[1], result, error)
             del item, result, error
         connection.close()
 
@@ -63,11 +67,14 @@ class ConnectionThreads:
             self._queue.put(None)
         await asyncio.gather(*(asyncio.to_thread(thread.join, patience_seconds) for thread in self._threads))
 
-
-def _resolve(future: "asyncio.Future[Any]", result: Any, error: Exception | None) -> None:
-    if future.cancelled():
-        return
-    if error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
+    def _resolve(self, future: "asyncio.Future[Any]", result: Any, error: Exception | None) -> None:
+        if future.cancelled():
+            return
+        try:
+            if error:
+                raise error
+            self._confirm()
+        except Exception as raised:
+            future.set_exception(raised)
+        else:
+            future.set_result(result)

@@ -246,8 +246,9 @@ class Job:
     def attempts_counted(self) -> int:
         return sum(not attempt.handed_back for attempt in self.attempts)
 
-    def caller(self, token: str) -> Caller | None:
-        return next((caller for caller in self.callers if caller.token == token and not caller.deleted), None)
+
+def find_caller(callers: Iterable[Caller], token: str) -> Caller | None:
+    return next((caller for caller in callers if caller.token == token and not caller.deleted), None)
 
 
 def start_by(deadline: float, submitted_at: float, attempts: Iterable[Attempt], ended_at: float) -> float:

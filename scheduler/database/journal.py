@@ -2,11 +2,13 @@
 
 Indexing is the costly part of a write, so it waits: entries are folded into the tables once a second,
 or when a query needs them. A short job is thus indexed once, not once for each change.
+
+A write that fails ends the journal. Memory is then ahead of the database, so the engine starts again from what is
+stored, as it would after a kill. That also settles whether a commit whose reply was lost took place.
 """
 
 import asyncio
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,13 +20,11 @@ from ...storage.server import CachedResults
 from . import folding
 from .connections import Database
 
-log = logging.getLogger(__name__)
-
 FOLD_AFTER_SECONDS = 1.0
-RETRY_AFTER_SECONDS = 0.5
 # Waking the writer costs more than the write. So while commits have company, each waits this long for more.
 # With 64 clients, that gives about 10% more actions a second.
 GATHER_SECONDS = 0.006
+_UNKNOWN = "; it is not known whether this request took effect"
 
 
 class Deposed(Unavailable):
@@ -57,6 +57,8 @@ class Journal:
         # After this `time.monotonic`, another replica may be scheduling, so even what is stored may be stale.
         self.trusted_until = math.inf
         self._failure: MatchyardError | None = None
+        self._ended_by: BaseException | None = None
+        self._writing_since = math.inf
         self._results = results
         self._database = database
         self._take_entries = take_entries
@@ -75,10 +77,14 @@ class Journal:
 
     @property
     def failure(self) -> MatchyardError | None:
-        """Why nothing can be promised just now. A commit that fails is tried again until it works."""
+        """Why nothing can be promised just now."""
         if not self._failure and time.monotonic() > self.trusted_until:
             return Unavailable("this replica cannot confirm that it still schedules: try again")
         return self._failure
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended_by is not None
 
     def check(self) -> None:
         """Call this before a change. It raises while the change could not be stored."""
@@ -101,19 +107,37 @@ class Journal:
             await self._for_fold.add()
 
     async def run(self) -> None:
-        """Commits and folds until it is cancelled, or raises `Deposed`."""
+        """Commits and folds until it is cancelled, a write fails or `end` is called. It raises the cause."""
         while True:
             await self._has_work.wait()
             self._has_work.clear()
+            if self._ended_by:
+                raise self._ended_by
             jobs_committed = await self._commit() if self._has_changes else 0
             if self._is_fold_due:
                 await self._fold()
             elif jobs_committed > 1:
                 await asyncio.sleep(GATHER_SECONDS)
 
-    def close(self) -> None:
+    def end(self, cause: BaseException, refusal: MatchyardError) -> None:
+        """Commits nothing more, and gives callers `refusal`. A commit that is under way still gets its answer."""
+        self._ended_by, self._failure = self._ended_by or cause, refusal
+        self._for_next.wake(refusal)
+        self._for_fold.wake(refusal)
+        self._has_work.set()
+
+    def close(self, refusal: MatchyardError) -> None:
+        """Call this once `run` is over."""
         self._results.note_folded()
-        self._fail(Deposed("this server has stopped scheduling: try again"))
+        self.end(refusal, refusal)
+        self._for_current.wake(type(refusal)(f"{refusal}{_UNKNOWN}"))
+
+    def note_if_stalled(self, seconds: float) -> None:
+        """Refuses callers for as long as a write that has already taken this long goes on."""
+        if not self._failure and time.monotonic() - self._writing_since > seconds:
+            self._failure = Unavailable(f"the server's database has not finished a write in {seconds:g} seconds")
+            for waiters in (self._for_next, self._for_current, self._for_fold):
+                waiters.wake(Unavailable(f"{self._failure}{_UNKNOWN}"))
 
     async def _commit(self) -> int:
         """Returns how many jobs had changed."""
@@ -128,9 +152,9 @@ class Journal:
         first = self._number + 1
         self._number += len(encoded)
         if len(encoded) == 1:
-            await self._write_until_stored(lambda: self._database.append(first, encoded[0]))
+            await self._write(self._database.append(first, encoded[0]))
         else:
-            await self._write_until_stored(lambda: self._database.write(partial(folding.append_all, first, encoded)))
+            await self._write(self._database.write(partial(folding.append_all, first, encoded)))
         self._is_committing = False
         self._results.note_journalled(cached)
         if not self._unfolded:
@@ -146,34 +170,23 @@ class Journal:
     async def _fold(self) -> None:
         if unfolded := self._unfolded:
             number = self._number
-            await self._write_until_stored(
-                lambda: self._database.write(lambda session: folding.fold(session, unfolded, number))
-            )
+            await self._write(self._database.write(lambda session: folding.fold(session, unfolded, number)))
         self._unfolded, self._is_fold_due = [], False
         self._results.note_folded()
         self._for_fold.wake()
 
-    async def _write_until_stored(self, write: Callable[[], Awaitable[Any]]) -> None:
-        """Tries until the write works. Memory is ahead of the database, so a write can never be given up."""
-        while True:
-            try:
-                await write()
-                break
-            except Deposed:
-                raise
-            except (Exhausted, Unavailable) as error:
-                if not self._failure:
-                    log.error("cannot store changes: %s", error)
-                self._fail(error)
-                await asyncio.sleep(RETRY_AFTER_SECONDS)
-        if self._failure and not isinstance(self._failure, Deposed):
-            log.warning("changes are being stored again")
+    async def _write(self, write: Awaitable[Any]) -> None:
+        self._writing_since = time.monotonic()
+        try:
+            await write
+        except Exhausted as error:
+            # A database that reports a full disk has stored nothing. Callers try again only after UNAVAILABLE.
+            self._for_current.wake(Unavailable(str(error)))
+            raise
+        finally:
+            self._writing_since = math.inf
+        if not self._ended_by:
             self._failure = None
-
-    def _fail(self, error: MatchyardError) -> None:
-        self._failure = error
-        for waiters in (self._for_next, self._for_current, self._for_fold):
-            waiters.wake(error)
 
     async def drain(self) -> None:
         """Commits and folds all that is pending, before a clean stop."""

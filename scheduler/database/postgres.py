@@ -7,10 +7,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import psycopg
-
-from ...common.errors import SetupError
-from ...common.sql.postgres import CLOSE_SECONDS, PostgresConnection, in_transaction, summarise
+from ...common.sql.postgres import CLOSE_SECONDS, PostgresConnection, in_transaction, set_up
 from ...common.sql.threads import ConnectionThreads
 from . import schema
 from .connections import Session
@@ -70,21 +67,8 @@ class Postgres:
 
     @classmethod
     async def open(cls, url: str) -> "Postgres":
-        try:
-            database = cls(url)
-        except psycopg.ProgrammingError:
-            # The message from psycopg may quote the password.
-            raise SetupError(
-                "--store is not a valid URL: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
-            ) from None
-        try:
-            await database.write(_upgrade)
-        except BaseException as error:
-            await database.close()
-            if isinstance(error, psycopg.Error):
-                raise SetupError(f"cannot set up the database at --store: {summarise(error)}") from None
-            raise
-        return database
+        await set_up(url, _upgrade, "the database at --store")
+        return cls(url)
 
     def another(self, fence: int | None = None, readers: int = READERS) -> "Postgres":
         """Returns the same database with connections of its own."""

@@ -8,19 +8,26 @@ from typing import Any, TypeVar
 
 from ...common.errors import Exhausted, MatchyardError, SetupError, Unavailable
 from ...common.sql.sqlite import check_sqlite
+from ...common.sql.sqlite_file import SqliteFile, is_damage
 from ...common.sql.threads import ConnectionThreads
+from ...common.tasks import detach
 from . import schema
 from .connections import Session
 
 T = TypeVar("T")
 FILE_NAME = "matchyard.sqlite"
 READERS = 3
+_CURE = (
+    "stop the server, and restore that file from a backup, or remove it and its -wal file to start without its jobs, "
+    "tokens and cached results"
+)
 
 _TYPES = {"key": "INTEGER PRIMARY KEY", "serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
 
 
 class _Connection:
-    def __init__(self, path: Path, *, fsync: bool) -> None:
+    def __init__(self, path: Path, file: SqliteFile, *, fsync: bool) -> None:
+        self._file = file
         self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
         self.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
         # Commits wait while the log is copied into the database, so that is done less often than by default.
@@ -40,12 +47,9 @@ class _Connection:
                 raise Exhausted("the server's disk is full: free some room, and it will carry on") from None
             raise Unavailable(f"the server cannot use its database: {error}") from None
         except sqlite3.DatabaseError as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            if not is_damage(error):
                 raise
-            raise Unavailable(
-                f"the server's {FILE_NAME} is damaged ({error}): restore it from a backup, or move it away to start "
-                "without its jobs, tokens and cached results"
-            ) from None
+            raise self._file.damaged(error) from None
         finally:
             if self._db.in_transaction:
                 self._db.rollback()
@@ -74,39 +78,50 @@ def _prepare(session: Session, place: str) -> None:
         _in_transaction(session, upgrade)
 
 
-def _connect(path: Path, fsync: bool) -> list[_Connection]:
+def _connect(path: Path, file: SqliteFile, fsync: bool) -> list[_Connection]:
     check_sqlite()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        writer = _Connection(path, fsync=fsync)
+        writer = _Connection(path, file, fsync=fsync)
         writer.run(lambda session: _prepare(session, str(path)))
-        return [writer, *(_Connection(path, fsync=fsync) for _ in range(READERS))]
+        writer.run(lambda session: session.execute("PRAGMA user_version"))  # This opens the write-ahead log.
+        file.note_opened()
+        return [writer, *(_Connection(path, file, fsync=fsync) for _ in range(READERS))]
     except SetupError:
         raise
     except (sqlite3.DatabaseError, MatchyardError) as error:
+        file.close()
         raise SetupError(f"cannot open {path}: {error}") from None
 
 
 class Sqlite:
     """A `Database` with one thread that writes and several that read."""
 
-    def __init__(self, connections: Sequence[_Connection]) -> None:
-        self._writer = ConnectionThreads("store-writer", connections[:1])
+    def __init__(self, connections: Sequence[_Connection], file: SqliteFile) -> None:
+        self._file, self._watching = file, detach(file.watch())
+        self._writer = ConnectionThreads("store-writer", connections[:1], file.check)
         self._readers = ConnectionThreads("store-reader", connections[1:])
 
     @classmethod
     async def open(cls, folder: Path, *, fsync: bool = False) -> "Sqlite":
-        return cls(await asyncio.to_thread(_connect, folder / FILE_NAME, fsync))
+        file = SqliteFile(path := folder / FILE_NAME, FILE_NAME, _CURE)
+        return cls(await asyncio.to_thread(_connect, path, file, fsync), file)
 
     def read(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
         return self._readers.run(work)
 
     def write(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
-        return self._writer.run(lambda session: _in_transaction(session, work))
+        def checked(session: Session) -> T:
+            self._file.check()
+            return _in_transaction(session, work)
+
+        return self._writer.run(checked)
 
     def append(self, number: int, entry: bytes) -> "asyncio.Future[Any]":
         return self._writer.run(lambda session: session.execute("REPLACE INTO journal VALUES (?, ?)", (number, entry)))
 
     async def close(self) -> None:
+        self._watching.cancel()
         await self._readers.close()
         await self._writer.close()
+        self._file.close()

@@ -1,9 +1,11 @@
 """The engine's interface. One engine lasts for as long as this process is the one that schedules."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from ..database.connections import Database
+from ..database.journal import Deposed
 from .bots.sessions import BotSessions
 from .fleet.administration import FleetAdministration
 from .fleet.queries import FleetQueries
@@ -14,8 +16,9 @@ from .jobs.queries import JobQueries
 from .jobs.removal import JobRemoval
 from .jobs.submissions import Submissions
 from .state.clock import Clock
+from .state.recovery import Recovery
 from .state.resources import Resources
-from .state.restoring import pin_restored_jobs, restore
+from .state.restoring import pin_restored_jobs
 from .state.state import EngineState, random_id
 
 
@@ -23,6 +26,7 @@ class Engine:
     """A method of any of its parts returns only once what it did would survive a kill.
 
     Views of the fleet do not wait for a commit, so they may show a change a moment before it is safe.
+    The parts are replaced when the engine recovers from trouble, so look them up for each call.
     """
 
     def __init__(
@@ -32,7 +36,13 @@ class Engine:
         clock: Clock | None = None,
         new_id: Callable[[], str] = random_id,
     ) -> None:
-        self._state = state = EngineState(resources, database, clock or Clock(), new_id)
+        self._recovery = Recovery(resources, database, clock or Clock(), new_id)
+        self._trusted_until = math.inf
+        self._adopt(self._recovery.new_state())
+
+    def _adopt(self, state: EngineState) -> None:
+        self._state = state
+        state.trust_until(self._trusted_until)
         self.operations = Operations(state)
         self.executions = Executions(state, self.operations)
         self.submissions = Submissions(state)
@@ -45,19 +55,34 @@ class Engine:
 
     async def restore(self) -> None:
         """Picks up where the last engine on this database left off. Call this before anything else."""
-        await restore(self._state)
+        self._adopt(await self._recovery.first_state())
 
     async def run(self) -> None:
         """Commits, keeps time and prunes until it is cancelled or deposed. Open calls then fail as UNAVAILABLE."""
+        try:
+            while True:
+                try:
+                    await self._run_chores()
+                except Exception as cause:
+                    state = await self._recovery.next_state(self._state, cause)
+                    self._state.release_all()
+                    self._adopt(state)
+        finally:
+            self.depose()
+
+    async def _run_chores(self) -> None:
         state = self._state
-        chores = (state.run_commits(), state.keep_time(), pin_restored_jobs(state), self.removal.keep_pruning())
+        chores = (state.run_commits(), state.keep_time(), pin_restored_jobs(state), self._keep_pruning())
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-            state.close()
+
+    async def _keep_pruning(self) -> None:
+        await self._state.clock.settled()
+        await self.removal.keep_pruning()
 
     def check(self) -> None:
         """Raises if changes cannot be stored just now."""
@@ -67,13 +92,18 @@ class Engine:
         """Why changes cannot be stored just now, or nothing."""
         return self._state.trouble()
 
+    def is_cut_off(self) -> bool:
+        """Whether commits fail in a way that may not hit another replica."""
+        return self._recovery.is_cut_off
+
     def trust_until(self, monotonic_time: float) -> None:
         """After that time another replica may be scheduling, so this engine answers nothing."""
+        self._trusted_until = monotonic_time
         self._state.trust_until(monotonic_time)
 
     def depose(self) -> None:
         """Another replica has taken over."""
-        self._state.close()
+        self._state.close(Deposed("this server has stopped scheduling: try again"))
 
     async def drain(self) -> None:
         """Stores and indexes all that is pending, before a clean stop."""

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from ...protos import jobs_pb2
 from ..database.postgres import Postgres, writer_name
 
+# No lease is as long as ten minutes. Such an end was written while PostgreSQL's clock was ahead.
+_IS_FREE = "(expires_at < clock_timestamp() OR isfinite(expires_at) AND expires_at > clock_timestamp() + '10 minutes')"
+
 
 class ReplicaContact(NamedTuple):
     """Says how to reach a replica. Only those who can read the database learn its secret."""
@@ -36,7 +39,7 @@ class Election:
         return await self._database.read(lambda session: session.execute(sql, parameters))
 
     async def look(self) -> ElectionState:
-        sql = "SELECT fence, expires_at < clock_timestamp(), address, certificate, secret, blobs FROM leadership"
+        sql = f"SELECT fence, {_IS_FREE}, address, certificate, secret, blobs FROM leadership"
         [(fence, is_free, *contact)] = await self._database.read(lambda session: session.execute(sql))
         return ElectionState(fence, is_free, ReplicaContact(*contact))
 
@@ -51,7 +54,7 @@ class Election:
         sql = (
             "UPDATE leadership SET fence = fence + 1, expires_at = clock_timestamp() + make_interval(secs => ?), "
             "address = ?, certificate = ?, secret = ?, blobs = ? "
-            "WHERE fence = ? AND expires_at < clock_timestamp() RETURNING 1"
+            f"WHERE fence = ? AND {_IS_FREE} RETURNING 1"
         )
         return bool(await self._execute(sql, seconds, *self.contact, free.fence))
 

@@ -34,6 +34,8 @@ TAKEOVER_PATIENCE_SECONDS = 15.0
 OUTAGE_PATIENCE_SECONDS = 5.0
 # Longer than a dead scheduler keeps its leadership, so that a takeover fails no health check.
 UNREACHED_SECONDS_MAX = LEASE_SECONDS + 2
+# A leader that can renew its lease, but for this long cannot commit, makes way for another replica.
+UNCOMMITTED_SECONDS_MAX = 5.0
 
 
 class Replica:
@@ -45,6 +47,8 @@ class Replica:
         self._unreached_since: float | None = None
         self._trouble = ""
         self._trusted_until = 0.0
+        self._failing_since: float | None = None
+        self._stands_aside_until = 0.0  # It is 0 unless this replica's last turn as the leader failed.
         self.has_looked = asyncio.Event()
         self.services: dict[str, Any] = {
             kind.DESCRIPTOR.name: Gateway(kind.DESCRIPTOR, self._target, self._patience) for kind in SERVICES
@@ -95,9 +99,13 @@ class Replica:
                 self._check_blobs(state.holder)
                 await self._follow(state)
                 log.info("forwarding to the replica at %s", state.holder.address)
+            self._stands_aside_until = 0.0
             self._set_trouble(self._link_trouble(state.holder))
             return
-        self._set_trouble("")
+        if not self._stands_aside_until:
+            self._set_trouble("")
+        elif time.monotonic() < self._stands_aside_until:
+            return
         seconds = LEASE_SECONDS + RESTORE_SECONDS_PER_JOB * await self._election.count_unfinished_jobs()
         self._trusted_until = time.monotonic() + seconds
         if await self._election.claim(state, seconds):
@@ -144,6 +152,7 @@ class Replica:
                 finally:
                     keeping.cancel()
                 leadership.engine.trust_until(self._trusted_until)
+                self._stands_aside_until, self._failing_since = 0.0, None
                 self._local = LocalTarget(leadership)
                 self.has_looked.set()
                 log.info("this replica now schedules")
@@ -152,6 +161,11 @@ class Replica:
                         leadership.task.result()
                 leadership.engine.depose()
                 raise Deposed
+        except Unavailable as error:
+            if not isinstance(error, Deposed):
+                self._set_trouble(str(error))
+                self._stands_aside_until = time.monotonic() + LEASE_SECONDS
+            raise
         finally:
             self._local = None
             with contextlib.suppress(Unavailable, Exhausted, TimeoutError):
@@ -175,10 +189,23 @@ class Replica:
                 return False
         except (Unavailable, Exhausted) as error:
             self._set_trouble(str(error))
+            self._failing_since = None
         else:
             leadership.engine.trust_until(asked_at + LEASE_SECONDS)
             self._set_trouble(leadership.trouble())
+            self._make_way_if_failing(leadership)
         return True
+
+    def _make_way_if_failing(self, leadership: Leadership) -> None:
+        if not leadership.engine.is_cut_off():
+            self._failing_since = None
+            return
+        self._failing_since = self._failing_since or time.monotonic()
+        if time.monotonic() - self._failing_since > UNCOMMITTED_SECONDS_MAX:
+            log.warning("this replica cannot commit, so it stops scheduling")
+            trouble = leadership.trouble()
+            leadership.engine.depose()
+            raise Unavailable(trouble)
 
 
 async def _advertised(given: str, bound: Address, database: Postgres) -> Address:

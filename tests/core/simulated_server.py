@@ -16,7 +16,7 @@ from matchyard.scheduler.database import schema
 from matchyard.scheduler.database.journal import GATHER_SECONDS
 from matchyard.scheduler.engine import Counters, Engine, Resources
 from matchyard.scheduler.engine.bots.sessions import CLAIM_CHECKED_EVERY_SECONDS
-from matchyard.scheduler.engine.state.restoring import pin_restored_jobs
+from matchyard.scheduler.engine.state.restoring import pin_restored_jobs, restore
 from matchyard.scheduler.identity import Identity, Requester, Role
 from matchyard.storage.digests import Digest
 from matchyard.storage.server import CachedResults, OpenAction
@@ -143,7 +143,7 @@ class SimulatedServer:
         settle = self.core.settle
         self.core.settle = lambda now: self._check(settle(now))
         self._is_restoring = True
-        self._spawn(self.engine.restore()).result()
+        self._spawn(restore(self.state)).result()
         self._spawn(self.state.run_commits())
         self._spawn(pin_restored_jobs(self.state)).result()
 

@@ -5,7 +5,7 @@ import pytest
 from matchyard.common.errors import Code, Exhausted
 from matchyard.scheduler.core.jobs import CALLERS_PER_JOB_MAX, STALE_DEADLINES_KEPT
 from matchyard.scheduler.core.matching import fleet
-from matchyard.scheduler.core.model import Availability, Caller, Hold, Outcome, Reason, State, UserLimits
+from matchyard.scheduler.core.model import Availability, Caller, Hold, Outcome, Reason, State, UserLimits, find_caller
 from tests.core.rig import Rig, offer, where
 
 
@@ -50,7 +50,7 @@ def test_detached_and_deleted_operations_need_no_watcher(rig):
     detached, deleted = (rig.submit(submitted=False, callers=(Caller("c", detached=flag),)) for flag in (True, False))
     rig.core.jobs.delete_caller(deleted, deleted.callers[0])
     rig.advance(200)
-    assert (detached.state, deleted.state, deleted.caller("c")) == (State.RUNNING, State.RUNNING, None)
+    assert (detached.state, deleted.state, find_caller(deleted.callers, "c")) == (State.RUNNING, State.RUNNING, None)
 
 
 def test_a_merged_job_goes_on_until_its_last_caller_cancels(rig):
@@ -58,9 +58,9 @@ def test_a_merged_job_goes_on_until_its_last_caller_cancels(rig):
     job = rig.execute(merge_key="k")
     assert jobs.join("other", Caller("x"), 0, rig.now) is None
     assert jobs.join("k", Caller("second", watchers=1), 0, rig.now) is job
-    jobs.cancel_caller(job, job.caller("first"), "bored", rig.now)
-    assert (job.state, job.caller("first").cancelled) == (State.PENDING, "bored")
-    jobs.cancel_caller(job, job.caller("second"), "bored too", rig.now)
+    jobs.cancel_caller(job, find_caller(job.callers, "first"), "bored", rig.now)
+    assert (job.state, find_caller(job.callers, "first").cancelled) == (State.PENDING, "bored")
+    jobs.cancel_caller(job, find_caller(job.callers, "second"), "bored too", rig.now)
     assert job.state == State.CANCELLED
     assert jobs.join("k", Caller("third"), 0, rig.now) is None
 

@@ -1,12 +1,12 @@
 """A build tool's action starts only while somebody wants its result."""
 
-from matchyard.scheduler.core.model import Caller, Reason, State
+from matchyard.scheduler.core.model import Caller, Reason, State, find_caller
 from matchyard.scheduler.core.watchers import POLL_COUNTS_SECONDS
 from tests.core.rig import where
 
 
 def watch(rig, job, change, token="first"):
-    rig.core.jobs.watchers.watch(job, job.caller(token), change, rig.now)
+    rig.core.jobs.watchers.watch(job, find_caller(job.callers, token), change, rig.now)
     rig.settle()
 
 
@@ -69,10 +69,10 @@ def test_any_caller_that_has_not_cancelled_will_do(rig):
     rig.core.jobs.join("k", Caller("second", watchers=1), 0, rig.now)
     rig.settle()
     assert job.shape
-    rig.core.jobs.cancel_caller(job, job.caller("second"), "bored", rig.now)
+    rig.core.jobs.cancel_caller(job, find_caller(job.callers, "second"), "bored", rig.now)
     rig.bot("b")
     assert where(job) is None
-    rig.core.jobs.delete_caller(job, job.caller("first"))
+    rig.core.jobs.delete_caller(job, find_caller(job.callers, "first"))
     rig.settle()
     assert where(job) == "b"
 

@@ -62,10 +62,11 @@ class BotSessions:
         if claim == Claim.POSTPONED:
             raise Unavailable(f"the bot that has the id '{clip(new.id)}' is finishing its jobs before it stops")
         bot = self._sessions.find(new.session)
-        return await state.confirmed(self._reply(bot, self._sessions.answer(bot, state.clock())))
+        return await state.confirmed(self._reply(bot, state.touch(self._sessions.answer, bot)))
 
     def _register(self, new: Bot, requester: Requester, asked_at: float | None, now: float) -> tuple[Claim, float]:
         """Registers the bot if it may have its id. Returns the verdict, and when the bot first asked."""
+        self._state.suspects.check_bot(new.id)
         holder, asked_at = self._state.core.fleet.bots.get(new.id), asked_at or now
         if holder and holder.session and not _may_speak_for(holder, requester):
             raise Denied(f"the bot id '{clip(new.id)}' is in use by another identity: give each bot its own id")
@@ -103,7 +104,7 @@ class BotSessions:
             if not is_latest:
                 # Nobody may be waiting for this reply, so it must not count as telling the bot anything new.
                 return await state.confirmed(self._reply(bot, [lease for lease in bot.leases.values() if lease.told]))
-        leases = sessions.answer(bot, state.clock())
+        leases = state.touch(sessions.answer, bot)
         reply = self._reply(bot, leases)
         if has_changed or len(leases) != len(reports) or any(lease.state != LeaseState.ACTIVE for lease in leases):
             return await state.confirmed(reply)
@@ -142,7 +143,7 @@ class BotSessions:
             raise Unavailable(f"a result has to wait: {checked.cause}")
         # Other projects' bots exit after a few refusals. They take a reply as their state, and so report again.
         waiting, room = {lease.id for lease in checked.put_off}, REPEATED_RESULT_BYTES_MAX
-        reply = self._reply(bot, [lease for lease in sessions.answer(bot, state.clock()) if lease.id not in waiting])
+        reply = self._reply(bot, [lease for lease in state.touch(sessions.answer, bot) if lease.id not in waiting])
         for reported in checked.put_off:
             if (room := room - reported.ByteSize()) >= 0:
                 reply.session.leases.append(reported)
@@ -161,7 +162,7 @@ class BotSessions:
         finally:
             timer.cancel()
             if is_latest := polls.close(bot.id, poll):
-                self._sessions.hang_up(bot, self._state.clock())
+                self._state.touch(self._sessions.hang_up, bot)
         return is_latest
 
     def _reply(self, bot: Bot, leases: Sequence[Lease]) -> BotReply:

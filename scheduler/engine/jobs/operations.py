@@ -15,7 +15,7 @@ from ....common.text import clip
 from ....protos import jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import SHA256, Digest
-from ...core.model import Caller, Job, State
+from ...core.model import Caller, Job, State, find_caller
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size, parse_token
 from ..state.job_record import AnyJob, JobRecord
@@ -129,7 +129,7 @@ class Operations:
     def _watch(self, job: AnyJob, caller: Caller, change: int) -> None:
         """Who watches is not stored, so this needs no transaction. The core acts on it in its next `settle`."""
         if isinstance(job, Job):
-            self._state.core.jobs.watchers.watch(job, caller, change, self._state.clock())
+            self._state.touch(self._state.core.jobs.watchers.watch, job, caller, change)
 
 
 def _name_of(job: AnyJob, caller: Caller) -> str:
@@ -140,9 +140,8 @@ def _name_of(job: AnyJob, caller: Caller) -> str:
 async def find_operation(view: FarmView, name: str) -> tuple[AnyJob, Caller]:
     if match := _NAME.fullmatch(name):
         for job in (await view.find_jobs([int(match[1])])).values():
-            for caller in job.callers:
-                if caller.token == match[2] and not caller.deleted:
-                    return job, caller
+            if caller := find_caller(job.callers, match[2]):
+                return job, caller
     raise NotFound(f"there is no operation '{clip(name)}': it may have been deleted or pruned")
 
 

@@ -56,13 +56,12 @@ async def restore(state: EngineState) -> None:
     for job in reading.masked:
         await _unmask_needs(state, job)
 
-    def take_over(now: float) -> None:
-        state.last_job_id = reading.last_job_id
-        state.core.restore(reading.snapshot, now)
-        for job, fault in reading.unreadable:
-            state.core.jobs.cancel(job, f"the server's configuration changed: {fault}", now)
-
-    state.apply(take_over)
+    state.last_job_id, now = reading.last_job_id, state.clock()
+    state.store(state.suspects.take_out(reading.snapshot, now))
+    state.core.restore(reading.snapshot, now)
+    for job, fault in reading.unreadable:
+        state.core.jobs.cancel(job, f"the server's configuration changed: {fault}", now)
+    state.settle(now)
     jobs, bots = len(state.core.jobs.live), len(state.core.fleet.bots)
     if jobs or bots:
         log.info("restored %s and %s", count(jobs, "job"), count(bots, "bot"))

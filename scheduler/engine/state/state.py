@@ -11,11 +11,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from ....common.errors import MatchyardError, Unavailable
 from ....common.needs.language import Needs, parse_needs
 from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import Pin
-from ...core.effects import AnswerBot, BotEvent, JobChanged, JobEnded, LeaseGranted, ResultAdded
+from ...core.effects import AnswerBot, BotEvent, Effect, JobChanged, JobEnded, LeaseGranted, ResultAdded
 from ...core.matching.fleet_dependent_needs import check_new
 from ...core.model import Bot, Caller, Job, Outcome, State
 from ...core.scheduler import Scheduler
@@ -23,12 +24,13 @@ from ...database import history
 from ...database.connections import Database, Session
 from ...database.journal import Journal
 from .changes import Changes
-from .clock import Clock
+from .clock import Clock, Jump
 from .encoding import decode_record, new_job
 from .job_record import AnyJob, JobRecord
 from .requests import Requests
 from .resources import Resources, StorageCalls
 from .signals import Polls, Signals
+from .suspects import Suspects
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -36,8 +38,12 @@ T = TypeVar("T")
 TICK_SECONDS = 0.1
 # A tick this late means that the server was frozen or overloaded, and could not hear anyone.
 STALL_SECONDS = 2.0
+# Bots wait for commits, so a write that takes longer than this must not count as their silence.
+STALLED_WRITE_SECONDS = 10.0
 # Longer platforms are parsed each time, which bounds the memory of the cache.
 CACHED_PLATFORM_BYTES_MAX = 4096
+
+RECOVERING = "the scheduler hit a bug, and is starting again from its journal: its log has the details"
 
 _random = random.Random()
 
@@ -46,6 +52,16 @@ def random_id() -> str:
     """Unique, but not secret. It has the form of a UUID, because some bots put it in the names of headers."""
     digits = f"{_random.getrandbits(128):032x}"
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+class CoreBroken(Exception):
+    """A call hit a bug that may have left the core half changed. The bug is its `__cause__`."""
+
+
+class ClockJumped(Exception):
+    def __init__(self, jump: Jump) -> None:
+        super().__init__(f"the system's clock has been set {'ahead' if jump.seconds > 0 else 'back'}")
+        self.jump = jump
 
 
 class Arrival(NamedTuple):
@@ -59,7 +75,10 @@ class Arrival(NamedTuple):
 
 
 class EngineState:
-    def __init__(self, resources: Resources, database: Database, clock: Clock, new_id: Callable[[], str]) -> None:
+    def __init__(
+        self, resources: Resources, database: Database, clock: Clock, new_id: Callable[[], str], suspects: Suspects
+    ) -> None:
+        self.suspects = suspects
         self.resources = resources
         self.storage: StorageCalls = resources.storage
         self.database = database
@@ -86,12 +105,35 @@ class EngineState:
         """Gives the core an event, and acts on the effects. It refuses if they could not be stored.
 
         `change` gets the time. It cannot await, so nothing else ever sees the core halfway through a change.
+        To refuse, it raises a `MatchyardError` before it has changed anything. Any other exception is a bug.
         """
         self._journal.check()
-        now = self.clock()
-        result = change(now)
-        self.settle(now)
+        now, last_job_id, is_made = self.clock(), self.last_job_id, False
+        try:
+            result, is_made = change(now), True
+            self.settle(now)
+        except Exception as error:
+            if isinstance(error, MatchyardError) and not is_made:
+                raise
+            raise self._break(error, last_job_id) from None
         return result
+
+    def touch(self, change: Callable[..., T], *arguments: object) -> T:
+        """Calls the core with the arguments and the time, for a change that is not stored, such as who is listening."""
+        try:
+            return change(*arguments, self.clock())
+        except Exception as bug:
+            raise self._break(bug, self.last_job_id) from None
+
+    def _break(self, bug: Exception, last_job_id: int) -> MatchyardError:
+        """Drops all that is not being committed yet. Returns the error for the caller."""
+        broken = CoreBroken()
+        broken.__cause__ = bug
+        has_suspect = self._journal.has_ended or self.suspects.blame(bug, last_job_id)
+        self._journal.end(broken, Unavailable(RECOVERING))
+        # Without a suspect to shut out, a repeat would hit the same bug for ever.
+        cause = "the request hit a bug in the scheduler, and changed nothing: the server's log has the details"
+        return Unavailable(RECOVERING) if has_suspect else MatchyardError(cause)
 
     async def confirmed(self, reply: T) -> T:
         """Returns `reply` once every change so far would survive a kill. Build the reply first."""
@@ -127,6 +169,7 @@ class EngineState:
         """Within `apply`. This alone gives out job ids. It accepts all, with their pins, or none."""
         first_id = self.last_job_id + 1
         jobs = [_job_of(arrival, job_id, first_id, now) for job_id, arrival in enumerate(arrivals, first_id)]
+        self.suspects.check_jobs(jobs)
         self.core.jobs.submit(jobs, now, ended)
         self.last_job_id += len(jobs)
         for job, arrival in zip(jobs, arrivals, strict=True):
@@ -144,6 +187,12 @@ class EngineState:
         """Within `apply`. Stores a changed copy of an ended job's record."""
         self._changes.add_whole(record)
         self._journal.note_changes()
+
+    def store(self, effects: Iterable[Effect]) -> None:
+        """Stores changes that were made without the core."""
+        for effect in effects:
+            self._changes.add(effect)
+            self._journal.note_changes()
 
     async def find_jobs(self, ids: Collection[int], *, with_results: bool = True) -> dict[int, AnyJob]:
         """Those that exist. For an unfinished or stopping job, that is the core's own object."""
@@ -234,7 +283,10 @@ class EngineState:
         last = self.clock()
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self.clock.catch_up()
+            if jump := self.clock.look():
+                jumped = ClockJumped(jump)
+                self._journal.end(jumped, Unavailable(f"{jumped}, and the scheduler is following it: try again"))
+            self._journal.note_if_stalled(min(STALLED_WRITE_SECONDS, self.resources.policy.bot_timeout / 2))
             now = self.clock()
             if self._journal.failure:
                 self.core.forgive_silence(now)
@@ -245,10 +297,13 @@ class EngineState:
 
     async def tick(self) -> None:
         """Runs the core's timers that are due, and tells watchers of earlier changes."""
-        is_more_due = not self._journal.failure
-        while is_more_due:
-            is_more_due = self.core.tick(now := self.clock())
-            self.settle(now)
+        is_more_due = True
+        while is_more_due and not self._journal.failure:
+            try:
+                is_more_due = self.core.tick(now := self.clock())
+                self.settle(now)
+            except Exception as bug:
+                self._journal.end(bug, Unavailable(RECOVERING))  # At once, so that no commit can come in between.
             await asyncio.sleep(0)
         for job in self._untold_earlier.values():
             self.signals.notify(job.id, job)
@@ -260,9 +315,9 @@ class EngineState:
     async def drain(self) -> None:
         await self._journal.drain()
 
-    def close(self) -> None:
+    def close(self, refusal: MatchyardError) -> None:
         """Wakes every open call, which then finds that nothing more can be stored."""
-        self._journal.close()
+        self._journal.close(refusal)
         self.signals.notify_all()
         self.polls.answer_all()
 

@@ -19,29 +19,28 @@ class FleetService:
     DESCRIPTOR = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]
 
     def __init__(self, engine: Engine) -> None:
-        self._fleet = engine.fleet
-        self._administration = engine.administration
+        self._engine = engine
 
     async def Explain(self, request: fleet_pb2.ExplainRequest, call: Call) -> jobs_pb2.Explanation:
         check_instance_name(request.instance_name)
         call.check_instance(request.instance_name)
         if request.reservation:
             _check_reservation_name(request.reservation)
-        return self._fleet.explain(request, call)
+        return self._engine.fleet.explain(request, call)
 
     async def GetPresets(self, request: empty_pb2.Empty, call: Call) -> fleet_pb2.Presets:
-        return self._fleet.presets(call)
+        return self._engine.fleet.presets(call)
 
     async def GetOverview(self, request: fleet_pb2.GetOverviewRequest, call: Call) -> fleet_pb2.Overview:
-        return await self._fleet.overview(request, call)
+        return await self._engine.fleet.overview(request, call)
 
     async def ListBots(self, request: fleet_pb2.ListBotsRequest, call: Call) -> fleet_pb2.BotList:
         if not request.all_instances:
             call.check_instance(request.instance_name)
-        return await self._fleet.page(request, call)
+        return await self._engine.fleet.page(request, call)
 
     async def GetHistory(self, request: fleet_pb2.GetHistoryRequest, call: Call) -> fleet_pb2.History:
-        return await self._fleet.history(request, call)
+        return await self._engine.fleet.history(request, call)
 
     async def SetHold(self, request: fleet_pb2.SetHoldRequest, call: Call) -> fleet_pb2.Bot:
         if request.hold not in (_Hold.RESUME, _Hold.DRAIN, _Hold.QUARANTINE):
@@ -50,14 +49,14 @@ class FleetService:
             raise BadRequest("a quarantine needs a reason")
         if len(request.reason) > REASON_CHARS_MAX:
             raise BadRequest(f"the reason has {len(request.reason):,} characters; the limit is {REASON_CHARS_MAX:,}")
-        return await self._administration.set_hold(request, call)
+        return await self._engine.administration.set_hold(request, call)
 
     async def Reserve(self, request: fleet_pb2.ReserveRequest, call: Call) -> fleet_pb2.BotList:
         bots = list(dict.fromkeys(request.bots))
         _check_reservation_name(request.name)
         if request.until and not 0 < len(bots) <= BOTS_PER_RESERVATION_MAX:
             raise BadRequest(f"a reservation takes from 1 to {BOTS_PER_RESERVATION_MAX:,} bots at a time")
-        return await self._administration.reserve(request.name, bots, request.until, call)
+        return await self._engine.administration.reserve(request.name, bots, request.until, call)
 
 
 def _check_reservation_name(name: str) -> None:

@@ -11,9 +11,9 @@ class LogsService:
     DESCRIPTOR = reports_pb2.DESCRIPTOR.services_by_name["Logs"]
 
     def __init__(self, engine: Engine) -> None:
-        self._bots = engine.bots
+        self._engine = engine
 
     async def AppendLog(self, request: reports_pb2.AppendLogRequest, call: Call) -> reports_pb2.AppendLogResponse:
         if len(request.data) > LOG_CHUNK_BYTES_MAX or request.stream not in (jobs_pb2.STDOUT, jobs_pb2.STDERR):
             raise BadRequest(f"a piece of a log is for stdout or stderr, and has at most {LOG_CHUNK_BYTES_MAX:,} bytes")
-        return await self._bots.append_log(request, call)
+        return await self._engine.bots.append_log(request, call)

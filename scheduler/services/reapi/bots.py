@@ -17,7 +17,7 @@ class BotsService:
     DESCRIPTOR = bots_pb2.DESCRIPTOR.services_by_name["Bots"]
 
     def __init__(self, engine: Engine) -> None:
-        self._bots = engine.bots
+        self._engine = engine
 
     async def CreateBotSession(self, request: bots_pb2.CreateBotSessionRequest, call: Call) -> bots_pb2.BotSession:
         session, instance = request.bot_session, request.parent
@@ -27,13 +27,15 @@ class BotsService:
         if call.instances is not None and not instance:
             raise Denied(f"{clip(call.user)} is limited to some instances: name the one to serve with --parent")
         call.check_instance(instance)
-        return _send(await self._bots.create(instance, session, call), call)
+        return _send(await self._engine.bots.create(instance, session, call), call)
 
     async def UpdateBotSession(self, request: bots_pb2.UpdateBotSessionRequest, call: Call) -> bots_pb2.BotSession:
         session = request.bot_session
         if len(session.leases) > LEASES_PER_UPDATE_MAX:
             raise BadRequest(f"the update lists {len(session.leases):,} leases; the limit is {LEASES_PER_UPDATE_MAX:,}")
-        return _send(await self._bots.update(request.name or session.name, session, call, call.seconds_left), call)
+        return _send(
+            await self._engine.bots.update(request.name or session.name, session, call, call.seconds_left), call
+        )
 
     async def PostBotEventTemp(self, request: bots_pb2.PostBotEventTempRequest, call: Call) -> None:
         raise Unimplemented("PostBotEventTemp is not supported")

@@ -20,14 +20,14 @@ class OperationsService:
     DESCRIPTOR = operations_pb.DESCRIPTOR.services_by_name["Operations"]
 
     def __init__(self, engine: Engine) -> None:
-        self._operations = engine.operations
+        self._engine = engine
 
     async def GetOperation(self, request: operations_pb.GetOperationRequest, call: Call) -> operations_pb.Operation:
-        return await self._operations.get(request.name, call)
+        return await self._engine.operations.get(request.name, call)
 
     async def WaitOperation(self, request: operations_pb.WaitOperationRequest, call: Call) -> operations_pb.Operation:
         seconds = request.timeout.seconds + request.timeout.nanos / 1e9 if request.HasField("timeout") else None
-        return await self._operations.wait(request.name, seconds, call)
+        return await self._engine.operations.wait(request.name, seconds, call)
 
     async def ListOperations(
         self, request: operations_pb.ListOperationsRequest, call: Call
@@ -37,12 +37,12 @@ class OperationsService:
         if (states := _FILTERS.get(request.filter.replace(" ", "").lower())) is None:
             raise BadRequest(f"the filter '{clip(request.filter)}' is not supported: use done=true or done=false")
         chosen = jobs_pb2.JobFilter(instance_names=[instance], states=states)
-        return await self._operations.page(chosen, request.page_size, request.page_token, call)
+        return await self._engine.operations.page(chosen, request.page_size, request.page_token, call)
 
     async def CancelOperation(self, request: operations_pb.CancelOperationRequest, call: Call) -> empty_pb2.Empty:
-        await self._operations.cancel(request.name, call)
+        await self._engine.operations.cancel(request.name, call)
         return empty_pb2.Empty()
 
     async def DeleteOperation(self, request: operations_pb.DeleteOperationRequest, call: Call) -> empty_pb2.Empty:
-        await self._operations.delete(request.name, call)
+        await self._engine.operations.delete(request.name, call)
         return empty_pb2.Empty()

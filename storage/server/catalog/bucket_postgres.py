@@ -11,18 +11,14 @@ from typing import Any
 
 import psycopg
 
-from ....common.errors import SetupError
-from ....common.sql.postgres import CLOSE_SECONDS, PostgresConnection, in_transaction, summarise, unavailable
+from ....common.sql.postgres import CLOSE_SECONDS, PostgresConnection, set_up, summarise, unavailable
 from ....common.sql.threads import ConnectionThreads, Session
-from ....common.tasks import detach
 from ...digests import Digest
 from ..blobs.objects import FORMAT_VERSION, BucketObject, check_format
 from .bucket_tables import GRACE_MICROSECONDS, UPLOAD_MICROSECONDS, BucketTables
 from .interface import CatalogEntry
 from .keys import KEY_BYTES, pack_keys
 
-# A statement fails once it has had no answer for this long.
-_STATEMENT_SECONDS = 20
 _SETUP_LOCK = int.from_bytes(b"my-blobs")
 
 _SCHEMA = """
@@ -102,7 +98,7 @@ async def _run(thread: ConnectionThreads, sql: str, parameters: Sequence[Any]) -
     try:
         return await thread.run(lambda session: session.execute(sql, parameters))
     except psycopg.Error as error:
-        raise unavailable(error) from error
+        raise unavailable(summarise(error)) from error
 
 
 class PostgresBucketTables(BucketTables):
@@ -115,27 +111,13 @@ class PostgresBucketTables(BucketTables):
         plans = "plan_cache_mode = force_custom_plan"
         # Losing the last moments' uses in a crash costs little, and waiting for the disk on each would cost much.
         settings = [plans, "synchronous_commit = off"], [plans], [plans]
-        self._connections = [PostgresConnection(url, prepared="WITH", idle_seconds=10, settings=s) for s in settings]
-        self._uses, self._uploads, self._upkeep = (ConnectionThreads("blob-catalog", [c]) for c in self._connections)
-        self._watchdog = detach(self._break_stalled_statements())
+        connections = [PostgresConnection(url, prepared="WITH", idle_seconds=10, settings=s) for s in settings]
+        self._uses, self._uploads, self._upkeep = (ConnectionThreads("blob-catalog", [c]) for c in connections)
 
     @classmethod
     async def open(cls, url: str) -> "PostgresBucketTables":
-        try:
-            tables = cls(url)
-        except psycopg.ProgrammingError:
-            # The message from psycopg may quote the password.
-            raise SetupError(
-                "the PostgreSQL URL is malformed: write postgresql://USER:PASSWORD@HOST/DATABASE"
-            ) from None
-        try:
-            await tables._upkeep.run(lambda session: in_transaction(session, _set_up))
-        except BaseException as error:
-            await tables.close()
-            if isinstance(error, psycopg.Error):
-                raise SetupError(f"cannot set up the record of blobs in PostgreSQL: {summarise(error)}") from None
-            raise
-        return tables
+        await set_up(url, _set_up, "the record of blobs in PostgreSQL")
+        return cls(url)
 
     async def use(self, digests: Sequence[Digest], keep_microseconds: int) -> dict[Digest, int]:
         parameters = pack_keys(digests), _array([0] * len(digests)), keep_microseconds
@@ -158,14 +140,7 @@ class PostgresBucketTables(BucketTables):
         return int(evicted)
 
     async def close(self) -> None:
-        self._watchdog.cancel()
         await asyncio.gather(*(thread.close(CLOSE_SECONDS) for thread in (self._uses, self._uploads, self._upkeep)))
 
     async def _execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return await _run(self._upkeep, sql, parameters)
-
-    async def _break_stalled_statements(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            for connection in self._connections:
-                connection.break_if_stalled(_STATEMENT_SECONDS)
