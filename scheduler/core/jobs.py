@@ -1,13 +1,16 @@
 """Follows each job from its submission to its one ending, through its dependencies, callers and retries."""
 
+import heapq
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ...common.errors import Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
 from .agenda import Agenda
+from .backlog import Backlog, Work
 from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .explain import Explanation, explain
 from .matching.fleet_dependent_needs import interpret, may_be_stale
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
 STALE_DEADLINES_KEPT = 1000
+STEPS_PER_SETTLE_MAX = 32  # Of the backlog.
 RECHECK_SECONDS = 5.0  # How often a job that holds out for a better bot asks whether there still is one.
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
 # A bot reports these codes when the fault is its own, so another bot may do better.
@@ -42,24 +46,33 @@ RETRIED_CODES = frozenset(
 _RAN_CODES = (Code.OK, Code.DEADLINE_EXCEEDED)
 
 
+def ending_of(outcome: Outcome) -> tuple[State, Reason]:
+    if outcome.code == Code.OK:
+        return (State.FAILED, Reason.NonZeroExitCode) if outcome.exit_code else (State.COMPLETED, Reason.NoReason)
+    return State.FAILED, Reason.Timeout if outcome.code == Code.DEADLINE_EXCEEDED else Reason.JobLaunchFailure
+
+
 class Jobs:
     def __init__(self, policy: Policy, agenda: Agenda, placement: Placement) -> None:
         self.live: dict[int, Job] = {}  # The unfinished ones. Only the database knows the others.
         self.stopping: dict[int, Job] = {}  # Cancelled jobs whose commands may still be writing.
         self.batches: dict[int, Batch] = {}
         self.watchers = Watchers(policy, agenda, self.live, self.cancel_caller)
+        self.backlog = Backlog()
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
         self._limits_queues = any(limits.queued is not None for limits in (policy.default_user, *policy.users.values()))
         self._mergeable: dict[str, Job] = {}
         self._dependents: dict[int, dict[int, Job]] = {}
+        self._followers: dict[int, Job] = {}  # The second of each pair, by the id of the first.
+        self._endings: dict[int, dict[int, State]] = {}  # For each submission that `_admit` has not linked yet.
         self._rollouts = RolloutOrder()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
         self._is_checking_estimates = False
         self._stale_deadlines = 0
-        self._summaries: dict[tuple[Shape, str, Sight], str] = {}  # Until the next `settle`.
+        self._summaries: dict[tuple[Shape, str, Sight], str] = {}  # Until `forget_summaries`.
 
     # Arriving
 
@@ -76,8 +89,59 @@ class Jobs:
         for job in jobs:
             if job.outcome:
                 self._end_with(job, job.outcome, now)
-            elif ended and (failed := [i for i in job.after if ended.get(i, State.COMPLETED) != State.COMPLETED]):
-                self._never_satisfied(job, f"job {failed[0]} ended {ended[failed[0]].name}", now)
+            elif ended:
+                self._check_dependencies(job, ended, now)
+
+    def submit_many(self, jobs: Sequence[Job], ended: dict[int, State], failures: int = 0) -> Work:
+        """Like `submit`, for the unfinished jobs of one large request. The caller stores them, with this change.
+
+        They are accepted at once, and reach the queue through the work that this returns, which is in the backlog.
+        `failures` is how many others of the request have already failed, and count towards stopping these.
+        """
+        self._check_room(jobs)
+        self.live.update({job.id: job for job in jobs})
+        self._live_by_user.update([job.user for job in jobs])
+        for job in jobs:
+            if job.stop_after_failures or job.rollout:
+                self._join_groups(job)
+        if failures and jobs and (batch := self.batches.get(jobs[0].batch_id)):
+            batch.failures = failures
+            self._agenda.emit(BatchChanged(batch.id, batch))
+        self.backlog.add(work := self._admit(jobs, ended))
+        return work
+
+    def _admit(self, jobs: Sequence[Job], ended: dict[int, State]) -> Work:
+        """Links every job to those that it waits for, and only then lets any start, the most urgent first."""
+        self._endings[id(ended)] = ended
+        order: list[tuple[int, float, int, Job]] = []
+        for job in jobs:
+            now = yield
+            if job.id in self.live:
+                self._link(job)
+                self.catch_up(job, ended, now)
+                if not job.follows:
+                    job.blockers += 1
+                    seconds = self._placement.run_history.expected_seconds(job)
+                    heapq.heappush(order, (job.priority, -seconds, job.id, job))
+        del self._endings[id(ended)]
+        while order:
+            now = yield
+            job = heapq.heappop(order)[-1]
+            job.blockers -= 1
+            if job.id in self.live and not job.blockers and not self._stop_if_failing(job, now):
+                self._take_turn(job, now)
+
+    def catch_up(self, job: Job, ended: Mapping[int, State], now: float) -> None:
+        """Ends a waiting job that can never start, because of what happened before it was linked or restored."""
+        if job.state == State.PENDING and not self._stop_if_failing(job, now):
+            if job.follows and job.follows not in self.live:
+                self._cannot_follow(job, now)
+            else:
+                self._check_dependencies(job, ended, now)
+
+    def _check_dependencies(self, job: Job, ended: Mapping[int, State], now: float) -> None:
+        if failed := [i for i in job.after if ended.get(i, State.COMPLETED) != State.COMPLETED]:
+            self._never_satisfied(job, f"job {failed[0]} ended {ended[failed[0]].name}", now)
 
     def adopt(self, job: Job, now: float) -> None:
         """Takes in a new job, or a stored one after a restart. Its dependencies come first."""
@@ -85,23 +149,34 @@ class Jobs:
         self._live_by_user[job.user] += 1
         if job.merge_key and not job.outcome:
             self._mergeable[job.merge_key] = job
-        if job.stop_after_failures:
-            self.batches.setdefault(job.batch_id, Batch(job.batch_id)).members[job.id] = job
-        if job.rollout:
-            self._rollouts.join(job)
+        if job.stop_after_failures or job.rollout:
+            self._join_groups(job)
         for caller in job.callers:
             self.watchers.start_timeout(job, caller, now)
         if job.state == State.RUNNING:
             job.demand = interpret(self._placement.fleet, job.demand, now)
         if job.state != State.PENDING or job.outcome:
             return
+        self._link(job)
+        if not job.blockers:
+            self._take_turn(job, now)
+
+    def _join_groups(self, job: Job) -> None:
+        if job.stop_after_failures:
+            if job.batch_id not in self.batches:
+                self.batches[job.batch_id] = Batch(job.batch_id)
+            self.batches[job.batch_id].members[job.id] = job
+        if job.rollout:
+            self._rollouts.join(job)
+
+    def _link(self, job: Job) -> None:
         if job.after or job.after_any or job.follows:
+            if job.follows in self.live:
+                self._followers[job.follows] = job
             for other in self.live.keys() & {*job.after, *job.after_any, job.follows}:
                 self._block(job, other)
         if job.deadline:
             self._agenda.at(job.start_by, self._check_deadline, job.id)
-        if not job.blockers:
-            self._take_turn(job, now)
 
     def join(self, merge_key: str, caller: Caller, priority: int, now: float) -> Job | None:
         """Adds a caller to the unfinished job for the same action, if there is one."""
@@ -173,8 +248,13 @@ class Jobs:
         for shape in list(shapes):
             demand = shape.demand._replace(avoid=frozenset())
             if shape.jobs and interpret(self._placement.fleet, demand, now) != demand:
-                for job in list(shape.jobs.values()):
-                    self._requeue(job, now)
+                self.backlog.add(self._requeue_all(shape))
+
+    def _requeue_all(self, shape: Shape) -> Work:
+        for job in list(shape.jobs.values()):
+            now = yield
+            if job.shape is shape:
+                self._requeue(job, now)
 
     def _check_estimates(self, _: None, now: float) -> None:
         """Whether an estimate is above every bot also changes as bots are held, reserved or lost."""
@@ -242,6 +322,9 @@ class Jobs:
             self._summaries[key] = self.explain(job, sight).summary
         return self._summaries[key]
 
+    def forget_summaries(self) -> None:
+        self._summaries.clear()
+
     def explain(self, job: Job, sight: Sight = EVERYTHING) -> Explanation:
         """Says why a PENDING job waits. This changes nothing."""
         if job.shape:
@@ -252,6 +335,8 @@ class Jobs:
         waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self.live]
         if not waits and (ahead := self._rollouts.ahead_of(job)):
             waits = [f"job {ahead} to end"]
+        if not waits:
+            return Explanation("it is one of many jobs that the server is dealing with just now")
         more = f" and {len(waits) - 5:,} more" if len(waits) > 5 else ""
         return Explanation(f"it waits for {', '.join(waits[:5])}{more}")
 
@@ -352,15 +437,13 @@ class Jobs:
         self._enqueue(job, now)
         if job.deadline:
             self._agenda.at(job.start_by, self._check_deadline, job.id)
-        if job.stop_after_failures:
-            self._stop_if_failing([job], self.batches[job.batch_id], now)
+        self._stop_if_failing(job, now)
 
     def _end_with(self, job: Job, outcome: Outcome, now: float, lease: Lease | None = None) -> None:
-        if outcome.code == Code.OK:
-            reason = Reason.NonZeroExitCode if outcome.exit_code else Reason.NoReason
-        else:
-            reason = Reason.Timeout if outcome.code == Code.DEADLINE_EXCEEDED else Reason.JobLaunchFailure
-        self._end(job, State.FAILED if reason else State.COMPLETED, reason, outcome, now, lease)
+        self._end(job, *ending_of(outcome), outcome, now, lease)
+
+    def _cannot_follow(self, job: Job, now: float) -> None:
+        self._never_satisfied(job, f"it cannot run straight after job {job.follows} on the same bot", now)
 
     def _never_satisfied(self, job: Job, why: str, now: float) -> None:
         outcome = Outcome(Code.FAILED_PRECONDITION, f"its dependency can never be met: {why}")
@@ -374,6 +457,8 @@ class Jobs:
         if job.shape:
             self._placement.dequeue(job, now)
         del self.live[job.id]
+        for ended in self._endings.values():
+            ended[job.id] = state
         if job.rollout:
             self._rollouts.leave(job)
         if job.deadline:
@@ -392,20 +477,17 @@ class Jobs:
 
     def settle(self, now: float) -> None:
         """Passes endings on to dependent jobs. It loops and does not recurse, as a chain may be thousands long."""
-        self._summaries.clear()
-        while self._ended:
-            job, lease = self._ended.popleft()
-            if job.stop_after_failures:
-                self._leave_batch(job, now)
-            for dependent in self._dependents.pop(job.id, {}).values():
-                if dependent.id in self.live:
-                    self._unblock(dependent, job, lease, now)
+        steps = STEPS_PER_SETTLE_MAX
         if self.watchers.changed:
             for job in self.watchers.take_moves(now):
                 self._requeue(job, now)
         if (fleet := self._placement.fleet).has_changed:
             fleet.has_changed = False
             self._interpret_again((shape for shape in fleet.foreign if shape.jobs and may_be_stale(fleet, shape)), now)
+        while self._ended or self.backlog.new:
+            while self._ended:
+                self._pass_on(*self._ended.popleft(), now)
+            steps = self.backlog.start(now, steps)
         for shape in fleet.newly_unmatched:
             for job in shape.jobs.values():
                 self.time_unmatched(job, now)
@@ -418,18 +500,45 @@ class Jobs:
             batch.failures += 1
             self._agenda.emit(BatchChanged(batch.id, batch))
             if batch.failures == job.stop_after_failures:
-                self._stop_if_failing(list(batch.members.values()), batch, now)
+                self.backlog.add(self._stop_all(batch), is_urgent=True)
         if not batch.members:
             del self.batches[batch.id]
             self._agenda.emit(BatchChanged(batch.id, None))
 
-    def _stop_if_failing(self, jobs: Sequence[Job], batch: Batch, now: float) -> None:
-        for job in jobs:
-            if job.state == State.PENDING and batch.failures >= job.stop_after_failures:
-                self.cancel(job, f"stopped after {count(batch.failures, 'failure')} in its group", now)
+    def _stop_all(self, batch: Batch) -> Work:
+        for job in list(batch.members.values()):
+            now = yield
+            self._stop_if_failing(job, now)
+
+    def _stop_if_failing(self, job: Job, now: float) -> bool:
+        """Cancels a waiting job whose batch has had too many failures."""
+        if not job.stop_after_failures or job.state != State.PENDING:
+            return False
+        failures = self.batches[job.batch_id].failures
+        if is_failing := failures >= job.stop_after_failures:
+            self.cancel(job, f"stopped after {count(failures, 'failure')} in its group", now)
+        return is_failing
+
+    def _pass_on(self, job: Job, lease: Lease | None, now: float) -> None:
+        if job.stop_after_failures:
+            self._leave_batch(job, now)
+        dependents = self._dependents.pop(job.id, {})
+        # The second of a pair cannot wait, or another job would take the first's place on the bot.
+        if (follower := self._followers.pop(job.id, None)) and lease and follower.id in self.live:
+            self._unblock(dependents.pop(follower.id), job, lease, now)
+        if dependents:
+            self.backlog.add(self._unblock_all(dependents.values(), job))
+
+    def _unblock_all(self, jobs: Iterable[Job], ended: Job) -> Work:
+        for job in sorted(jobs, key=attrgetter("priority")):
+            now = yield
+            if job.id in self.live:
+                self._unblock(job, ended, None, now)
 
     def _unblock(self, job: Job, ended: Job, lease: Lease | None, now: float) -> None:
         job.blockers -= 1
+        if self._stop_if_failing(job, now):
+            return
         if ended.state != State.COMPLETED and ended.id in job.after:
             self._never_satisfied(job, f"job {ended.id} ended {ended.state.name}", now)
         elif ended.id == job.follows:
@@ -438,7 +547,7 @@ class Jobs:
             if lease and ran and not job.blockers and can_follow(job.demand, lease):
                 self._placement.start(job, lease.bot, lease.devices, now)
             else:
-                self._never_satisfied(job, f"it cannot run straight after job {ended.id} on the same bot", now)
+                self._cannot_follow(job, now)
         elif not job.blockers and not job.follows:
             self._agenda.emit(JobChanged(job))
             self._take_turn(job, now)

@@ -15,7 +15,8 @@ from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
 from .placement.placement import Placement
 from .sessions import Sessions
 
-TIMERS_PER_TICK_MAX = 1000
+# A timer, or a step of the backlog, may look at every bot.
+TIMERS_PER_TICK_MAX = STEPS_PER_TICK_MAX = 4
 SHORT_STALL_SECONDS_MAX = 10.0  # Our clients hang up when a ping has gone unanswered for this long.
 # How long rarities may stay a little stale, for each bot in the fleet.
 RESCORE_SECONDS_PER_BOT = 0.005
@@ -29,6 +30,7 @@ class Snapshot:
     bots: Iterable[Bot] = ()
     holds: Mapping[str, Holds] = field(default_factory=dict)
     batch_failures: Mapping[int, int] = field(default_factory=dict)
+    ended: Mapping[int, State] = field(default_factory=dict)  # The ended jobs that the unfinished ones need to succeed.
 
 
 class Scheduler:
@@ -59,6 +61,8 @@ class Scheduler:
                 attempt = job.attempts[-1]
                 # The bot may or may not have heard of it: it is PENDING until the bot says otherwise.
                 self.placement.hold(job, self.fleet.bots[attempt.bot_id], attempt).told = LeaseState.PENDING
+        for job in list(self.jobs.live.values()):
+            self.jobs.catch_up(job, snapshot.ended, now)
 
     def forgive_silence(self, now: float) -> None:
         """The scheduler itself was away, so nobody's silence until now counts against them."""
@@ -81,12 +85,21 @@ class Scheduler:
             self._rescored_at = now
             self.placement.rescore()
         self.fleet.drop_unused_shapes(now)
-        return self._agenda.run_due(now, TIMERS_PER_TICK_MAX)
+        self.work_off(now)
+        if self._agenda.run_due(now, TIMERS_PER_TICK_MAX):
+            return True
+        self.jobs.forget_summaries()
+        return bool(self.jobs.backlog)
+
+    def work_off(self, now: float) -> None:
+        """Takes a few steps of `jobs.backlog`. Each `tick` does this too."""
+        self.jobs.backlog.go_on(now, STEPS_PER_TICK_MAX)
 
     def settle(self, now: float) -> list[Effect]:
         """Makes every decision that the events since the last call allow."""
         self.jobs.settle(now)
-        self.placement.settle(now)
+        if not self.jobs.backlog.urgent:
+            self.placement.settle(now)
         self.sessions.settle()
         self.fleet.limit_unused_shapes(now)
         return self._agenda.take_effects()

@@ -13,6 +13,8 @@ Entry = records_pb2.JournalEntry
 _Fact = Entry.Fact
 # Past this, another entry begins: a value in either database is limited to 1 GB, and a message to 2.
 ENTRY_BYTES = 4 * MIB
+# Sorting and freeing rows holds the GIL, and so holds up the event loop.
+CHANGES_PER_STEP = 2000
 
 
 def fold(session: Session, entries: Sequence[bytes], last_number: int) -> None:
@@ -27,7 +29,8 @@ def fold(session: Session, entries: Sequence[bytes], last_number: int) -> None:
 
 
 def _fold_entry(session: Session, merged: Entry) -> None:
-    _fold_jobs(session, merged.jobs)
+    for start in range(0, len(merged.jobs), CHANGES_PER_STEP):
+        _fold_jobs(session, merged.jobs[start : start + CHANGES_PER_STEP])
     facts = {(fact.kind, fact.key.encode()): fact.value if fact.HasField("value") else None for fact in merged.facts}
     if merged.jobs:
         # The last id is kept apart from the jobs, so that no id is given out twice after they are all pruned.

@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import ctypes
-import gc
 import platform
 import resource
 import signal
+import sys
 from collections.abc import Awaitable, Callable
 
 import uvloop
 
+from ...common.garbage import keep_passes_short
 from ...common.limits import MIB
 from .server import Running, open_server
 from .settings import Settings
@@ -27,10 +28,9 @@ def serve(settings: Settings, companion: Companion | None = None) -> None:
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
-    # Python's default would walk the whole queue several times while it grows. While 100,000 jobs arrive, these
-    # settings cut the collector's time to a quarter.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
+    keep_passes_short()
+    # While a database thread computes, the event loop waits this long for the GIL after each of its system calls.
+    sys.setswitchinterval(0.001)
     _keep_freed_buffers()
     uvloop.run(_serve(settings, companion))
 

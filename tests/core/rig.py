@@ -50,7 +50,11 @@ class Rig:
         self.core = Scheduler(Policy(**policy), lambda: f"lease-{next(self._names)}", declared)
 
     def settle(self):
-        self.effects = Effects(self.core.settle(self.now))
+        effects = self.core.settle(self.now)
+        while self.core.jobs.backlog:
+            self.core.work_off(self.now)
+            effects += self.core.settle(self.now)
+        self.effects = Effects(effects)
         self.events += self.effects.events
 
     def advance(self, seconds):

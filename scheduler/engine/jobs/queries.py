@@ -11,6 +11,7 @@ from ....storage.digests import MissingBlobs
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size, parse_token
 from ..state.job_record import AnyJob
+from ..state.pacing import paced
 from ..state.state import EngineState
 from ..views import FarmView
 from .operations import find_operation
@@ -30,7 +31,7 @@ class JobQueries:
         view = FarmView(state, requester)
         jobs = await view.get_jobs(ids)
         reply, room = jobs_pb2.JobList(), MESSAGE_BYTES_MAX
-        for job in jobs:
+        async for job in paced(jobs, state.clock):
             reply.jobs.append(view.job(job, with_result=True))
             with contextlib.suppress(MissingBlobs, BadRequest):
                 reply.jobs[-1].arguments[:] = (await state.storage.open_action(job.request.action)).command.arguments
@@ -49,7 +50,7 @@ class JobQueries:
         ids = await view.find_job_ids(request.filter, before, size + 1)
         jobs = await view.find_jobs(ids[:size], with_results=request.with_timings)
         reply, room = jobs_pb2.JobList(), PAGE_BYTES_MAX
-        for index, job_id in enumerate(ids):
+        async for index, job_id in paced(enumerate(ids), state.clock):
             if index == size or room <= 0:
                 reply.next_page_token = str(job_id + 1)
                 break
@@ -68,8 +69,12 @@ class JobQueries:
             unfinished = {job.id: job for job in changed}
             told: dict[int, object] = {}
             while True:
-                news = [job for job in changed if job.id in unfinished and told.get(job.id) != _standing(job)]
-                for start in range(0, len(news), JOBS_PER_MESSAGE):
+                news = [
+                    job
+                    async for job in paced(changed, state.clock)
+                    if job.id in unfinished and told.get(job.id) != _standing(job)
+                ]
+                async for start in paced(range(0, len(news), JOBS_PER_MESSAGE), state.clock):
                     reply = jobs_pb2.JobList()
                     for job in news[start : start + JOBS_PER_MESSAGE]:
                         reply.jobs.append(view.job(job))
