@@ -186,6 +186,7 @@ class Connection:
         self._user_header = (dialect.USER_HEADER, _user_name().encode(errors="replace"))
         self._token = _token(remote.auth_token) if remote.auth_token else ""
         self._token_read_at = time.monotonic()
+        self._connect_seconds = connect_seconds
         self._channels = _open_channels(remote, connect_seconds)
         self._current = 0
         self._callables: dict[tuple[int, str, str], Any] = {}
@@ -282,7 +283,7 @@ class Connection:
         try:
             yield
         except RuntimeError:
-            self._channels, self._callables = _open_channels(self.remote), {}
+            self._channels, self._callables = _open_channels(self.remote, self._connect_seconds), {}
             raise
 
     @contextmanager
