@@ -26,7 +26,8 @@ class Agenda:
         self._effects: list[Effect] = []
         self.emit: Callable[[Effect], None] = self._effects.append
         self._away_until = 0.0
-        self._stalls: deque[tuple[float, float]] = deque(maxlen=STALLS_REMEMBERED_MAX)  # Each one's end and length.
+        # Each one's end and length, and whether it was long.
+        self._stalls: deque[tuple[float, float, bool]] = deque(maxlen=STALLS_REMEMBERED_MAX)
         self._timers: list[_Timer] = []
         self._unsifted: list[_Timer] = []  # A second heap, which `drop_timers` empties into the first.
         self._is_needed: Callable[[_Timer], bool] = bool
@@ -76,14 +77,20 @@ class Agenda:
         self._away_until = now
         self._stalls.clear()
 
-    def note_stall(self, now: float, seconds: float) -> None:
-        self._stalls.append((now, seconds))
+    def note_stall(self, now: float, seconds: float, *, is_long: bool) -> None:
+        self._stalls.append((now, seconds, is_long))
 
     def counted_from(self, since: float) -> float:
-        """When a wait that began at `since` counts as having begun: after the last outage, and later by each stall."""
+        """When a wait that began at `since` counts as having begun.
+
+        That is after the last outage and the wait's first long stall, and later by the length of each stall since.
+        """
         start = since = max(since, self._away_until)
-        for ended_at, seconds in reversed(self._stalls):
+        stalled = stalled_since_start = 0.0
+        for ended_at, seconds, is_long in reversed(self._stalls):
             if ended_at <= since:
                 break
-            start += min(seconds, ended_at - since)
-        return start
+            if is_long:
+                start, stalled_since_start = ended_at, stalled
+            stalled += min(seconds, ended_at - since)
+        return start + (stalled if start == since else stalled_since_start)

@@ -71,13 +71,11 @@ class Scheduler:
     def note_stall(self, now: float, seconds: float) -> None:
         """The scheduler has heard nobody for that long.
 
-        A short stall only puts timeouts off by its length, or else frequent ones would keep a dead bot alive for ever.
-        After a long one, callers may have hung up and need time to return, so every timeout starts afresh.
+        A stall only puts timeouts off by its length, or else frequent ones would keep a dead bot alive for ever.
+        After a long one, callers may have hung up and need time to return, so each timeout starts afresh, once.
         """
-        if seconds < min(SHORT_STALL_SECONDS_MAX, self.policy.bot_timeout / 2):
-            self._agenda.note_stall(now, seconds)
-        else:
-            self.forgive_silence(now)
+        is_long = seconds >= min(SHORT_STALL_SECONDS_MAX, self.policy.bot_timeout / 2)
+        self._agenda.note_stall(now, seconds, is_long=is_long)
 
     def tick(self, now: float) -> bool:
         """Acts on what is due. Returns whether there is more, for another call after `settle`."""

@@ -325,6 +325,19 @@ def test_short_stalls_put_a_bots_death_off_by_their_length_and_no_more(rig):
     assert not bot.session
 
 
+def test_repeated_long_stalls_start_a_bots_timeout_afresh_only_once(rig):
+    bot = rig.bot("b")
+    rig.silence(bot)
+    for _ in range(6):
+        rig.advance(5)
+        rig.now += 12
+        rig.core.note_stall(rig.now, 12)
+    rig.advance(4.5)
+    assert bot.session
+    rig.advance(0.5)
+    assert not bot.session
+
+
 def test_after_a_long_stall_a_bot_has_its_whole_timeout_again(rig):
     bot = rig.bot("b")
     rig.silence(bot)
