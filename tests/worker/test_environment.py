@@ -16,6 +16,7 @@ from matchyard.common.needs.run_settings import read_run_settings
 from matchyard.worker.execution import bubblewrap
 from matchyard.worker.execution.launcher_pool import LauncherPool
 from matchyard.worker.execution.plain import PlainExecutor
+from matchyard.worker.execution.shared_files import FILES_MAX
 from tests.clients import tools
 from tests.harness import program
 from tests.worker.rig import Yard, busybox_image, busybox_root, need_bwrap
@@ -229,3 +230,28 @@ def test_apparmor_is_named_with_the_cure_when_it_restricts_user_namespaces(tmp_p
         bubblewrap.Bubblewrap(None)
     cure = f"profile bwrap {tmp_path}/bwrap flags=(unconfined) {{ userns, }}"
     assert ("AppArmor" in str(refused.value), cure in str(refused.value)) == (restricted, restricted)
+
+
+def test_an_environment_that_is_larger_than_a_pipe_arrives_whole(boxed):
+    env = {name: name * 100_000 for name in "ABC"}
+    assert boxed.run('printf %s "$A$B$C"', env=env).ok().stdout == "".join(env.values())
+
+
+def test_sandboxes_share_a_passwd_file_only_while_it_is_right(yard):
+    need_bwrap()
+    bot = yard.start_bot("--sandbox", "bwrap")
+
+    def home_in_passwd(home):
+        return yard.run("head -1 /etc/passwd | cut -d: -f6", env={"HOME": home}).ok().stdout.strip()
+
+    def shared():
+        return [path for path in (bot.work_dir / "run").iterdir() if path.is_file()]
+
+    for harm in (lambda path: path.write_text("matchyard:x:1000:1000::/wrong:/bin/sh\n"), Path.unlink):
+        assert home_in_passwd("/first") == "/first"
+        assert len(shared()) == 2
+        for path in shared():
+            harm(path)
+    homes = [f"/home/{number}" for number in range(FILES_MAX + 1)]
+    assert list(map(home_in_passwd, ["/first", *homes])) == ["/first", *homes]
+    assert len(shared()) == FILES_MAX

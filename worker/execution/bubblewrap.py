@@ -19,7 +19,7 @@ from ..system.tree_paths import SymlinkEscape, TreeView
 from .accounts import Account, Accounts
 from .adb_relay import AdbRelay
 from .executor import Run
-from .launcher import EXITED, UNSTARTED, Report
+from .launcher import EXITED, OPTIONS_FD, STATUS_FD, UNSTARTED, Report
 from .launcher_pool import LauncherPool
 from .launching_executor import LaunchingExecutor, Spawn, cannot_start, environment, is_program, path_candidates
 
@@ -28,7 +28,6 @@ APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_use
 _ADB_SOCKET, _SCRIPT = b"/dev/matchyard/adb", b"/dev/matchyard/command"
 # bubblewrap refuses more than 9,000 arguments, its own included.
 _ARGUMENTS_MAX = 8000
-_OPTIONS_FD, _STATUS_FD = 3, 4
 _ISOLATION = b"--unshare-user --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --die-with-parent".split()
 
 
@@ -83,7 +82,7 @@ class BubblewrapExecutor(LaunchingExecutor):
     def prepare(self, run: Run) -> Spawn:
         env = environment(run, b"/tmp")
         options = [*_ISOLATION, b"--new-session", b"--cap-drop", b"ALL", b"--hostname", b"localhost"]
-        options += [b"--json-status-fd", b"%d" % _STATUS_FD, b"--chdir", run.view.inside(run.cwd)]
+        options += [b"--json-status-fd", b"%d" % STATUS_FD, b"--chdir", run.view.inside(run.cwd)]
         options += [] if run.settings.network else [b"--unshare-net"]
         accounts = self._accounts(run)
         account = accounts.choose(run.settings.user, run.settings.uid, run.settings.gid)
@@ -109,14 +108,9 @@ class BubblewrapExecutor(LaunchingExecutor):
             files.write_file(run.scratch + b"/command", os.fsencode(script))
             options += [b"--ro-bind", run.scratch + b"/command", _SCRIPT]
             arguments = [b"/bin/sh", _SCRIPT]
-        # The options go into a file because they may hold secrets, and any user can read a command line.
-        files.write_file(run.scratch + b"/options", b"\0".join(options) + b"\0")
-        opened = [
-            (_OPTIONS_FD, run.scratch + b"/options", os.O_RDONLY),
-            (_STATUS_FD, run.scratch + b"/status", os.O_WRONLY | os.O_CREAT),
-        ]
-        arguments = [b"bwrap", b"--args", b"%d" % _OPTIONS_FD, b"--", *arguments]
-        return Spawn(self._bubblewrap.path, arguments, {}, b"/", opened, in_bubblewrap=True)
+        # The options go through a pipe because they may hold secrets, and any user can read a command line.
+        arguments = [b"bwrap", b"--args", b"%d" % OPTIONS_FD, b"--", *arguments]
+        return Spawn(self._bubblewrap.path, arguments, {}, b"/", b"\0".join(options) + b"\0")
 
     def _only_in_working_directory(self, run: Run) -> bool:
         name, cwd = run.arguments[0], run.view.inside(run.cwd)
@@ -134,9 +128,9 @@ class BubblewrapExecutor(LaunchingExecutor):
         if report.cause != EXITED or report.number != 1:
             return
         # bubblewrap also exits with 1 when it fails itself, but its status has an exit code only if the command ran.
-        with open(run.scratch + b"/status", "rb") as status, open(run.stderr, "rb") as stderr:
-            if b'"exit-code"' in status.read():
-                return
+        if b'"exit-code"' in report.bubblewrap_status:
+            return
+        with open(run.stderr, "rb") as stderr:
             complaint = last_line(stderr)
             stderr.seek(0)
             # Only this text tells a program that cannot be run from a sandbox that cannot be set up.

@@ -1,14 +1,15 @@
 """The executor for `--sandbox bwrap` and `--image`, which shows a command the host's or an image's tools read-only."""
 
 import contextlib
+import functools
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...common.errors import SetupError
 from ...common.needs.run_settings import ROOT_PATH, RunSettings
-from ..system import files
 from ..system.tree_paths import SymlinkEscape, TreeView
 from .accounts import Account, Accounts
 from .bubblewrap import Bubblewrap, BubblewrapExecutor, has_program_in
@@ -16,6 +17,7 @@ from .executor import Run, refusal
 from .launcher_pool import LauncherPool
 from .launching_executor import is_program
 from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
+from .shared_files import SharedFiles
 
 # Every action on every bot gets this same path, so that paths in outputs are reproducible.
 MOUNT_POINT = b"/matchyard"
@@ -44,11 +46,13 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         self,
         launchers: LauncherPool,
         bubblewrap: Bubblewrap,
+        shared_files: SharedFiles,
         image: Path | None,
         extra: Sequence[Path],
         private: Sequence[Path],
     ) -> None:
         super().__init__(launchers, bubblewrap)
+        self._shared_files = shared_files
         self._tools_root = os.fsencode(os.path.realpath(image)) if image else b""
         names = set(os.listdir(self._tools_root)) - _NOT_FROM_IMAGES if image else set(map(os.fsencode, HOST_FOLDERS))
         self._links: dict[bytes, bytes] = {}
@@ -69,6 +73,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
             self._etc = tools.inside(tools.resolve((b"etc",)))
         self._private = [os.fsencode(os.path.abspath(path)) for path in private]
         self._root_only = [] if image or os.geteuid() else list(_readable_only_by_root(b"/etc", 2))
+        self._places_of = functools.lru_cache(maxsize=1024)(self._find_places_of)
 
     def admit(self, settings: RunSettings) -> None:
         path = settings.root_path.encode()
@@ -107,13 +112,12 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         hidden = {*map(os.path.realpath, self._private), *self._root_only}
         for path in sorted(hidden, reverse=True):
             for seen in self._places_of(path):
-                if os.path.isdir(path):
-                    mounts += [b"--tmpfs", seen]
-                elif os.path.exists(path):
-                    mounts += [b"--ro-bind", b"/dev/null", seen]
+                with contextlib.suppress(OSError):
+                    is_folder = stat.S_ISDIR(os.stat(path).st_mode)
+                    mounts += [b"--tmpfs", seen] if is_folder else [b"--ro-bind", b"/dev/null", seen]
         return [*mounts, b"--bind", run.view.root, root_path, b"--remount-ro", b"/"]
 
-    def _places_of(self, path: bytes) -> list[bytes]:
+    def _find_places_of(self, path: bytes) -> list[bytes]:
         """Lists the places in the sandbox where a path of the host would be visible."""
         return [seen + path[len(real) :] for seen, real in self._sources.items() if is_within(path, real)]
 
@@ -121,9 +125,10 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         """Maps each name that the bot replaces in /etc to the file that replaces it."""
         home = run.env.get(b"HOME", b"")
         home = home if re.fullmatch(rb"/[^:\n]*", home) else b"/tmp"
-        sources = {b"passwd": run.scratch + b"/passwd", b"group": run.scratch + b"/group"}
-        files.write_file(sources[b"passwd"], accounts.password_file(account, home))
-        files.write_file(sources[b"group"], accounts.group_file(account))
+        contents = {b"passwd": accounts.password_file(account, home), b"group": accounts.group_file(account)}
+        sources = {
+            name: self._shared_files.file_with(data, run.scratch + b"/" + name) for name, data in contents.items()
+        }
         if run.settings.network:
             paths = {name: b"/etc/" + name for name in _NAME_SERVICE_FILES}
             sources |= {name: os.path.realpath(path) for name, path in paths.items() if os.path.isfile(path)}

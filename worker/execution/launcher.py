@@ -19,19 +19,20 @@ import sys
 import time
 from collections import namedtuple
 
-# `files` are opened for the command as (descriptor, path, flags). A limit of 0 is no limit.
-# `in_bubblewrap` says that the program is bubblewrap, and so that the command is its grandchild.
+# A limit of 0 is no limit. If there are `bubblewrap_options`, the program is bubblewrap, and the command is its
+# grandchild. It then reads them from OPTIONS_FD, and writes its status to STATUS_FD.
 Request = namedtuple(
     "Request",
-    "program arguments env cwd stdout stderr files in_bubblewrap timeout grace grace_min memory_max output_max",
+    "program arguments env cwd stdout stderr bubblewrap_options timeout grace grace_min memory_max output_max",
 )
 # Stops the command that is running, if there is one, and leaves it at most `grace_max` more seconds.
 Stop = namedtuple("Stop", "grace_max")
 # `cause` is one of the constants below. `number` is the exit code, or the errno for UNSTARTED and UNWRITABLE.
 # `unwritten` holds the ends of stdout and stderr for which the disk had no room.
-Report = namedtuple("Report", "cause number seconds survivors unwritten", defaults=[(b"", b"")])
+Report = namedtuple("Report", "cause number seconds survivors unwritten bubblewrap_status", defaults=[(b"", b""), b""])
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
+OPTIONS_FD, STATUS_FD = 3, 4
 DESCRIPTORS_MAX = 128
 MEMORY_CHECK_SECONDS = 0.05
 KILL_PATIENCE_SECONDS = 30.0
@@ -135,6 +136,9 @@ class _Supervisor:
         self._unwritten: dict[int, bytearray] = {}
         self._open_pipes: list[int] = []
         self._output_bytes = 0
+        self._options_pipe: int | None = None
+        self._status_pipe: int | None = None
+        self._unsent_options = memoryview(request.bubblewrap_options)
         self._write_errno: int | None = None
         self._grace_ends_at = 0.0
         self._has_bot_gone = False
@@ -154,10 +158,12 @@ class _Supervisor:
             finally:
                 seconds = time.monotonic() - started
                 survivors = not self._kill_all()
-            return Report(*self._drain(cause), seconds, survivors, tuple(map(bytes, self._unwritten.values())))
+            ending = self._drain(cause)
+            return Report(*ending, seconds, survivors, tuple(map(bytes, self._unwritten.values())), self._status())
         finally:
-            for descriptor in (*self._unwritten, *self._files_by_pipe.values()):
-                os.close(descriptor)
+            for descriptor in (*self._unwritten, *self._files_by_pipe.values(), self._options_pipe, self._status_pipe):
+                if descriptor is not None:
+                    os.close(descriptor)
 
     def _start(self) -> None:
         request = self._request
@@ -171,7 +177,15 @@ class _Supervisor:
                 self._files_by_pipe[pipe] = os.open(path, os.O_WRONLY | os.O_APPEND)
                 self._open_pipes.append(pipe)
                 actions.append((os.POSIX_SPAWN_DUP2, theirs, number))
-            actions += [(os.POSIX_SPAWN_OPEN, number, path, flags, 0o600) for number, path, flags in request.files]
+            if request.bubblewrap_options:
+                options, self._options_pipe = os.pipe()
+                stack.callback(os.close, options)
+                self._status_pipe, status = os.pipe()
+                stack.callback(os.close, status)
+                os.set_blocking(self._options_pipe, False)
+                os.set_blocking(self._status_pipe, False)
+                actions += [(os.POSIX_SPAWN_DUP2, options, OPTIONS_FD), (os.POSIX_SPAWN_DUP2, status, STATUS_FD)]
+                self._send_options(self._options_pipe)
             os.chdir(request.cwd)
             stack.callback(os.chdir, "/")
 
@@ -188,6 +202,22 @@ class _Supervisor:
                 if error.errno != errno.ENOEXEC:
                     raise
                 self._pid = spawn(b"/bin/sh", [b"/bin/sh", request.program, *request.arguments[1:]])
+
+    def _send_options(self, pipe: int) -> None:
+        """Writes as many of the options as the pipe takes, and closes it after the last."""
+        try:
+            self._unsent_options = self._unsent_options[os.write(pipe, self._unsent_options) :]
+        except BrokenPipeError:
+            self._unsent_options = memoryview(b"")
+        if not self._unsent_options:
+            self._options_pipe = None
+            os.close(pipe)
+
+    def _status(self) -> bytes:
+        with contextlib.suppress(BlockingIOError):
+            if self._status_pipe is not None:
+                return os.read(self._status_pipe, _PIPE_BYTES)
+        return b""
 
     def _watch(self, channel: socket.socket, give_up_at: float) -> int:
         while True:
@@ -210,7 +240,10 @@ class _Supervisor:
         if self._request.memory_max:
             until = min(until, self._measure_at)
         seconds = min(max(until - time.monotonic(), 0), 3600)
-        ready = select.select([*others, self._wakeup, *self._open_pipes], [], [], seconds)[0]
+        unsent = [] if self._options_pipe is None else [self._options_pipe]
+        ready, writable, _ = select.select([*others, self._wakeup, *self._open_pipes], unsent, [], seconds)
+        if writable:
+            self._send_options(*writable)
         self._open_pipes = [pipe for pipe in self._open_pipes if pipe not in ready or self._pump(pipe)]
         if self._wakeup in ready:
             self._reap()
@@ -227,7 +260,7 @@ class _Supervisor:
     def _terminate(self, channel: socket.socket) -> None:
         """Sends SIGTERM, and returns when everything has ended or the grace is over. The memory cap still holds."""
         self._grace_ends_at = time.monotonic() + max(self._request.grace, self._request.grace_min)
-        if self._request.in_bubblewrap:
+        if self._request.bubblewrap_options:
             # bubblewrap is paused, because it would end the sandbox as soon as the command has gone, while the
             # command's children are still writing.
             _signal(self._pid, signal.SIGSTOP)
@@ -245,7 +278,7 @@ class _Supervisor:
                     self._read_stop(channel)
             if look_at >= self._grace_ends_at or self._is_over_memory():
                 return
-        if self._request.in_bubblewrap and signalled:
+        if self._request.bubblewrap_options and signalled:
             # Only bubblewrap can say what the command exited with.
             _signal(self._pid, signal.SIGCONT)
             give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
@@ -265,7 +298,7 @@ class _Supervisor:
         """Lists the process groups of the command and its descendants. The command's own comes first."""
         if sys.platform == "linux":
             # The first two are bubblewrap itself, and the init process that it puts in the sandbox.
-            return _groups_of(_descendants()[2 if self._request.in_bubblewrap else 0 :])
+            return _groups_of(_descendants()[2 if self._request.bubblewrap_options else 0 :])
         try:
             os.killpg(self._pid, 0)
         except OSError:

@@ -6,7 +6,7 @@ A subclass says which process to start (`prepare`) and recognises its own failur
 import errno
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...common.errors import BadRequest, MatchyardError, NotReady
@@ -32,8 +32,7 @@ class Spawn(NamedTuple):
     arguments: list[bytes]
     env: dict[bytes, bytes]
     cwd: bytes
-    files: Sequence[tuple[int, bytes, int]] = ()
-    in_bubblewrap: bool = False
+    bubblewrap_options: bytes = b""
 
 
 class LaunchingExecutor(Executor):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 from ...client.blobs import local_errors
 from ...common.errors import NotReady, SetupError
@@ -18,6 +19,7 @@ from .images import ANY_IMAGE, ClaimedImages, ConfiguredImage, ImageProvider
 from .launcher_pool import LauncherPool
 from .plain import PlainExecutor
 from .rootfs import RootfsExecutor
+from .shared_files import SharedFiles
 from .wrapper import WrapperExecutor
 
 log = logging.getLogger(__name__)
@@ -33,14 +35,15 @@ class Executors:
             name: WrapperExecutor(launchers, template) for name, template in settings.image_wrappers.items()
         }
         if bubblewrap := _find_bubblewrap(settings, work_dir):
+            sandbox = partial(ReadOnlyToolsExecutor, launchers, bubblewrap, SharedFiles(work_dir))
             private = settings.private_paths()
             if settings.sandbox == "rootfs":
                 self.default = RootfsExecutor(launchers, bubblewrap)
             elif settings.sandbox != "none":
-                self.default = ReadOnlyToolsExecutor(launchers, bubblewrap, None, settings.sandbox_mounts, private)
+                self.default = sandbox(None, settings.sandbox_mounts, private)
             for name, folder in settings.image_folders.items():
                 with local_errors("read the image", folder):
-                    by_image[name] = ReadOnlyToolsExecutor(launchers, bubblewrap, folder, (), private)
+                    by_image[name] = sandbox(folder, (), private)
         # The first provider that serves an image is used, so exact names come before `*`.
         names = sorted(by_image, key=lambda name: name == ANY_IMAGE)
         self._providers: list[ImageProvider] = [ConfiguredImage(name, by_image[name]) for name in names]
