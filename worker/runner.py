@@ -34,6 +34,7 @@ from .inputs.blob_cache import BlobCache
 from .inputs.directories import DirectoryCache
 from .inputs.disk_budget import DiskBudget
 from .inputs.kept_trees import KeptTrees
+from .inputs.lease_blobs import LeaseBlobs
 from .outputs.collector import Printed
 from .outputs.declared import declared_outputs, make_folder, make_parents
 from .outputs.delivery import Delivery, Produced
@@ -129,7 +130,7 @@ class Runner:
         times.input_fetch_start_timestamp.FromNanoseconds(time.time_ns())
         if (function := FUNCTIONS_BY_NAME.get(lease.function_name)) is None:
             raise BadRequest(f"the bot does not know the digest function '{clip(lease.function_name)}'")
-        blobs = Blobs(self._cas, lease.instance, function)
+        blobs = LeaseBlobs(self._cas, lease.instance, function, lease.carried_blobs(function))
         message = _fetch(lease, lambda: lease.read_action(blobs))
         command = Digest.from_proto(message.command_digest, function)
         if command.is_empty:
@@ -137,9 +138,7 @@ class Runner:
         if command.size > MESSAGE_BYTES_MAX:
             raise BadRequest(f"the Command is over the limit of {MESSAGE_BYTES_MAX // MIB} MiB")
         root = Digest.from_proto(message.input_root_digest, function)
-        inputs, fetched = _fetch(
-            lease, lambda: self._directories.fetch(blobs, root, [command], lease.carried_blobs(function))
-        )
+        inputs, fetched = _fetch(lease, lambda: self._directories.fetch(blobs, root, [command]))
         action = check_action(message, fetched[command], lease.resolved_needs)
         if not action.arguments:
             if action.outputs or not message.do_not_cache:

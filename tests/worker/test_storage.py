@@ -264,14 +264,14 @@ def store_chain(blobs, depth, width):
 def test_the_bot_checks_trees_itself(yard):
     """Our server refuses these first; another may not."""
     blobs, listings = Blobs(yard.client.connection), DirectoryCache()
-    assert listings.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX, 1), [], {})[0].entries == TREE_DEPTH_MAX
+    assert listings.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX, 1), [])[0].entries == TREE_DEPTH_MAX
     for reader in (listings, DirectoryCache()):
         with pytest.raises(BadRequest, match="folders deep"):
-            reader.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX + 1, 1), [], {})
+            reader.fetch(blobs, store_chain(blobs, TREE_DEPTH_MAX + 1, 1), [])
     with pytest.raises(BadRequest, match="more than 2,000,000"):
-        listings.fetch(blobs, store_chain(blobs, 12, 10), [], {})
+        listings.fetch(blobs, store_chain(blobs, 12, 10), [])
     with pytest.raises(MissingBlobs):
-        listings.fetch(blobs, Digest.of(b"never stored"), [], {})
+        listings.fetch(blobs, Digest.of(b"never stored"), [])
 
 
 def test_a_work_folder_has_one_owner_and_a_version(tmp_path):

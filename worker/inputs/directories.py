@@ -1,7 +1,7 @@
 """Fetches the Directory messages of an input tree, checks them against the limits, and caches them in parsed form."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...client.blobs import Blobs
@@ -113,13 +113,11 @@ class DirectoryCache:
         self._lock = threading.Lock()
         self._known: LruCache[Digest, ParsedDirectory] = LruCache(ENTRIES_REMEMBERED_MAX)
 
-    def fetch(
-        self, blobs: Blobs, root: Digest, also: Sequence[Digest], at_hand: Mapping[Digest, bytes]
-    ) -> tuple[InputTree, dict[Digest, bytes]]:
+    def fetch(self, blobs: Blobs, root: Digest, also: Sequence[Digest]) -> tuple[InputTree, dict[Digest, bytes]]:
         """Returns the tree at `root`, and the contents of the blobs in `also`.
 
-        It makes one round trip for each level of the tree that has a Directory which is neither cached nor in
-        `at_hand`. The blobs in `also` are fetched with the first level.
+        It reads once for each level of the tree that has a Directory which is not cached. The blobs in `also` are read
+        with the first level.
         """
         directories: dict[Digest, ParsedDirectory] = {}
         others: dict[Digest, bytes] = {}
@@ -129,7 +127,7 @@ class DirectoryCache:
                 return _measured(root, directories), others
             if sum(digest.size for digest in unknown) > LEVEL_BYTES_MAX:
                 raise BadRequest(f"the input tree's Directory messages are over {LEVEL_BYTES_MAX // MIB} MiB")
-            found = {**at_hand, **blobs.read_many(digest for digest in (*also, *unknown) if digest not in at_hand)}
+            found = blobs.read_many([*also, *unknown])
             others |= {digest: found[digest] for digest in also}
             fresh = {digest: _parse(found[digest], path, digest.function) for digest, path in unknown.items()}
             unknown, also = self._descend(unknown, directories, fresh), ()
