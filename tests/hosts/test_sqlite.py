@@ -78,9 +78,9 @@ async def test_the_ledger_of_a_bucket_finds_keeps_and_evicts(tmp_path):
     ledger = SqliteBucketTables(tmp_path / "ledger", fsync=False)
     absent, *copies = [BucketObject(Digest.of(b"%04d" % number), number) for number in range(ROWS_MAX)]
     await ledger.announce(copies)
-    assert await ledger.record(copies) == len(copies)
-    assert await ledger.use([absent.digest, *dict(copies)], 0) == dict(copies)
-    assert await ledger.use([copies[0].digest], 10**9) == dict(copies[:1])
+    assert (await ledger.record(copies, 0))[0] == len(copies)
+    assert await ledger.use([absent.digest, *dict(copies)], 0, 0) == dict(copies)
+    assert await ledger.use([copies[0].digest], 10**9, 0) == dict(copies[:1])
     assert await ledger.kept_bytes() == 4
     assert await ledger.evict([entry for entry in await ledger.oldest(None) if not entry.kept], 0) == len(copies) - 1
     assert set(await ledger.garbage()) == set(copies[1:])

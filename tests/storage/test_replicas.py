@@ -9,6 +9,7 @@ import pytest
 from obstore.store import S3Store
 
 from matchyard.common.errors import SetupError, Unavailable
+from matchyard.common.sql import postgres_deadlines
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import BLAKE3, SHA256, Digest, MissingBlobs
 from matchyard.storage.server import Copied, copy_blobs
@@ -19,7 +20,9 @@ from tests.storage.wiring import KIB, MIB, action_on, churn, directory, eventual
 
 
 @pytest.fixture
-def shared(aws, postgres):
+def shared(aws, postgres, monkeypatch):
+    for patience in ("_RETRY_SECONDS", "_BRIEF_RETRY_SECONDS"):
+        monkeypatch.setattr(bucket, patience, 0.5)
     return {"remote": aws.new_bucket(), "ledger": postgres.new_database()}
 
 
@@ -154,12 +157,12 @@ async def test_a_statement_that_gets_no_answer_is_given_up(pair, shared, monkeyp
     import psycopg
 
     digest = await pair[0].put(b"locked away")
-    monkeypatch.setattr(bucket_postgres, "_STATEMENT_SECONDS", 0.3)
-    with psycopg.connect(shared["ledger"]) as blocker:
+    monkeypatch.setattr(postgres_deadlines, "LONGER_LIMIT_LASTS_SECONDS", -1)
+    with psycopg.connect(shared["ledger"]) as blocker, monkeypatch.context() as patch:
+        patch.setattr(postgres_deadlines, "WORKING_SECONDS", 0.3)
         blocker.execute("LOCK TABLE blob_ledger")
         with refused("UNAVAILABLE"):
             await pair[0].missing(digest)
-        monkeypatch.setattr(bucket_postgres, "_STATEMENT_SECONDS", 20)
     assert await pair[0].missing(digest) == []
 
 
@@ -187,7 +190,7 @@ async def test_mistakes_in_the_set_up_are_named(start, shared, aws, postgres, ob
 
     await fails(SetupError, "s3://BUCKET", remote="s3://user:hunter2@bucket")
     await fails(SetupError, "blobs are not in", remote=aws.new_bucket())
-    await fails(SetupError, "malformed", ledger="postgresql://u:hunter2@127.0.0.1/db?nonsense")
+    await fails(SetupError, "not a valid URL", ledger="postgresql://u:hunter2@127.0.0.1/db?nonsense")
     await fails(Unavailable, "PostgreSQL", ledger=f"postgresql://u:hunter2@127.0.0.1:{free_port()}/db")
     with monkeypatch.context() as patch:
         patch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")

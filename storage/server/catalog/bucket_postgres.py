@@ -15,7 +15,14 @@ from ....common.sql.postgres import CLOSE_SECONDS, PostgresConnection, set_up, s
 from ....common.sql.threads import ConnectionThreads, Session
 from ...digests import Digest
 from ..blobs.objects import FORMAT_VERSION, BucketObject, check_format
-from .bucket_tables import GRACE_MICROSECONDS, UPLOAD_MICROSECONDS, BucketTables
+from .bucket_tables import (
+    AHEAD_MICROSECONDS_MAX,
+    GRACE_MICROSECONDS,
+    UPLOAD_MICROSECONDS,
+    BucketTables,
+    CatalogState,
+    covers_use,
+)
 from .interface import CatalogEntry
 from .keys import KEY_BYTES, pack_keys
 
@@ -41,13 +48,22 @@ _NAMED = f"""named AS MATERIALIZED (
     SELECT n, number, substring(?::bytea FROM (n::integer - 1) * {KEY_BYTES} + 1 FOR {KEY_BYTES}) AS key
     FROM unnest(?::bigint[]) WITH ORDINALITY AS given (number, n))"""
 
-# Rows are locked in the order of their keys, so that replicas do not deadlock.
+# Rows are locked in the order of their keys, so that replicas do not deadlock. A covered row is not locked.
 _USE = f"""WITH {_NAMED},
-    locked AS (SELECT key, n FROM named JOIN blob_ledger USING (key) ORDER BY key FOR UPDATE OF blob_ledger),
+    times AS MATERIALIZED (SELECT {_NOW} AS now, ?::bigint AS keep, ?::bigint AS grain),
+    found AS MATERIALIZED (
+        SELECT key, n, serial, {covers_use("now", "keep", "grain")} AS is_covered
+        FROM named JOIN blob_ledger USING (key), times),
+    locked AS (
+        SELECT key, n FROM found JOIN blob_ledger USING (key) WHERE NOT is_covered
+        ORDER BY key FOR UPDATE OF blob_ledger),
     changed AS (
-        UPDATE blob_ledger SET used = {_NOW}, kept_until = coalesce({_NOW} + nullif(?::bigint, 0), kept_until)
-        FROM locked WHERE blob_ledger.key = locked.key RETURNING n, serial)
-    SELECT array_agg(n), array_agg(serial) FROM changed"""
+        UPDATE blob_ledger SET
+            used = greatest(now + 2 * grain, CASE WHEN used < now + {AHEAD_MICROSECONDS_MAX} THEN used END),
+            kept_until = coalesce(now + 2 * grain + nullif(keep, 0), kept_until)
+        FROM locked, times WHERE blob_ledger.key = locked.key RETURNING n, serial)
+    SELECT array_agg(n), array_agg(serial)
+    FROM (SELECT n, serial FROM changed UNION ALL SELECT n, serial FROM found WHERE is_covered) AS present"""
 
 _ANNOUNCE = f"""WITH {_NAMED}
     INSERT INTO blob_loose SELECT number, key, {_NOW} + {UPLOAD_MICROSECONDS + GRACE_MICROSECONDS} FROM named
@@ -55,7 +71,7 @@ _ANNOUNCE = f"""WITH {_NAMED}
 
 _RECORD = f"""WITH
     added AS (
-        INSERT INTO blob_ledger SELECT key, size, serial, {_NOW}
+        INSERT INTO blob_ledger SELECT key, size, serial, {_NOW} + 2 * ?::bigint
         FROM unnest(?::bigint[], ?::bigint[]) AS given (serial, size) JOIN blob_loose USING (serial)
         WHERE due > {_NOW} + {GRACE_MICROSECONDS} ORDER BY key ON CONFLICT DO NOTHING RETURNING serial, size),
     held AS (DELETE FROM blob_loose WHERE serial IN (SELECT serial FROM added)),
@@ -63,7 +79,8 @@ _RECORD = f"""WITH
         UPDATE blob_loose SET due = 0
         WHERE serial = ANY (?::bigint[]) AND serial NOT IN (SELECT serial FROM added))
     UPDATE blob_state SET blobs = blobs + total.count, size = size + total.bytes
-    FROM (SELECT count(*), coalesce(sum(size), 0) AS bytes FROM added) AS total RETURNING total.count"""
+    FROM (SELECT count(*), coalesce(sum(size), 0) AS bytes FROM added) AS total
+    RETURNING total.count, identity, blobs, size, losses, evictor"""
 
 _REMOVE = f"""WITH {_NAMED},
     locked AS (SELECT key FROM named JOIN blob_ledger USING (key) WHERE {{condition}}
@@ -119,18 +136,18 @@ class PostgresBucketTables(BucketTables):
         await set_up(url, _set_up, "the record of blobs in PostgreSQL")
         return cls(url)
 
-    async def use(self, digests: Sequence[Digest], keep_microseconds: int) -> dict[Digest, int]:
-        parameters = pack_keys(digests), _array([0] * len(digests)), keep_microseconds
+    async def use(self, digests: Sequence[Digest], keep: int, grain: int) -> dict[Digest, int]:
+        parameters = pack_keys(digests), _array([0] * len(digests)), keep, grain
         [(positions, serials)] = await _run(self._uses, _USE, parameters)
         return {digests[position - 1]: serial for position, serial in zip(positions or (), serials or (), strict=True)}
 
     async def announce(self, objects: Sequence[BucketObject]) -> None:
         await _run(self._uploads, _ANNOUNCE, _named(objects))
 
-    async def record(self, objects: Sequence[BucketObject]) -> int:
+    async def record(self, objects: Sequence[BucketObject], grain: int) -> tuple[int, CatalogState]:
         serials, sizes = _array(serial for _, serial in objects), _array(digest.size for digest, _ in objects)
-        [(recorded,)] = await _run(self._uploads, _RECORD, (serials, sizes, serials))
-        return int(recorded)
+        [(recorded, *state)] = await _run(self._uploads, _RECORD, (grain, serials, sizes, serials))
+        return int(recorded), CatalogState(*state)
 
     async def lose(self, objects: Sequence[BucketObject]) -> None:
         await _run(self._uploads, _LOSE, _named(objects))

@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 
 from ....common.errors import SetupError
 from ....common.sql.sqlite import check_sqlite
+from ....common.sql.sqlite_file import SqliteFile, is_damage
 from ...digests import Digest
 from ..blobs.disk_io import DiskThreads
 from ..blobs.objects import FORMAT_VERSION, BucketObject, check_format
-from .bucket_tables import GRACE_MICROSECONDS, UPLOAD_MICROSECONDS, BucketTables
+from .bucket_tables import GRACE_MICROSECONDS, UPLOAD_MICROSECONDS, BucketTables, CatalogState, covers_use
 from .interface import CatalogEntry, now
 from .keys import pack_keys
 
 T = TypeVar("T")
 
+_CURE = "restore that file from a backup, or remove it and name an empty prefix in --blobs"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE blobs (
@@ -66,15 +68,27 @@ class SqliteBucketTables(BucketTables):
                     self._db.executescript(_SCHEMA.format(identity=uuid.uuid4().hex))
                 self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {2 if fsync else 1}")
                 self._db.create_function("now_microseconds", 0, now)
+                for table in (self.BLOBS, self.LOOSE, self.STATE):
+                    self._db.execute(f"SELECT * FROM {table} LIMIT 1").fetchall()
                 undo.pop_all()
         except sqlite3.Error as error:
+            if is_damage(error):
+                raise SetupError(f"{path} is damaged ({error}): {_CURE}") from None
             raise SetupError(f"cannot open {path}: {error}") from None
+        self._file = SqliteFile(path, f"blobs/{path.name}", f"stop the server, and {_CURE}")
         self._thread = DiskThreads(1, "blob-catalog")
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def transaction() -> T:
-            with self._db:
-                return work(self._db)
+            try:
+                with self._db:
+                    outcome = work(self._db)
+            except sqlite3.Error as error:
+                if is_damage(error):
+                    raise self._file.damaged(error) from None
+                raise
+            self._file.check()
+            return outcome
 
         return await self._thread.run(transaction)
 
@@ -85,12 +99,16 @@ class SqliteBucketTables(BucketTables):
     async def _execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return await self._run(lambda db: db.execute(sql, parameters).fetchall())
 
-    async def use(self, digests: Sequence[Digest], keep_microseconds: int) -> dict[Digest, int]:
+    async def use(self, digests: Sequence[Digest], keep: int, grain: int) -> dict[Digest, int]:
         def use(db: sqlite3.Connection) -> dict[Digest, int]:
-            times = now(), now() + keep_microseconds if keep_microseconds else None
+            ahead = now() + 2 * grain
             keys = {_key(digest): digest for digest in digests}
             named = f"WHERE key IN ({','.join('?' * len(keys))})"
-            db.execute(f"UPDATE blobs SET used = ?, kept_until = coalesce(?, kept_until) {named}", (*times, *keys))
+            db.execute(
+                f"""UPDATE blobs SET used = ?, kept_until = coalesce(?, kept_until)
+                    {named} AND NOT {covers_use(self.NOW, str(keep), str(grain))}""",
+                (ahead, ahead + keep if keep else None, *keys),
+            )
             return {keys[key]: serial for key, serial in db.execute(f"SELECT key, serial FROM blobs {named}", [*keys])}
 
         return await self._run(use)
@@ -101,14 +119,14 @@ class SqliteBucketTables(BucketTables):
             "INSERT OR IGNORE INTO loose VALUES (?, ?, ?)", [(s, _key(d), due) for d, s in objects]
         )
 
-    async def record(self, objects: Sequence[BucketObject]) -> int:
-        rows = [(digest.size, now(), serial, now() + GRACE_MICROSECONDS) for digest, serial in objects]
+    async def record(self, objects: Sequence[BucketObject], grain: int) -> tuple[int, CatalogState]:
+        rows = [(digest.size, now() + 2 * grain, serial, now() + GRACE_MICROSECONDS) for digest, serial in objects]
         recorded = await self._execute_many(
             "INSERT OR IGNORE INTO blobs SELECT key, ?, serial, ?, NULL FROM loose WHERE serial = ? AND due > ?", rows
         )
         if recorded < len(objects):
             await self._execute_many("UPDATE loose SET due = 0 WHERE serial = ?", [(serial,) for _, serial in objects])
-        return recorded
+        return recorded, await self.state()
 
     async def lose(self, objects: Sequence[BucketObject]) -> None:
         lost = await self._execute_many(
@@ -125,3 +143,4 @@ class SqliteBucketTables(BucketTables):
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
         await asyncio.to_thread(self._db.close)
+        self._file.close()

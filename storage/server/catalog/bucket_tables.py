@@ -7,6 +7,10 @@ Both databases have the same three tables:
   upload until it is recorded, and again from its eviction until it is deleted. So a crash never leaks an object.
 - The *state* table has one row, with the totals and the server that may evict.
 
+Uses are recorded coarsely. A use is dated two *grains* ahead, and no other is written while a grain of that is left. So
+a blob's time is never before its real last use. It is not evicted until that time has come, which lets any server count
+on a blob for a grain after looking it up. Each row carries its own promise, so the servers' grains need not agree.
+
 A subclass supplies the connection, and the statements that change many rows atomically, which the two databases have
 to write differently.
 """
@@ -25,6 +29,15 @@ ROWS_MAX = PAGE_ENTRIES_MAX
 # An upload has a day in which to be recorded. An hour after that, its object is deleted.
 UPLOAD_MICROSECONDS = 24 * 3600 * 10**6
 GRACE_MICROSECONDS = 3600 * 10**6
+GRAIN_SECONDS_MAX = 30
+# A use that is further ahead than this was dated by a wrong clock. It promises nothing, and the next use corrects it.
+AHEAD_MICROSECONDS_MAX = (2 * GRAIN_SECONDS_MAX + 5) * 10**6
+
+
+def covers_use(now: str, keep: str, grain: str) -> str:
+    """Returns the condition on which a row needs no writing for a use, given the SQL for these three times."""
+    return f"""(used - {now} BETWEEN {grain} + 1 AND {AHEAD_MICROSECONDS_MAX}
+        AND ({keep} = 0 OR coalesce(kept_until, 0) > {now} + {keep} + {grain}))"""
 
 
 class CatalogState(NamedTuple):
@@ -45,15 +58,15 @@ class BucketTables(ABC):
     NOW: ClassVar[str]
 
     @abstractmethod
-    async def use(self, digests: Sequence[Digest], keep_microseconds: int) -> dict[Digest, int]:
-        """Records a use of each blob that is present, and returns the serial of its object."""
+    async def use(self, digests: Sequence[Digest], keep: int, grain: int) -> dict[Digest, int]:
+        """Records a use of each blob that is present, and returns the serial of its object. Times are microseconds."""
 
     @abstractmethod
     async def announce(self, objects: Sequence[BucketObject]) -> None:
         """Lists objects as loose, before they are uploaded."""
 
     @abstractmethod
-    async def record(self, objects: Sequence[BucketObject]) -> int:
+    async def record(self, objects: Sequence[BucketObject], grain: int) -> tuple[int, CatalogState]:
         """Makes uploaded objects present, and returns how many blobs were new. The other objects stay loose."""
 
     @abstractmethod
@@ -80,12 +93,16 @@ class BucketTables(ABC):
 
     async def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
         rows = await self._execute(
-            f"""SELECT key, used, serial, coalesce(kept_until, 0) > {self.NOW} FROM {self.BLOBS}
-                WHERE (used, serial) > (CAST(? AS bigint), CAST(? AS bigint))
+            f"""SELECT key, used, serial, coalesce(kept_until, 0) > {self.NOW},
+                    used - {self.NOW} BETWEEN 1 AND {AHEAD_MICROSECONDS_MAX}
+                FROM {self.BLOBS} WHERE (used, serial) > (CAST(? AS bigint), CAST(? AS bigint))
                 ORDER BY used, serial LIMIT {PAGE_ENTRIES_MAX}""",
             (after.used, after.serial) if after else (-1, 0),
         )
-        return [CatalogEntry(unpack_key(key), used, serial, bool(kept)) for key, used, serial, kept in rows]
+        return [
+            CatalogEntry(unpack_key(key), used, serial, bool(kept), bool(in_use))
+            for key, used, serial, kept, in_use in rows
+        ]
 
     async def kept_bytes(self) -> int:
         [(size,)] = await self._execute(f"SELECT sum(size) FROM {self.BLOBS} WHERE kept_until > {self.NOW}")

@@ -21,6 +21,7 @@ class CatalogEntry(NamedTuple):
     used: int  # The time of its last use, as `now` gives it.
     serial: int  # This orders the blobs that were used at the same time.
     kept: bool  # Whether the time for which a lookup asked to keep it is still running.
+    in_use: bool = False  # Whether its last use was dated ahead, to a time that has not come yet.
 
 
 class Catalog(Protocol):

@@ -18,7 +18,7 @@ from ...digests import Digest, MissingBlobs, new_hasher
 from ..blobs.incoming import IncomingBlob
 from ..blobs.objects import BucketObject
 from ..blobs.sizes import SMALL_BYTES_MAX
-from ..catalog.bucket import BucketCatalog
+from ..catalog.bucket import BucketCatalog, grain_seconds
 from ..catalog.bucket_sqlite import SqliteBucketTables
 from ..catalog.bucket_tables import BucketTables
 from ..catalog.eviction import Evictor, NoClaims
@@ -47,6 +47,8 @@ class S3Store:
         cached: dict[Digest, bytes] = {}
         with contextlib.suppress(MatchyardError):
             cached = await self._cache.get(serials)
+        if len(cached) == len(serials):
+            return cached
         fetched: dict[Digest, bytes] = {}
 
         async def fetch(stored: BucketObject) -> None:
@@ -58,9 +60,8 @@ class S3Store:
                     return
             await self.catalog.drop_damaged(stored)
 
-        if wanted := [BucketObject(digest, serial) for digest, serial in serials.items() if digest not in cached]:
-            await _concurrently(wanted, fetch)
-            await self._add_to_cache(fetched)
+        await _concurrently([BucketObject(*row) for row in serials.items() if row[0] not in cached], fetch)
+        await self._add_to_cache(fetched)
         return cached | fetched
 
     async def stream(self, digest: Digest, start: int, end: int) -> AsyncGenerator[bytes]:
@@ -85,7 +86,7 @@ class S3Store:
             raise MissingBlobs([digest]) from None
 
     async def put(self, blobs: Mapping[Digest, bytes]) -> None:
-        new = {digest: blobs[digest] for digest in await self.catalog.missing(blobs)}
+        new = {digest: blobs[digest] for digest in await self.catalog.worth_adding(blobs)}
         await self._upload(new)
         await self._add_to_cache(new)
 
@@ -154,6 +155,8 @@ class S3Store:
 
 async def _concurrently(items: Sequence[T], work: Callable[[T], Awaitable[None]]) -> None:
     """Calls `work` for each item, several at a time. The first failure cancels the rest, and is raised."""
+    if len(items) == 1:
+        return await work(items[0])
     pending = iter(items)
 
     async def take_items() -> None:
@@ -197,7 +200,7 @@ async def open_s3_store(
         stack.push_async_callback(tables.close)
         state = await tables.state()
         await bucket.claim(state.identity, expected=state.blobs > 0)
-        catalog = BucketCatalog(tables, bucket.delete)
+        catalog = BucketCatalog(tables, bucket.delete, grain_seconds(max_bytes))
         await catalog.refresh()
         cache_evictor = Evictor(cache.catalog, cache_bytes, NoClaims())
         cache_evictor.set_active(True)
