@@ -161,6 +161,9 @@ output_option = click.option(
 cache_option = click.option(
     "--cache", is_flag=True, help="Use the cached result of an identical earlier run, or else cache this one."
 )
+request_id_option = click.option(
+    "--request-id", default="", metavar="ID", help="Makes this safe to repeat: the same ID queues nothing twice."
+)
 # Their names are the keywords of `JobOptions`.
 job_options = combine_options(
     click.option("--name", default="", metavar="NAME", help="What to call it in listings."),
@@ -177,6 +180,7 @@ job_options = combine_options(
     click.option("--reservation", default="", metavar="NAME", help="Run on the bots of this reservation."),
     list_option("--bot", "bots", "ID", "Use only these bots. Repeatable."),
     click.option("--exclusive", is_flag=True, help="Take the whole bot."),
+    request_id_option,
 )
 
 

@@ -47,12 +47,14 @@ class Client:
         executable: Mapping[str, bool] | None = None,
         on_output: OnOutput | None = None,
         on_progress: OnProgress | None = None,
+        request_id: str = "",
     ) -> Result:
         """Runs a command as a build tool would, and waits. An exception meanwhile, such as Ctrl-C, cancels it.
 
         A command that fails or times out has a result; one that could not be run raises.
         Its outputs land under `download_to`, where `executable` overrides the bit of the files that it names.
         `on_output` gets the output as it is written, and `on_progress` a line whenever the reason to wait changes.
+        A call that repeats a `request_id` with the same command follows the first one's job.
         """
         return execute(
             self.connection,
@@ -62,6 +64,7 @@ class Client:
             executable=executable or {},
             on_output=on_output,
             on_progress=on_progress or (lambda line: None),
+            request_id=request_id,
         )
 
     def request_dummies(self, number: int = 1, *, needs: Needs = (), wait: bool = False) -> list[Operation]:

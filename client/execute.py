@@ -169,6 +169,7 @@ def execute(
     executable: Mapping[str, bool],
     on_output: OnOutput | None,
     on_progress: OnProgress,
+    request_id: str = "",
 ) -> Result:
     upload = Upload(connection)
     action = upload.add(command)
@@ -180,7 +181,9 @@ def execute(
         for stream in kept
     }
 
-    execution = Execution(connection, upload, action, shlex.join(command.arguments), priority=priority)
+    execution = Execution(
+        connection, upload, action, shlex.join(command.arguments), priority=priority, request_id=request_id
+    )
     with contextlib.closing(_ExecutionWatcher(connection, execution, with_output=on_output is not None)) as watch:
         watch.start()
         response = _await_response(watch, relays, on_progress)

@@ -15,7 +15,7 @@ from . import decode
 from .command import Command
 from .connection import Connection
 from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
-from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec, new_group
+from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec
 from .values import Bot, Device, Explanation, History, Properties, Rollout
 
 PAGE_SIZE = 500
@@ -154,9 +154,9 @@ class Fleet:
         check_job_count(len(bots) * repeat)
         if not bots:
             return Rollout("", (), (), tuple(skipped))
+        submission = Submission(self._connection, options.get("request_id", ""))
         del spec.bots[:]
-        spec.group, spec.stop_after_failures = spec.group or new_group("run"), stop_after_failures or 0
-        submission = Submission(self._connection)
+        spec.group, spec.stop_after_failures = spec.group or submission.group_name("run"), stop_after_failures or 0
         # A cached answer would mean that it ran on one bot only.
         template = submission.template(replace(command, cache=False), spec)
         _add_rollout_jobs(submission, template, [bot.id for bot in bots], batch_size, repeat)

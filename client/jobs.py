@@ -2,7 +2,6 @@
 
 import math
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -25,8 +24,9 @@ from .fleet import Fleet
 from .logs import JOBS, LogReader
 from .needs import several
 from .reproduce import reproduce
+from .request_ids import naming_unknown_outcome, request_id_or_new
 from .streams import Replies
-from .submission import JobOptions, Submission, check_job_count, check_keywords, job_ids, job_spec, new_group
+from .submission import JobOptions, Submission, check_job_count, check_keywords, job_ids, job_spec
 from .values import Explanation, Job, JobPage, JobState, LogChunk, Output
 
 PAGE_SIZE = 500
@@ -82,7 +82,7 @@ class Jobs:
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> int:
         """Queues one job and returns its id. The job goes on after this client has gone."""
-        submission = Submission(self._connection)
+        submission = Submission(self._connection, options.get("request_id", ""))
         submission.add(submission.template(command, job_spec(options)))
         return submission.send()[0]
 
@@ -98,10 +98,10 @@ class Jobs:
         spec = job_spec(options)
         if not commands:
             return []
-        spec.group = spec.group or new_group("group")
+        submission = Submission(self._connection, options.get("request_id", ""))
+        spec.group = spec.group or submission.group_name("group")
         sets = self._commands_per_value(commands, checked_text(each), spec) if each else [commands]
         check_job_count(len(sets) * len(commands))
-        submission = Submission(self._connection)
         for members in sets:
             previous = 0
             for command in members:
@@ -239,13 +239,14 @@ class Jobs:
             del chosen.instance_names[:]
         return list(self._call("CancelJobs", jobs_pb2.CancelJobsRequest(filter=chosen)).ids)
 
-    def retry(self, ids: int | Iterable[int]) -> list[int]:
+    def retry(self, ids: int | Iterable[int], *, request_id: str = "") -> list[int]:
         """Submits a copy of each ended job, without its dependencies. Returns the new ids.
 
         Among the jobs that are given together, a back-to-back pair stays a pair, and a rollout keeps its order.
         """
-        request = jobs_pb2.RetryJobsRequest(ids=job_ids(ids), request_id=uuid.uuid4().hex)
-        return list(self._call("RetryJobs", request).ids)
+        request = jobs_pb2.RetryJobsRequest(ids=job_ids(ids), request_id=request_id_or_new(request_id))
+        with naming_unknown_outcome(self._connection, request.request_id):
+            return list(self._call("RetryJobs", request).ids)
 
     def prune(self, older_than: float) -> int:
         """Forgets jobs, of every instance, that ended more than `older_than` seconds ago. Returns how many."""

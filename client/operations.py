@@ -1,7 +1,6 @@
 """Follows one Execute call from start to end. It uses only standard REAPI, so it works with any server."""
 
 import contextlib
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +16,7 @@ from ..storage.digests import SHA256, Digest
 from .command import Upload
 from .connection import Connection, Headers
 from .needs import Needs
+from .request_ids import naming_unknown_outcome, request_id_or_new
 from .streams import Replies
 from .threads import shielded
 from .values import Operation
@@ -44,6 +44,7 @@ class Execution:
         *,
         priority: int = 0,
         detached: bool = False,
+        request_id: str = "",
     ) -> None:
         self.name = ""
         self.response: re_pb.ExecuteResponse | None = None
@@ -58,33 +59,34 @@ class Execution:
             headers += ((dialect.DETACHED_HEADER, "true"),)
         self._replies = Replies(connection, _EXECUTION, self._next_call)
         self._headers = headers
-        self._begin_request()
+        self._request_id, self._resends = request_id_or_new(request_id), 0
+        self._is_first_try = not request_id
         self._is_abandoned = False
 
-    def _begin_request(self) -> None:
-        """Every try of one request has the same id, so that a lost reply does not run the action twice."""
-        self._replies.headers = (*self._headers, (dialect.REQUEST_ID_HEADER, uuid.uuid4().hex))
-
     def _next_call(self) -> tuple[str, Any]:
+        """Every try of one request has the same id, so that a lost reply does not run the action twice."""
         if self.name:
             return "WaitExecution", re_pb.WaitExecutionRequest(name=self.name)
+        self._replies.headers = (*self._headers, (dialect.REQUEST_ID_HEADER, f"{self._request_id}/{self._resends}"))
+        if self._is_first_try:
+            self._replies.headers += ((dialect.FIRST_TRY_HEADER, "true"),)
+            self._is_first_try = False
         return "Execute", self._request
 
     def updates(self) -> Iterator[None]:
         """Yields after each update from the server, until there is a response."""
-        resends = 0
         while self.response is None and not self._is_abandoned:
             try:
-                yield from self._follow(may_resend=resends < RESENDS_MAX)
+                with naming_unknown_outcome(self._connection, self._request_id):
+                    yield from self._follow(may_resend=self._resends < RESENDS_MAX)
             except (NotFound, NotReady) as error:
                 # Some servers refuse missing inputs with the call itself.
                 can_resend = bool(self.name) if isinstance(error, NotFound) else self._upload.is_incomplete()
-                if not can_resend or resends >= RESENDS_MAX:
+                if not can_resend or self._resends >= RESENDS_MAX:
                     raise
                 self.name = ""
             if not self.name and not self._is_abandoned:
-                resends += 1
-                self._begin_request()
+                self._resends += 1
                 self._upload.send()
 
     def _follow(self, *, may_resend: bool) -> Iterator[None]:

@@ -1,8 +1,7 @@
 """Gathers jobs for one SubmitJobs call, which the server accepts whole or not at all."""
 
-import secrets
-import uuid
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import TypedDict
 
 from ..common.errors import BadRequest
@@ -13,6 +12,7 @@ from .command import Command, Upload, check_seconds
 from .connection import Connection
 from .logs import JOBS
 from .needs import several
+from .request_ids import naming_unknown_outcome, request_id_or_new
 
 JOB_ID_MAX = 2**63 - 1
 COUNT_MAX = 2**32 - 1
@@ -38,6 +38,8 @@ class JobOptions(TypedDict, total=False):
     after: int | Iterable[int]
     # These jobs have to end first, in any way.
     after_any: int | Iterable[int]
+    # A submission that repeats this gets the jobs of the first, and queues no more.
+    request_id: str
 
 
 def check_range(number: int, low: int, high: int, what: str) -> int:
@@ -67,10 +69,6 @@ def check_job_count(number: int) -> None:
         raise BadRequest(f"that makes {number:,} jobs; one submission holds at most {JOBS_PER_REQUEST_MAX:,}")
 
 
-def new_group(prefix: str) -> str:
-    return f"{prefix}-{secrets.token_hex(4)}"
-
-
 def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
     check_keywords(options, JobOptions.__annotations__)
     deadline, max_attempts = options.get("deadline"), options.get("max_attempts")
@@ -91,11 +89,17 @@ def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
 
 
 class Submission:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, request_id: str = "") -> None:
         self._connection = connection
         self._upload = Upload(connection)
         # The id makes it safe to send the request again when its answer was lost.
-        self._request = jobs_pb2.SubmitJobsRequest(instance_name=connection.instance_name, request_id=uuid.uuid4().hex)
+        self._request = jobs_pb2.SubmitJobsRequest(
+            instance_name=connection.instance_name, request_id=request_id_or_new(request_id)
+        )
+
+    def group_name(self, prefix: str) -> str:
+        """Makes up a name, which is the same when the request is repeated."""
+        return f"{prefix}-{sha256(self._request.request_id.encode()).hexdigest()[:8]}"
 
     def template(self, command: Command, options: jobs_pb2.JobSpec) -> jobs_pb2.JobSpec:
         """Returns a copy of `options` that runs `command`, ready for `add`."""
@@ -113,4 +117,5 @@ class Submission:
 
     def send(self) -> list[int]:
         self._upload.send()
-        return list(self._connection.call(JOBS, "SubmitJobs", self._request).ids)
+        with naming_unknown_outcome(self._connection, self._request.request_id):
+            return list(self._connection.call(JOBS, "SubmitJobs", self._request).ids)

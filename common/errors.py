@@ -32,6 +32,8 @@ class MatchyardError(Exception):
     """The message is one line for a person. It names the cause and, where there is one, the cure."""
 
     code = Code.INTERNAL
+    # The client sets this if the request may have queued work. Repeating it with this id queues nothing twice.
+    request_id = ""
 
 
 class BadRequest(MatchyardError):

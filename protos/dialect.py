@@ -49,4 +49,5 @@ REQUEST_METADATA_HEADER = "build.bazel.remote.execution.v2.requestmetadata-bin"
 USER_HEADER = "matchyard-user-bin"  # It is UTF-8, and the server believes it only while authentication is off.
 REQUEST_ID_HEADER = "matchyard-request-id"  # An Execute that repeats this gets the operation of the first.
 RESULT_HEADER = "matchyard-result-bin"  # A bot that uploads a result names its session and, after a space, its lease.
+FIRST_TRY_HEADER = "matchyard-first-try"  # The request id has not been sent before, so it need not be looked up.
 DETACHED_HEADER = "matchyard-detached"  # An Execute with this is not cancelled when nobody watches it.

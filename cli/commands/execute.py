@@ -57,6 +57,7 @@ def _root_and_command(words: tuple[str, ...]) -> tuple[Path | None, tuple[str, .
 @click.option("--output-directory", type=flags.NEW_FOLDER, default=".", help="Where outputs land.  [default: here]")
 @flags.run_options
 @flags.cache_option
+@flags.request_id_option
 @flags.reporting_options
 def command(
     words: tuple[str, ...],
@@ -68,6 +69,7 @@ def command(
     grace: float | None,
     priority: int,
     cache: bool,
+    request_id: str,
     as_json: bool,
 ) -> None:
     """Run CMD on a bot, in a copy of the folder INPUT_ROOT, or else in an empty one.
@@ -101,6 +103,7 @@ def command(
         executable=dict(output_files),
         on_output=None if as_json else relay,
         on_progress=note,
+        request_id=request_id,
     )
     if as_json:
         print_json(result)

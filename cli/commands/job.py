@@ -195,15 +195,16 @@ def cancel(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], a
 @job.command()
 @_some_jobs
 @click.option("--wait", "keep_waiting", is_flag=True, help="Wait for the end, and exit with the highest exit code.")
+@flags.request_id_option
 @flags.reporting_options
-def retry(ids: tuple[int, ...], keep_waiting: bool, as_json: bool) -> None:
+def retry(ids: tuple[int, ...], keep_waiting: bool, request_id: str, as_json: bool) -> None:
     """Submit ended jobs again, without their dependencies, and print the new ids.
 
     If you retry both jobs of a --then pair together, they stay a pair. Jobs from one `fleet run` are retried in
     their original order.
     """
     client = open_client()
-    print_ids(new_ids := client.jobs.retry(ids), as_json)
+    print_ids(new_ids := client.jobs.retry(ids, request_id=request_id), as_json)
     if keep_waiting:
         exit_with_worst_status(follow(client, new_ids))
 
