@@ -10,6 +10,10 @@ into a message first. These are the measured gains, in CPU time:
 
 import functools
 
+from google.protobuf.message import DecodeError
+
+_VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
+
 
 @functools.lru_cache(maxsize=8192)
 def field_header(number: int, length: int) -> bytes:
@@ -25,3 +29,33 @@ def field_header(number: int, length: int) -> bytes:
 def encode_field(number: int, data: bytes) -> bytes:
     """Returns a whole field that holds `data`."""
     return field_header(number, len(data)) + data
+
+
+def skip_fields(message: bytes, offset: int, count: int) -> int:
+    """Returns the offset after the next `count` fields, or the message's end if it has fewer."""
+    end = len(message)
+    try:
+        for _ in range(count):
+            if offset >= end:
+                break
+            if message[offset] & 0x87 == _DELIMITED and (length := message[offset + 1]) < 0x80:
+                offset += 2 + length
+                continue
+            tag, offset = _varint(message, offset)
+            if tag & 7 in (_VARINT, _DELIMITED):
+                value, offset = _varint(message, offset)
+                offset += value if tag & 7 == _DELIMITED else 0
+            else:
+                offset += {_FIXED_64: 8, _FIXED_32: 4}[tag & 7]
+    except LookupError:
+        raise DecodeError("a field is cut short, or of an unknown type") from None
+    return min(offset, end)
+
+
+def _varint(message: bytes, offset: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        value |= (message[offset + index] & 0x7F) << 7 * index
+        if message[offset + index] < 0x80:
+            return value, offset + index + 1
+    raise DecodeError("a number is too long")

@@ -48,6 +48,15 @@ class Requester:
         if not self.sees(instance):
             raise Denied(f"{clip(self.user)} has no access to the instance '{clip(instance)}'")
 
+    async def reserve(self, size: int) -> None:
+        """Waits until the budget has room for a reply of this size. Call it before the reply is built."""
+
+    def charge(self, size: int) -> None:
+        """Says how large the reply has grown. It may raise `NoRoom`, so only a call that changes nothing may use it."""
+
+    def free_reply(self) -> None:
+        """Gives the room back before the call ends, as a stream does that goes on with small replies."""
+
     def may_act_for(self, user: str) -> bool:
         return self.identity is None or self.identity.role == Role.OPERATOR or self.identity.name == user
 

@@ -1,5 +1,6 @@
 """Compresses and decompresses zstd. Decompression uses bounded memory, whatever the sender claims."""
 
+import contextlib
 from collections.abc import Callable
 
 import zstandard
@@ -8,11 +9,19 @@ from ..common.errors import BadRequest
 from ..common.limits import MIB
 
 WINDOW_BYTES_MAX = 128 * MIB
+FRAME_HEADER_BYTES_MAX = 18
+_HEADERS_READ_MAX = 1000
 
 
 def compressor() -> zstandard.ZstdCompressor:
     """Returns a compressor, which only one thread at a time may use."""
     return zstandard.ZstdCompressor(level=1)
+
+
+def small_compressor() -> zstandard.ZstdCompressor:
+    """Returns one that compresses less well, and that takes a fifth of the memory for a stream."""
+    parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=15, hash_log=13, write_content_size=1)
+    return zstandard.ZstdCompressor(compression_params=parameters)
 
 
 class _Sink:
@@ -37,13 +46,31 @@ class Decoder:
         self._writer = decompressor.stream_writer(_Sink(take, size), write_size=min(size + 1, MIB))
 
     def feed(self, data: bytes) -> None:
-        self._input_room -= len(data)
+        self.count_input(len(data))
+        self.decode(data)
+
+    def count_input(self, size: int) -> None:
+        self._input_room -= size
         if self._input_room < 0:
             raise BadRequest("the compressed data is over twice the size in its digest")
+
+    def decode(self, data: bytes) -> None:
+        """Decodes data that has been counted already."""
         try:
             self._writer.write(data)
         except zstandard.ZstdError as error:
             raise BadRequest(f"the data is not valid zstd with a window of at most 128 MiB: {error}") from None
+
+
+def largest_window(data: bytes) -> int:
+    """Returns the largest window that a frame header in `data` asks for. Bytes that only look like one count too."""
+    window, at = 0, -1
+    for _ in range(_HEADERS_READ_MAX):
+        if (at := data.find(zstandard.FRAME_HEADER, at + 1)) < 0:
+            return min(window, WINDOW_BYTES_MAX)
+        with contextlib.suppress(zstandard.ZstdError):
+            window = max(window, zstandard.get_frame_parameters(data[at : at + FRAME_HEADER_BYTES_MAX]).window_size)
+    return WINDOW_BYTES_MAX
 
 
 def decompress(data: bytes, size: int) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from google.protobuf.descriptor import ServiceDescriptor
 
+from ...common.budget import NoRoom
 from ...common.errors import Unavailable
 from ...protos import jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
@@ -76,11 +77,18 @@ class Gateway:
                             can_resume = False  # A log's reader knows best how far it has got.
                         if method.name == "Execute":
                             method, request = _WAIT_EXECUTION, re_pb.WaitExecutionRequest(name=reply.name)
+                        if method.name == "WaitExecution":
+                            call.charge(reply.ByteSize())
                         yield reply
                 return
+            except NoRoom as error:
+                # A large result is dropped, and fetched again once this replica has room for it.
+                reply, size = None, error.size
             except Unavailable:
                 if not (can_resume and await self._hold(held_since := held_since or time.monotonic(), call)):
                     raise
+                continue
+            await call.reserve(size)
 
     async def _hold(self, since: float, call: Call) -> bool:
         """Pauses before another try, unless it is time for the caller to be told."""

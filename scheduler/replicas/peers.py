@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ...common.errors import Code, Unauthenticated, Unavailable, error_for
-from ...common.limits import MESSAGE_BYTES_MAX, MIB
+from ...common.limits import KIB, MESSAGE_BYTES_MAX, MIB
 from ...protos import dialect
 from ...protos.methods import Method
 from ..identity import Identity, Role
@@ -43,6 +43,9 @@ _OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_http_proxy", 0),
+    # Otherwise each stream whose caller has stalled would buffer 4 MiB or more here.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 * KIB),
 ]
 
 

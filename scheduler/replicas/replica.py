@@ -237,7 +237,7 @@ async def open_replica(
         replica = Replica(resources, database, Election(own, contact))
         try:
             gateways = [Gateway(kind.DESCRIPTOR, replica.local_target, lambda: 0) for kind in SERVICES]
-            await server.start(routes_of(gateways, guard=peer_guard(contact.secret)))
+            await server.start(routes_of(gateways, guard=peer_guard(contact.secret), budget=resources.budget))
             await replica.has_looked.wait()
             if replica.task.done():
                 replica.task.result()

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ...common import health
+from ...common.budget import Budget
 from ...common.data_dir import locked
 from ...common.errors import SetupError
 from ...storage.server import ActionCache, open_storage
@@ -109,7 +110,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
                 http_host=http.host,
             )
             await stack.enter_async_context(open_web(listener, site))
-        await server.start(routes_of(services, timings.observe, guard))
+        await server.start(routes_of(services, timings.observe, guard, resources.budget))
         log.info("serving on %s, with data in %s, over %s", address, settings.data_dir, transport)
         bot_token = authenticator.tokens.lend(LOCAL_BOT) if authenticator and with_local_bot else ""
         yield Running(address, web_url, scheduling.task, bot_address, bot_token)
@@ -172,6 +173,7 @@ async def _open_resources(
             cache=ActionCache(ActionResults(database), storage),
             live_logs=await LiveLogs.open(settings.data_dir / "logs"),
             counters=Counters(),
+            budget=Budget(settings.data_dir),
             web_url=web_url,
         )
 

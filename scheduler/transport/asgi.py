@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 from urllib.parse import quote
 
+from ...common.budget import SMALL_MESSAGE_BYTES_MAX
 from ...common.errors import BadRequest, Code, Exhausted, MatchyardError, Unimplemented
-from ...common.limits import KIB, MESSAGE_BYTES_MAX
+from ...common.limits import KIB, MESSAGE_BYTES_MAX, MIB
 from ...common.text import clip
-from .call import CallerGone
+from .call import Call, CallerGone
 from .routes import Route
 
 Event = MutableMapping[str, Any]
@@ -24,6 +25,8 @@ Send = Callable[[Event], Awaitable[None]]
 _PREFIX = struct.Struct(">?I")
 # Up to this size, copying or inflating a message on the spot is cheaper than avoiding it.
 _SMALL_BYTES_MAX = 16 * KIB
+# The HTTP/2 server queues a piece of any size, so only smaller pieces make a call wait for its caller.
+_PIECE_BYTES = MIB + KIB
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _TIMEOUT = re.compile(rb"(\d{1,10})([HMSmun])")
 _UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -132,6 +135,9 @@ class _Wire:
         client = self._scope.get("client")
         return client[0].removeprefix("::ffff:") if client else "local"
 
+    def connection(self) -> str:
+        return str(self._scope.get("client"))
+
     def certificate_name(self) -> str:
         if not (chain := self._scope["extensions"].get("tls", {}).get("client_cert_chain")):
             return ""
@@ -146,14 +152,16 @@ class _Wire:
     def set_trailers(self, trailers: Iterable[tuple[str, bytes]]) -> None:
         self._trailers = [(name.encode(), binascii.b2a_base64(value).rstrip(b"=\n")) for name, value in trailers]
 
-    async def read(self) -> bytes | None:
+    async def read(self, call: Call) -> bytes | None:
         if self._offset == len(self._chunk) and not await self._next_chunk():
             return None
         is_compressed, size = _PREFIX.unpack(self._take(_PREFIX.size) or await self._gather(_PREFIX.size))
         if size > MESSAGE_BYTES_MAX:
             raise Exhausted(_too_large("Received", size))
+        if size > SMALL_MESSAGE_BYTES_MAX and call.budget:
+            await call.request_room.wait(size)
         message = self._take(size) or await self._gather(size)
-        return await self._inflate(message) if is_compressed else message
+        return await self._inflate(message, call) if is_compressed else message
 
     def _take(self, size: int) -> bytes:
         """Returns nothing unless all of the bytes are at hand."""
@@ -183,16 +191,20 @@ class _Wire:
                 return True
         return False
 
-    async def _inflate(self, message: bytes) -> bytes:
+    async def _inflate(self, message: bytes, call: Call) -> bytes:
         encoding = self.header("grpc-encoding") or "identity"
         if encoding not in _WINDOW_BITS:
             raise Unimplemented(f"a message cannot be compressed with '{clip(encoding)}': use gzip or deflate")
         inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
         try:
             plain = inflater.decompress(message, _SMALL_BYTES_MAX)
-            if not inflater.eof:
-                room = MESSAGE_BYTES_MAX + 1 - len(plain)
-                plain += await asyncio.to_thread(inflater.decompress, inflater.unconsumed_tail, room)
+            # The size is not known beforehand. Each try starts afresh, so that a call holds little while it waits.
+            for room in (SMALL_MESSAGE_BYTES_MAX, 4 * MIB, MESSAGE_BYTES_MAX):
+                if not inflater.eof and room >= len(message):
+                    inflater, plain = zlib.decompressobj(_WINDOW_BITS[encoding]), b""
+                    if room > SMALL_MESSAGE_BYTES_MAX and call.budget:
+                        await call.request_room.wait(room)
+                    plain = await asyncio.to_thread(inflater.decompress, message, room + 1)
         except zlib.error:
             raise MatchyardError(f"a message is not valid {encoding}") from None
         if len(plain) > MESSAGE_BYTES_MAX:
@@ -213,7 +225,11 @@ class _Wire:
                 await send(_START)
             if len(message) > _SMALL_BYTES_MAX:
                 await send({"type": "http.response.body", "body": prefix, "more_body": True})
-                prefix = b""
+                prefix, last = b"", (len(message) - 1) // _PIECE_BYTES * _PIECE_BYTES
+                for start in range(0, last, _PIECE_BYTES):
+                    body = message[start : start + _PIECE_BYTES]
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                message = message[last:]
             await send({"type": "http.response.body", "body": prefix + message, "more_body": more})
         except OSError as error:
             raise CallerGone from error

@@ -1,5 +1,6 @@
 """Serves gRPC with grpcio, with the options that real clients need."""
 
+import asyncio
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -7,10 +8,12 @@ from urllib.parse import unquote
 
 import grpc
 
+from ...common.budget import SMALL_MESSAGE_BYTES_MAX
 from ...common.errors import Code, SetupError
-from ...common.limits import MESSAGE_BYTES_MAX
+from ...common.limits import MESSAGE_BYTES_MAX, MIB
 from .addresses import Address
-from .call import CallerGone
+from .call import Call, CallerGone
+from .grpcio_reading import ReadTurns, wait_for_room
 from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls
 from .routes import Route
 
@@ -36,7 +39,12 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 200_000),
     ("grpc.server.max_pending_requests_hard_limit", 200_000),
     ("grpc.enable_channelz", 0),
+    # A fixed window. grpcio's own grows to 4 MiB and beyond, which each call that waits would then hold in memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", MIB),
 ]
+# An upload keeps room for its next message as long as that may take to arrive: this long, plus its size at this speed.
+_EXPECTED_SECONDS, _EXPECTED_BYTES_PER_SECOND = 0.2, 20 * MIB
 
 
 class GrpcioTransport:
@@ -64,8 +72,9 @@ class GrpcioTransport:
         handlers: dict[str, dict[str, Any]] = {}
         for route in routes:
             method = route.method
-            wrap = getattr(grpc, f"{method.kind}_rpc_method_handler")
-            handlers.setdefault(method.service, {})[method.name] = wrap(partial(_serve, route))
+            # grpcio reads a single request before the handler runs, unless it takes it for a stream.
+            wrap = getattr(grpc, f"stream_{'stream' if method.streams_responses else 'unary'}_rpc_method_handler")
+            handlers.setdefault(method.service, {})[method.name] = wrap(partial(_serve, route, ReadTurns()))
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in handlers.items()])
         await self._server.start()
 
@@ -73,18 +82,19 @@ class GrpcioTransport:
         await self._server.stop(self._grace_seconds)
 
 
-async def _serve(route: Route, incoming: Any, context: Context) -> bytes | None:
-    code, details, reply = await route.serve(_Wire(context, None if route.method.streams_requests else incoming))
+async def _serve(route: Route, turns: ReadTurns, _: Any, context: Context) -> bytes | None:
+    code, details, reply = await route.serve(_Wire(context, turns))
     if code is not Code.OK and not context.done():
         await context.abort(_GRPC_CODES[code], details)
     return reply
 
 
 class _Wire:
-    __slots__ = ("_context", "_headers", "_request")
+    __slots__ = ("_context", "_headers", "_last_size", "_turns")
 
-    def __init__(self, context: Context, request: bytes | None) -> None:
-        self._context, self._request = context, request
+    def __init__(self, context: Context, turns: ReadTurns) -> None:
+        self._context, self._turns = context, turns
+        self._last_size: int | None = None
         self._headers: dict[str, Any] | None = None
 
     def header(self, name: str) -> Any:
@@ -95,6 +105,9 @@ class _Wire:
     def host(self) -> str:
         kind, _, address = self._context.peer().partition(":")
         return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
+
+    def connection(self) -> str:
+        return self._context.peer()
 
     def certificate_name(self) -> str:
         properties = self._context.auth_context()
@@ -107,15 +120,33 @@ class _Wire:
     def set_trailers(self, trailers: Iterable[tuple[str, bytes]]) -> None:
         self._context.set_trailing_metadata(tuple(trailers))
 
-    async def read(self) -> bytes | None:
-        if (request := self._request) is not None:
-            self._request = None
-            return request
+    async def read(self, call: Call) -> bytes | None:
+        turns, expiry = self._turns, None
         try:
+            if self._last_size is None:
+                if call.budget and not turns.take(call):
+                    await turns.wait(call)
+            elif self._last_size > SMALL_MESSAGE_BYTES_MAX:
+                # An upload may pause between its messages, so it cannot keep a turn. The next is likely as large.
+                await call.request_room.wait(self._last_size)
+                seconds = _EXPECTED_SECONDS + self._last_size / _EXPECTED_BYTES_PER_SECOND
+                expiry = asyncio.get_running_loop().call_later(seconds, call.free_request)
             message = await self._context.read()
+            if expiry:
+                expiry.cancel()
+            if not isinstance(message, bytes):
+                return None
+            size = self._last_size = len(message)
+            if size <= SMALL_MESSAGE_BYTES_MAX or not call.budget or call.request_room.take(size):
+                return message
+            turns.keep(call)
+            only_reference = [message]
+            del message
+            return await wait_for_room(only_reference, call, partial(turns.end, call))
         except grpc.aio.BaseError:
             raise CallerGone from None
-        return message if isinstance(message, bytes) else None
+        finally:
+            turns.end(call)
 
     async def write(self, message: bytes) -> None:
         try:

@@ -98,6 +98,7 @@ class Metrics:
             *_job_metrics(site),
             *_storage_metrics(site),
             *_rpc_metrics(site),
+            *_budget_metrics(site),
             *self._process.collect(),
         ]
         registry = CollectorRegistry()
@@ -141,6 +142,18 @@ def _storage_metrics(site: Site) -> Iterator[Metric]:
     yield _gauge("storage_limit_bytes", "The store's limit, --max-storage.", usage.max_bytes)
     yield _gauge("storage_pinned_bytes", "Inputs of unfinished jobs, which are not evicted.", usage.pinned_bytes)
     yield _counter("storage_evictions", "Blobs evicted to make room.", usage.evicted)
+
+
+def _budget_metrics(site: Site) -> Iterator[Metric]:
+    pools = site.resources.budget.pools()
+    for name, help_text, figure in (
+        ("in_flight_bytes", "What calls hold of the budget.", "used"),
+        ("in_flight_peak_bytes", "The most that calls have held since the start.", "peak"),
+        ("in_flight_limit_bytes", "The budget.", "limit"),
+        ("in_flight_waiting_calls", "Calls that wait for room in the budget.", "waiting"),
+    ):
+        values: dict[Labels, float] = {(part,): getattr(pool, figure) for part, pool in pools.items()}
+        yield _labelled(GaugeMetricFamily, name, help_text, ("part",), values)
 
 
 def _rpc_metrics(site: Site) -> Iterator[Metric]:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
+from ...common.budget import Budget, HasRoom, Holder, any_room
 from ...common.errors import BadRequest, OutOfRange
 from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, MIB
 from ...common.lru import LruCache
@@ -133,7 +134,9 @@ class Storage:
             raise MissingBlobs([digest])
         return data
 
-    async def stream(self, digest: Digest, offset: int = 0, limit: int = 0) -> AsyncGenerator[bytes]:
+    async def stream(
+        self, digest: Digest, offset: int = 0, limit: int = 0, has_room: HasRoom = any_room
+    ) -> AsyncGenerator[bytes]:
         """Yields at most `limit` bytes from `offset` on, or raises `MissingBlobs`. A limit of 0 means all."""
         if not 0 <= offset <= digest.size:
             raise OutOfRange(f"offset {offset} is outside blob {digest}")
@@ -141,7 +144,7 @@ class Storage:
             raise BadRequest(f"the read limit is {limit}; it is 0 for no limit, or more")
         end = min(digest.size, offset + limit) if limit else digest.size
         if digest.size > SMALL_BYTES_MAX:
-            async with contextlib.aclosing(self._store.stream(digest, offset, end)) as chunks:
+            async with contextlib.aclosing(self._store.stream(digest, offset, end, has_room)) as chunks:
                 async for chunk in chunks:
                     yield chunk
         elif not digest.is_empty:
@@ -184,9 +187,11 @@ class Storage:
             with await self._evictor.room(blob.size):
                 await put_incoming(self._store, blob)
 
-    def open_upload(self, resource: Resource, offset: int) -> contextlib.AbstractAsyncContextManager[Upload]:
+    def open_upload(
+        self, resource: Resource, offset: int, budget: Budget, holder: Holder
+    ) -> contextlib.AbstractAsyncContextManager[Upload]:
         """Starts a streamed upload at offset 0, or resumes a broken one at a later offset."""
-        return self._uploads.open(resource, offset)
+        return self._uploads.open(resource, offset, budget, holder)
 
     async def finish_upload(self, upload: Upload, last_data: bytes) -> None:
         """Verifies and stores the blob. This goes through even if the caller is cancelled."""
@@ -268,9 +273,19 @@ class Storage:
         return list(dict.fromkeys(missing))
 
     async def inline(
-        self, result: re_pb.ActionResult, function: Function, *, stdout: bool, stderr: bool, files: Sequence[str]
+        self,
+        result: re_pb.ActionResult,
+        function: Function,
+        *,
+        stdout: bool,
+        stderr: bool,
+        files: Sequence[str],
+        reserve: Callable[[int], Awaitable[None]] | None = None,
     ) -> None:
-        """Copies the requested outputs into `result`, as long as it still fits a client's default message size."""
+        """Copies the requested outputs into `result`, as long as it still fits a client's default message size.
+
+        `reserve` is awaited with the size that the result will have, before anything is read.
+        """
         if not (stdout or stderr or files):
             return
         paths = set(files)
@@ -283,6 +298,8 @@ class Storage:
             if 0 < digest.size_bytes <= room and not getattr(message, field):
                 room -= digest.size_bytes + 8
                 chosen.append((message, field, Digest.from_proto(digest, function)))
+        if reserve:
+            await reserve(BATCH_BYTES_MAX - room)
         found = await self.read_many({digest for _, _, digest in chosen})
         for message, field, blob in chosen:
             setattr(message, field, found.get(blob, b""))

@@ -6,28 +6,41 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
+from ...common.budget import SMALL_PIECE_BYTES, Budget, Holder, Room
 from ...common.errors import Aborted, BadRequest, MatchyardError
 from ...common.tasks import detach
-from ..compression import Decoder
 from ..digests import Digest
 from ..resource_names import Resource
 from .blobs.incoming import IncomingBlob
 from .blobs.sizes import CHUNK_BYTES
+from .decoding import UploadDecoder
 
 RESUMABLE_SECONDS = 600
 RESUMABLE_MAX = 256
+# One piece arrives while a thread has the one before it, and joins it.
+_BUFFER_BYTES = 3 * CHUNK_BYTES
 
 
 class Upload:
-    """Takes one stream's part of a blob. A thread decodes, hashes and writes one piece while the next arrives."""
+    """Takes one stream's part of a blob.
 
-    def __init__(self, resource: Resource, blob: IncomingBlob, offset: int) -> None:
+    With room in the budget, a thread decodes, hashes and writes one piece while the next arrives. Without it, the
+    stream waits for each small piece to be written.
+    """
+
+    def __init__(
+        self, resource: Resource, blob: IncomingBlob, offset: int, folder: Path, budget: Budget, holder: Holder
+    ) -> None:
         self.resource, self.blob = resource, blob
         self._overlap = blob.size - offset
-        self._feed = Decoder(self._take, blob.digest.size - offset).feed if resource.compressed else self._take
+        self._room, self._decoder = Room(budget.streams, holder), None
+        if resource.compressed:
+            rooms = Room(budget.streams, holder), Room(budget.windows, holder)
+            self._decoder = UploadDecoder(self._take, blob.digest.size - offset, folder, *rooms)
         self._pieces: list[bytes] = []
         self._buffered = 0
         self._work: asyncio.Task[None] | None = None
+        self._has_ended = False
         self.replaced = False
         self.finishing: asyncio.Task[None] | None = None
 
@@ -40,29 +53,58 @@ class Upload:
     async def add(self, data: bytes) -> None:
         """Appends `data`, and waits if the thread has fallen behind."""
         self.append(data)
-        if self._buffered >= CHUNK_BYTES or len(self._pieces) >= 1024:
-            earlier = self._work
+        has_room = self._room.take(min(_BUFFER_BYTES, 2 * self.blob.digest.size))
+        if self._buffered >= (CHUNK_BYTES if has_room else SMALL_PIECE_BYTES) or len(self._pieces) >= 1024:
+            earlier, may_overlap = self._work, has_room and self._buffered <= 2 * CHUNK_BYTES
             self._hand_over()
-            if earlier:
-                await asyncio.shield(earlier)
+            if awaited := earlier if may_overlap else self._work:
+                await asyncio.shield(awaited)
 
     async def settle(self) -> None:
-        """Returns once all that was added has been hashed and written."""
+        """Returns once all that was added has been hashed and written, except what waits for `end` to be decoded."""
         if self._pieces:
             self._hand_over()
         if self._work:
             await asyncio.shield(self._work)
 
+    def end(self) -> None:
+        """Says that nothing more will be added. The rest is then written, and the upload's memory is given up."""
+
+        async def end(earlier: asyncio.Task[None] | None) -> None:
+            try:
+                if earlier:
+                    await earlier
+                if self._decoder and not self.replaced:
+                    await self._decoder.catch_up()
+            finally:
+                self._room.set(0)
+                if self._decoder:
+                    await self._decoder.close()
+
+        if not self._has_ended:
+            self._has_ended = True
+            if self._pieces:
+                self._hand_over()
+            self._work = detach(end(self._work))
+
     async def discard(self) -> None:
-        if self._work:
-            await asyncio.wait([self._work])
+        self._pieces.clear()
+        self.end()
+        assert self._work
+        await asyncio.wait([self._work])
         await asyncio.to_thread(self.blob.discard)
 
     def _hand_over(self) -> None:
         async def work(earlier: asyncio.Task[None] | None, pieces: list[bytes]) -> None:
-            if earlier:
-                await earlier
-            await asyncio.to_thread(lambda: self._feed(b"".join(pieces)))
+            try:
+                if earlier:
+                    await earlier
+                if self._decoder:
+                    await self._decoder.feed(b"".join(pieces))
+                else:
+                    await asyncio.to_thread(lambda: self._take(b"".join(pieces)))
+            finally:
+                pieces.clear()  # A failed task keeps its frame.
 
         self._work = detach(work(self._work, self._pieces))
         self._pieces, self._buffered = [], 0
@@ -94,9 +136,9 @@ class Uploads:
         return upload.blob.size
 
     @contextlib.asynccontextmanager
-    async def open(self, resource: Resource, offset: int) -> AsyncIterator[Upload]:
+    async def open(self, resource: Resource, offset: int, budget: Budget, holder: Holder) -> AsyncIterator[Upload]:
         """If the block ends before `finish`, the upload can be resumed, unless a `MatchyardError` refused it."""
-        upload = await self._begin(resource, offset)
+        upload = await self._begin(resource, offset, budget, holder)
         try:
             yield upload
         except MatchyardError:
@@ -105,7 +147,7 @@ class Uploads:
         finally:
             self._suspend(upload)
 
-    async def _begin(self, resource: Resource, offset: int) -> Upload:
+    async def _begin(self, resource: Resource, offset: int, budget: Budget, holder: Holder) -> Upload:
         earlier = self._latest.get(resource)
         if not offset:
             # A stream that is still open keeps its own data, because it may be a second live upload.
@@ -119,13 +161,14 @@ class Uploads:
             earlier.replaced = True
             self._broken.pop(earlier, None)
             del self._latest[resource]
+            earlier.end()
             try:
                 await earlier.settle()
             except BaseException:
                 self._track(detach(earlier.discard()))
                 raise
             blob = earlier.blob
-        upload = self._latest[resource] = Upload(resource, blob, offset)
+        upload = self._latest[resource] = Upload(resource, blob, offset, self._folder, budget, holder)
         return upload
 
     async def finish(self, upload: Upload, data: bytes) -> None:
@@ -140,6 +183,7 @@ class Uploads:
                 self._abandon(upload)
 
         upload.append(data)
+        upload.end()
         upload.finishing = self._track(detach(finish()))
         await asyncio.shield(upload.finishing)
 
@@ -150,6 +194,7 @@ class Uploads:
         if self._latest.get(upload.resource) is not upload:
             self._abandon(upload)
             return
+        upload.end()
         self._broken[upload] = time.monotonic()
         self.expire()
 

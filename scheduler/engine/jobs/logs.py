@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 
+from ....common.budget import SMALL_PIECE_BYTES, no_room
 from ....common.errors import NotFound
-from ....common.limits import HEARTBEAT_SECONDS, LOG_CHUNK_BYTES_MAX
+from ....common.limits import HEARTBEAT_SECONDS
 from ....protos import jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, MissingBlobs
@@ -26,7 +27,7 @@ class Logs:
 
 
 class LogReader:
-    """Reads files at its caller's own pace, so a slow caller holds up nothing else."""
+    """Reads files in small pieces at its caller's own pace, so a slow caller holds up nothing else."""
 
     def __init__(self, state: EngineState, job: AnyJob, request: jobs_pb2.ReadLogRequest) -> None:
         self._state, self._job, self._request = state, job, request
@@ -74,11 +75,12 @@ async def _stored(
     state: EngineState, job: AnyJob, result: re_pb.ActionResult, stream: int, offset: int
 ) -> AsyncIterator[bytes]:
     raw, stored = (result.stderr_raw, result.stderr_digest) if stream else (result.stdout_raw, result.stdout_digest)
-    for start in range(offset, len(raw), LOG_CHUNK_BYTES_MAX):
-        yield raw[start : start + LOG_CHUNK_BYTES_MAX]
+    for start in range(offset, len(raw), SMALL_PIECE_BYTES):
+        yield raw[start : start + SMALL_PIECE_BYTES]
     if not raw and offset < stored.size_bytes:
         try:
-            async for data in state.storage.stream(Digest.from_proto(stored, job.request.action.function), offset):
+            digest = Digest.from_proto(stored, job.request.action.function)
+            async for data in state.storage.stream(digest, offset, has_room=no_room):
                 yield bytes(data)
         except (MissingBlobs, NotFound):
             raise NotFound(f"the output of job {job.id} has been evicted from the store") from None

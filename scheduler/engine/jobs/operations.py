@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import status_pb2
 
 from ....common.errors import Code, Denied, NotFound
-from ....common.limits import HEARTBEAT_SECONDS
+from ....common.limits import HEARTBEAT_SECONDS, MESSAGE_BYTES_MAX
 from ....common.text import clip
 from ....protos import jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
@@ -85,10 +85,14 @@ class Operations:
         listed = parse_token(caller_token) if caller_token else 0
         view = FarmView(state, requester)
         ids = await view.find_job_ids(chosen, before, size + 1)
-        jobs = await view.find_jobs(ids[:size])
+        jobs, loaded = await view.load_page(ids[:size], with_results=True)
+
+        async def reserve(size: int) -> None:
+            requester.charge(min(PAGE_BYTES_MAX - room + size, MESSAGE_BYTES_MAX))
+
         reply, room = operations_pb.ListOperationsResponse(), PAGE_BYTES_MAX
         for index, job_id in enumerate(ids):
-            if index == size or len(reply.operations) >= size or room <= 0:
+            if index == loaded or len(reply.operations) >= size or room <= 0:
                 reply.next_page_token = str(job_id + 1)
                 break
             for place, caller in enumerate(jobs[job_id].callers if job_id in jobs else ()):
@@ -97,7 +101,7 @@ class Operations:
                 if len(reply.operations) >= size or room <= 0:
                     reply.next_page_token = f"{job_id + 1}-{place}"
                     return reply
-                reply.operations.append(await _operation(state, jobs[job_id], caller, view))
+                reply.operations.append(await _operation(state, jobs[job_id], caller, view, reserve))
                 room -= reply.operations[-1].ByteSize()
         return reply
 
@@ -160,12 +164,21 @@ def stage_metadata(stage: "_Stage.Value.ValueType", action: Digest) -> bytes:
     return metadata.SerializeToString()
 
 
-async def _operation(state: EngineState, job: AnyJob, caller: Caller, view: FarmView) -> operations_pb.Operation:
+async def _operation(
+    state: EngineState,
+    job: AnyJob,
+    caller: Caller,
+    view: FarmView,
+    reserve: Callable[[int], Awaitable[None]] | None = None,
+) -> operations_pb.Operation:
     """The operation as it stands, once that is safely stored."""
     stage = _stage_of(job, caller)
     reply = operations_pb.Operation(name=_name_of(job, caller))
     reply.metadata.type_url, reply.metadata.value = _METADATA_URL, stage_metadata(stage, job.request.action)
     if stage == _Stage.COMPLETED:
+        reserve = reserve or view.requester.reserve
+        if job.outcome and job.outcome.result is not None:
+            await reserve(job.outcome.result.ByteSize())
         response = _response(job, caller, view, state.resources.web_url)
         if caller.inline and response.HasField("result"):
             wanted = re_pb.ExecuteRequest.FromString(caller.inline)
@@ -175,6 +188,7 @@ async def _operation(state: EngineState, job: AnyJob, caller: Caller, view: Farm
                 stdout=wanted.inline_stdout,
                 stderr=wanted.inline_stderr,
                 files=wanted.inline_output_files,
+                reserve=reserve,
             )
         reply.done, reply.response.type_url, reply.response.value = True, _RESPONSE_URL, response.SerializeToString()
     return await state.confirmed(reply)

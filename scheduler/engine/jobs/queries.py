@@ -1,8 +1,10 @@
 """Answers questions about jobs. Nothing here changes one."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 
+from ....common.budget import SMALL_PIECE_BYTES
 from ....common.errors import BadRequest, Exhausted
 from ....common.limits import MESSAGE_BYTES_MAX
 from ....common.units import format_size
@@ -29,18 +31,23 @@ class JobQueries:
         """Full records, with the whole command line while its blob lasts."""
         state = self._state
         view = FarmView(state, requester)
-        jobs = await view.get_jobs(ids)
-        reply, room = jobs_pb2.JobList(), MESSAGE_BYTES_MAX
-        async for job in paced(jobs, state.clock):
-            reply.jobs.append(view.job(job, with_result=True))
-            with contextlib.suppress(MissingBlobs, BadRequest):
-                reply.jobs[-1].arguments[:] = (await state.storage.open_action(job.request.action)).command.arguments
-            room -= reply.jobs[-1].ByteSize()
-            if room < 0:
-                raise Exhausted(
-                    f"the records of these jobs are over the limit of {format_size(MESSAGE_BYTES_MAX)} for one reply: "
-                    "ask for fewer at once"
-                )
+        reply, size = jobs_pb2.JobList(), 0
+        for some, stored in await view.split_by_size(ids, PAGE_BYTES_MAX, with_results=True):
+            requester.charge(min(size + stored, MESSAGE_BYTES_MAX))
+            for job in await view.get_jobs(some):
+                reply.jobs.append(view.job(job, with_result=True))
+                with contextlib.suppress(MissingBlobs, BadRequest):
+                    opened = await state.storage.open_action(job.request.action)
+                    reply.jobs[-1].arguments[:] = opened.command.arguments
+                size += reply.jobs[-1].ByteSize()
+                if size > MESSAGE_BYTES_MAX:
+                    raise Exhausted(
+                        f"the records of these jobs are over the limit of {format_size(MESSAGE_BYTES_MAX)} for one "
+                        "reply: ask for fewer at once"
+                    )
+                requester.charge(size)
+                if size > PAGE_BYTES_MAX:
+                    await asyncio.sleep(0)
         return await state.confirmed(reply)
 
     async def page(self, request: jobs_pb2.ListJobsRequest, requester: Requester) -> jobs_pb2.JobList:
@@ -48,7 +55,7 @@ class JobQueries:
         size, before = page_size(request.page_size), parse_token(request.page_token)
         view = FarmView(state, requester)
         ids = await view.find_job_ids(request.filter, before, size + 1)
-        jobs = await view.find_jobs(ids[:size], with_results=request.with_timings)
+        jobs, size = await view.load_page(ids[:size], with_results=request.with_timings)
         reply, room = jobs_pb2.JobList(), PAGE_BYTES_MAX
         async for index, job_id in paced(enumerate(ids), state.clock):
             if index == size or room <= 0:
@@ -65,27 +72,42 @@ class JobQueries:
         state = self._state
         view = FarmView(state, requester)
         with state.signals.on(ids) as signal:
-            changed: Sequence[AnyJob] = await view.get_jobs(ids, with_results=False)
-            unfinished = {job.id: job for job in changed}
+            unfinished: dict[int, AnyJob] = {}
             told: dict[int, object] = {}
-            while True:
-                news = [
-                    job
-                    async for job in paced(changed, state.clock)
-                    if job.id in unfinished and told.get(job.id) != _standing(job)
-                ]
-                async for start in paced(range(0, len(news), JOBS_PER_MESSAGE), state.clock):
-                    reply = jobs_pb2.JobList()
-                    for job in news[start : start + JOBS_PER_MESSAGE]:
+
+            def news_of(jobs: Iterable[AnyJob]) -> Iterator[jobs_pb2.JobList]:
+                reply, size = jobs_pb2.JobList(), 0
+                for job in jobs:
+                    if job.id in unfinished and told.get(job.id) != _standing(job):
                         reply.jobs.append(view.job(job))
+                        size += reply.jobs[-1].ByteSize()
                         told[job.id] = _standing(job)
                         if job.outcome:
                             del unfinished[job.id]
+                        if len(reply.jobs) == JOBS_PER_MESSAGE or size >= SMALL_PIECE_BYTES:
+                            yield reply
+                            reply, size = jobs_pb2.JobList(), 0
+                if reply.jobs:
+                    yield reply
+
+            runs = await view.split_by_size(ids, PAGE_BYTES_MAX, with_results=False)
+            # An unknown id is refused before any job is told of.
+            for some, stored in runs[1:]:
+                await requester.reserve(stored)
+                await view.get_jobs(some, with_results=False)
+            for some, stored in runs:
+                await requester.reserve(stored)
+                unfinished |= {job.id: job for job in await view.get_jobs(some, with_results=False)}
+                for reply in news_of(unfinished[job_id] for job_id in some if job_id in unfinished):
                     yield await state.confirmed(reply)
-                if not unfinished:
-                    return
+            requester.free_reply()
+            while unfinished:
                 state.check()
-                changed = await signal.wait(REASONS_CHECKED_EVERY_SECONDS) or list(unfinished.values())
+                changed: Sequence[AnyJob] = await signal.wait(REASONS_CHECKED_EVERY_SECONDS) or list(
+                    unfinished.values()
+                )
+                for reply in news_of(changed):
+                    yield await state.confirmed(reply)
 
     async def explain(self, request: jobs_pb2.ExplainJobRequest, requester: Requester) -> jobs_pb2.Explanation:
         state = self._state

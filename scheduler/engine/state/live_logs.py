@@ -11,12 +11,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ....common.budget import SMALL_PIECE_BYTES
 from ....common.limits import GIB, MIB
 
 STREAM_BYTES_MAX = 64 * MIB
 TOTAL_BYTES_MAX = GIB
 FILES_MAX = 50_000
-READ_BYTES = 256 * 1024
 
 
 def _name(lease_id: str, stream: int) -> str:
@@ -76,7 +76,7 @@ class LiveLogs:
         return self._sizes.get(name, 0) < STREAM_BYTES_MAX
 
     async def read(self, lease_id: str, stream: int, offset: int) -> bytes:
-        size = min(self.size(lease_id, stream) - offset, READ_BYTES)
+        size = min(self.size(lease_id, stream) - offset, SMALL_PIECE_BYTES)
         if size <= 0:
             return b""
         return await asyncio.wrap_future(

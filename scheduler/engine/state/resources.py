@@ -1,9 +1,10 @@
 """What a server has whether or not it is the one that schedules."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ....common.budget import Budget, HasRoom
 from ....common.needs.vocabulary import Vocabulary
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, Function
@@ -26,6 +27,7 @@ class Resources:
     cache: ActionCache
     live_logs: LiveLogs
     counters: Counters
+    budget: Budget = field(default_factory=Budget)
     # The dashboard's address as users reach it, without a final slash. It is empty if there is no dashboard.
     web_url: str = ""
 
@@ -43,7 +45,16 @@ class StorageCalls(Protocol):
     # These move the bytes that travel inside leases, results and logs.
     def at_hand(self, digest: Digest) -> bytes | None: ...
     async def write_verified(self, blobs: Mapping[Digest, bytes]) -> None: ...
-    def stream(self, digest: Digest, offset: int = 0) -> AsyncGenerator[bytes]: ...
+    def stream(
+        self, digest: Digest, offset: int = 0, limit: int = 0, has_room: HasRoom = ...
+    ) -> AsyncGenerator[bytes]: ...
     async def inline(
-        self, result: re_pb.ActionResult, function: Function, *, stdout: bool, stderr: bool, files: Sequence[str]
+        self,
+        result: re_pb.ActionResult,
+        function: Function,
+        *,
+        stdout: bool,
+        stderr: bool,
+        files: Sequence[str],
+        reserve: Callable[[int], Awaitable[None]],
     ) -> None: ...

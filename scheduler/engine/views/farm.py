@@ -4,12 +4,14 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ....common.errors import NotFound
+from ....common.limits import MIB
 from ....common.text import clip
 from ....protos import fleet_pb2, jobs_pb2
 from ...core.explain import explain
 from ...core.model import Bot, Demand, Job, Reason, Shape, State
 from ...core.sight import EVERYTHING, Sight
 from ...database import history
+from ...database.job_sizes import job_sizes
 from ...identity import Requester
 from ..state.encoding import decode_record, origin_of
 from ..state.job_record import AnyJob
@@ -17,6 +19,7 @@ from ..state.state import EngineState
 from .bots import absent_bot_view, bot_view
 from .jobs import explanation_view, job_view, standing
 
+_LOADED_BYTES_MAX = 4 * MIB
 _JOB = re.compile(r"\bjob ([0-9]+)")
 # These endings describe the whole fleet. A job that ended without --auth has no other account of itself.
 _UNSTARTED = {Reason.NoMatchingBot: "no bot could run it", Reason.Deadline: "it did not start before its deadline"}
@@ -25,11 +28,11 @@ _UNSTARTED = {Reason.NoMatchingBot: "no bot could run it", Reason.Deadline: "it 
 class FarmView:
     """Lasts for one call. Whatever the caller may not see counts as unknown."""
 
-    __slots__ = ("_requester", "_seen_dependencies", "_sight", "_state", "is_whole")
+    __slots__ = ("_seen_dependencies", "_sight", "_state", "is_whole", "requester")
 
     def __init__(self, state: EngineState, requester: Requester) -> None:
         instances = requester.instances
-        self._state, self._requester = state, requester
+        self._state, self.requester = state, requester
         self.is_whole = instances is None
         self._sight = EVERYTHING if instances is None else Sight(instances)
         self._seen_dependencies: frozenset[int] = frozenset()
@@ -39,7 +42,7 @@ class FarmView:
     async def find_job_ids(self, chosen: jobs_pb2.JobFilter, before: int, limit: int) -> list[int]:
         """The newest jobs that pass the filter."""
         for instance in chosen.instance_names:
-            self._requester.check_instance(instance)
+            self.requester.check_instance(instance)
         if not chosen.instance_names:
             chosen.instance_names.extend(self._sight.instances or ())
         return await self._state.query(lambda session: history.find_ids(session, chosen, before, limit))
@@ -58,6 +61,29 @@ class FarmView:
             if job_id not in found:
                 raise NotFound(f"there is no job {job_id}: see `matchyard job list`")
         return [found[job_id] for job_id in ids]
+
+    async def split_by_size(
+        self, ids: Sequence[int], bytes_max: int, *, with_results: bool
+    ) -> list[tuple[Sequence[int], int]]:
+        """Cuts `ids` into runs that take at most `bytes_max` to load, or have one job. Returns each with its size."""
+        live = self._state.core.jobs.live
+        sizes: dict[int, int] = {}
+        if len(ids) > 1 and (ended := {one for one in ids if one not in live and 0 < one <= self._state.last_job_id}):
+            sizes = await self._state.query(lambda session: job_sizes(session, ended, with_results=with_results))
+        runs, start, total = [], 0, 0
+        for index, job_id in enumerate(ids):
+            size = sizes.get(job_id, 0)
+            if total and total + size > bytes_max:
+                runs.append((ids[start:index], total))
+                start, total = index, 0
+            total += size
+        return [*runs, (ids[start:], total)]
+
+    async def load_page(self, ids: Sequence[int], *, with_results: bool) -> tuple[dict[int, AnyJob], int]:
+        """Finds the first of the jobs, as many as one listing may load. Returns them, and how many ids that covers."""
+        [(first, size), *_] = await self.split_by_size(ids, _LOADED_BYTES_MAX, with_results=with_results)
+        await self.requester.reserve(size)
+        return await self.find_jobs(first, with_results=with_results), len(first)
 
     async def _look_up_dependencies(self, jobs: Iterable[AnyJob]) -> None:
         """A job may wait for one of another instance. A dependency that has not been found here stays hidden."""
@@ -109,7 +135,7 @@ class FarmView:
     # The queue
 
     def explain(self, demand: Demand) -> jobs_pb2.Explanation:
-        self._requester.check_instance(demand.instance)
+        self.requester.check_instance(demand.instance)
         return explanation_view(explain(self._state.core.placement, demand, sight=self._sight))
 
     def queued_shapes(self) -> list[Shape]:

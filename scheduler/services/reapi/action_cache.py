@@ -26,12 +26,14 @@ class ActionCacheService:
                 stdout=request.inline_stdout,
                 stderr=request.inline_stderr,
                 files=request.inline_output_files,
+                reserve=call.reserve,
             )
         return result
 
     async def UpdateActionResult(self, request: re_pb.UpdateActionResultRequest, call: Call) -> re_pb.ActionResult:
         action, result = _action(request, call), request.action_result
         result.execution_metadata.SetInParent()  # Buck2 refuses a hit that has none.
+        await call.reserve(result.ByteSize())
         await self._cache.put(request.instance_name, action, result)
         return result
 

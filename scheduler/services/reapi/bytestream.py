@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
 
+from ....common.budget import Room
 from ....common.errors import BadRequest, NotFound
+from ....common.limits import MIB
 from ....common.tasks import detach
 from ....protos import bytestream_pb2 as bs_pb
 from ....protos import dialect
@@ -19,6 +21,7 @@ from ....storage.server import SMALL_BYTES_MAX, Storage, digest_mismatch
 from ...transport.call import Call
 
 _DATA = bs_pb.ReadResponse.DATA_FIELD_NUMBER
+_ENCODER_BYTES = 2 * MIB
 # Programs built on the Go SDK (remote-apis-sdks) send these names: its default, Reclient, Please, and LUCI's two.
 _GO_SDK_TOOLS = frozenset({"remote-client", "re-client", "please", "cas", "isolate"})
 
@@ -41,6 +44,23 @@ def _write_reply(resource: Resource, compressed_size: int, call: Call) -> bs_pb.
     return bs_pb.WriteResponse(committed_size=resource.digest.size if plain else compressed_size)
 
 
+class _LatestMessage:
+    """The fields of a write's latest message. A write that waits for its next message holds no data."""
+
+    __slots__ = ("_requests", "data", "is_last", "name", "offset")
+
+    def __init__(self, requests: AsyncIterator[bs_pb.WriteRequest]) -> None:
+        self._requests = requests
+
+    async def advance(self) -> bool:
+        self.data = b""
+        if (request := await anext(self._requests, None)) is None:
+            return False
+        self.name, self.offset = request.resource_name, request.write_offset
+        self.data, self.is_last = request.data, request.finish_write
+        return True
+
+
 class ByteStreamService:
     DESCRIPTOR = bs_pb.DESCRIPTOR.services_by_name["ByteStream"]
 
@@ -52,39 +72,50 @@ class ByteStreamService:
         call.check_instance(resource.instance)
         if resource.compressed and request.read_limit:
             raise BadRequest("a compressed read cannot have a read limit")
-        encoder = compression.compressor() if resource.compressed else None
-        sent = False
+        digest, offset = resource.digest, request.read_offset
         try:
-            stream = self._storage.stream(resource.digest, request.read_offset, request.read_limit)
-            async with contextlib.aclosing(stream) as chunks:
-                if encoder and resource.digest.size > SMALL_BYTES_MAX:
-                    frame = encoder.compressobj(resource.digest.size - request.read_offset)
+            if digest.size <= SMALL_BYTES_MAX:
+                data = b"".join([chunk async for chunk in self._storage.stream(digest, offset, request.read_limit)])
+                if resource.compressed:
+                    data = compression.compressor().compress(data)
+                if data:
+                    yield encode_field(_DATA, data)
+                return
+            # A download never waits for room, since its client may need it before it reads the ones that have the room.
+            assert call.budget
+            pieces, encoder = Room(call.budget.streams, call.holder), Room(call.budget.streams, call.holder)
+            stream = self._storage.stream(digest, offset, request.read_limit, pieces.take)
+            try:
+                async with contextlib.aclosing(stream) as chunks:
+                    if not resource.compressed:
+                        async for chunk in chunks:
+                            yield encode_field(_DATA, chunk)
+                        return
+                    make = compression.compressor if encoder.take(_ENCODER_BYTES) else compression.small_compressor
+                    frame = make().compressobj(digest.size - offset)
                     async for chunk in chunks:
                         if data := await asyncio.to_thread(frame.compress, chunk):
                             yield encode_field(_DATA, data)
                     yield encode_field(_DATA, frame.flush())
-                    return
-                async for chunk in chunks:
-                    sent = True
-                    yield encode_field(_DATA, encoder.compress(chunk) if encoder else chunk)
+            finally:
+                pieces.set(0)
+                encoder.set(0)
         except MissingBlobs:
-            raise NotFound(f"blob {resource.digest} is not in the store") from None
-        if encoder and not sent:
-            yield encode_field(_DATA, encoder.compress(b""))
+            raise NotFound(f"blob {digest} is not in the store") from None
 
     async def Write(self, requests: AsyncIterator[bs_pb.WriteRequest], call: Call) -> bs_pb.WriteResponse:
-        if (request := await anext(requests, None)) is None:
+        if not await (message := _LatestMessage(requests)).advance():
             raise BadRequest("the write ended before its first message")
-        resource = parse_write_name(request.resource_name)
+        resource = parse_write_name(message.name)
         call.check_instance(resource.instance)
         digest = resource.digest
         self._storage.check_size(digest)
-        if request.finish_write and not request.write_offset and digest.size <= SMALL_BYTES_MAX:
-            return await self._write_whole(resource, request.data, call)
+        if message.is_last and not message.offset and digest.size <= SMALL_BYTES_MAX:
+            return await self._write_whole(resource, message.data, call)
         # The write is shielded, because a client may hang up once it has sent its last message.
-        if request.finish_write:
-            return await asyncio.shield(detach(self._write_stream(resource, request, requests, call)))
-        return await self._write_stream(resource, request, requests, call)
+        if message.is_last:
+            return await asyncio.shield(detach(self._write_stream(resource, message, call)))
+        return await self._write_stream(resource, message, call)
 
     async def _write_whole(self, resource: Resource, sent: bytes, call: Call) -> bs_pb.WriteResponse:
         digest = resource.digest
@@ -94,35 +125,31 @@ class ByteStreamService:
         await asyncio.shield(detach(self._storage.write_verified({digest: data})))
         return _write_reply(resource, len(sent), call)
 
-    async def _write_stream(
-        self, resource: Resource, request: bs_pb.WriteRequest, rest: AsyncIterator[bs_pb.WriteRequest], call: Call
-    ) -> bs_pb.WriteResponse:
-        digest, name, offset = resource.digest, request.resource_name, request.write_offset
+    async def _write_stream(self, resource: Resource, message: _LatestMessage, call: Call) -> bs_pb.WriteResponse:
+        digest, name, offset = resource.digest, message.name, message.offset
         if not await self._storage.missing([digest]):
             # Buck2 takes an early answer for a broken stream.
-            if not request.finish_write and "buck2" in _tool(call):
-                async for request in rest:
-                    if request.finish_write:
-                        break
+            if not message.is_last and "buck2" in _tool(call):
+                while await message.advance() and not message.is_last:
+                    pass
             return _write_reply(resource, -1, call)
 
-        async with self._storage.open_upload(resource, offset) as upload:
+        assert call.budget
+        async with self._storage.open_upload(resource, offset, call.budget, call.holder) as upload:
             while True:
-                if request.resource_name not in ("", name):
+                if message.name not in ("", name):
                     raise BadRequest("the resource name changed in the middle of a write")
-                if request.write_offset != offset:
-                    raise BadRequest(f"the write of {digest} is at offset {offset}, not {request.write_offset}")
-                data = request.data
-                offset += len(data)
+                if message.offset != offset:
+                    raise BadRequest(f"the write of {digest} is at offset {offset}, not {message.offset}")
+                offset += len(message.data)
                 if offset > digest.size and not resource.compressed:
                     raise BadRequest(f"more data was sent than the size of {digest}")
-                if request.finish_write:
-                    await self._storage.finish_upload(upload, data)
+                if message.is_last:
+                    await self._storage.finish_upload(upload, message.data)
                     return _write_reply(resource, offset, call)
-                await upload.add(data)
-                if (following := await anext(rest, None)) is None:
+                await upload.add(message.data)
+                if not await message.advance():
                     break
-                request = following
             await upload.settle()
         # A reply with the full size would be taken for success.
         if resource.compressed or offset == digest.size:

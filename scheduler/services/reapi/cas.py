@@ -5,14 +5,16 @@ The replies that carry many blobs are encoded field by field. `protos.field_enco
 
 import asyncio
 import functools
+import io
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
+from ....common.budget import SMALL_MESSAGE_BYTES_MAX
 from ....common.errors import BadRequest, Exhausted, MatchyardError, NotFound
-from ....common.limits import BATCH_BYTES_MAX, KIB, MIB, TREE_ENTRIES_MAX
+from ....common.limits import BATCH_BYTES_MAX, KIB, MESSAGE_BYTES_MAX, MIB, TREE_ENTRIES_MAX
 from ....common.text import clip
 from ....protos import remote_execution_pb2 as re_pb
 from ....protos.field_encoding import encode_field, field_header
@@ -23,11 +25,15 @@ from ....storage.resource_names import check_instance_name
 from ....storage.server import Storage, digest_mismatch
 from ....storage.trees import tree_too_large
 from ...transport.call import Call
+from ...transport.parsing import parse, slices
 
 BATCH_BLOBS_MAX = 100_000
 # A call handles this many entries before it lets other calls run.
 _ENTRIES_PER_TURN = 2000
 _PAGE_BYTES = 2 * MIB
+_PARSED_WHOLE_BYTES_MAX = 256 * KIB
+# A blob in a batch takes this much besides its data: its digest and status, and the objects that stand for them.
+_ENTRY_BYTES = 400
 _ZSTD = re_pb.Compressor.ZSTD
 _IS_ZSTD = re_pb.BatchReadBlobsResponse.Response(compressor=_ZSTD).SerializeToString()
 _READ_OK = encode_field(3, b"")
@@ -50,13 +56,21 @@ def _read_frame(size: int) -> tuple[bytes, bytes]:
     return field_header(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
 
 
-def _check_batch(sizes: list[int]) -> None:
+def _checked_function(request: re_pb.FindMissingBlobsRequest, call: Call) -> Function:
+    check_instance_name(request.instance_name)
+    call.check_instance(request.instance_name)
+    return digest_function(request.digest_function)
+
+
+def _check_batch(sizes: list[int]) -> int:
+    """Returns the room that the batch needs."""
     if len(sizes) > BATCH_BLOBS_MAX:
         raise BadRequest(f"the batch has {len(sizes):,} blobs; the limit is {BATCH_BLOBS_MAX:,}")
     if (total := sum([size for size in sizes if size > 0])) > BATCH_BYTES_MAX:
         raise BadRequest(
             f"the batch has {total:,} bytes of blobs; the limit is {BATCH_BYTES_MAX:,}: split it, or use ByteStream"
         )
+    return total + len(sizes) * _ENTRY_BYTES
 
 
 def _verify(items: Sequence[_Item], function: Function) -> list[tuple[Digest, bytes] | BadRequest]:
@@ -94,33 +108,52 @@ def _children(digest: Digest, data: bytes) -> tuple[bytes, list[Digest]]:
 
 class CasService:
     DESCRIPTOR = re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"]
+    TAKES_BYTES = ("FindMissingBlobs",)
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    async def FindMissingBlobs(self, request: re_pb.FindMissingBlobsRequest, call: Call) -> bytes:
-        check_instance_name(request.instance_name)
-        call.check_instance(request.instance_name)
-        function, reply = digest_function(request.digest_function), []
-        for start in range(0, len(request.blob_digests), 5 * _ENTRIES_PER_TURN):
-            if start:
-                await asyncio.sleep(0)
-            messages = request.blob_digests[start : start + 5 * _ENTRIES_PER_TURN]
-            try:
-                digests = digests_from_protos(messages, function)
-            except BadRequest:
-                digests = [_asked_digest(message, function) for message in messages]
-            if missing := await self._storage.missing(digests):
-                absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
-                reply.append(re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString())
-        return b"".join(reply)
+    async def FindMissingBlobs(self, raw: bytes, call: Call) -> bytes:
+        """A large request is never parsed whole, which would take several times its size."""
+        kind = re_pb.FindMissingBlobsRequest
+        if len(raw) <= _PARSED_WHOLE_BYTES_MAX:
+            request = parse(kind, raw)
+            function = _checked_function(request, call)
+            await call.reserve(len(raw))
+            return await self._missing(request.blob_digests[:], function)
+        # The other fields may come after the digests.
+        request, parts = kind(), []
+        async for part in slices(kind, raw):
+            others = parse(kind, raw[part])
+            others.ClearField("blob_digests")
+            others.DiscardUnknownFields()
+            request.MergeFrom(others)
+            parts.append(part)
+        function, reply = _checked_function(request, call), io.BytesIO()
+        await call.reserve(len(raw))
+        for part in parts:
+            reply.write(await self._missing(parse(kind, raw[part]).blob_digests[:], function))
+            await asyncio.sleep(0)
+        return reply.getvalue()
+
+    async def _missing(self, messages: list[re_pb.Digest], function: Function) -> bytes:
+        try:
+            digests = digests_from_protos(messages, function)
+        except BadRequest:
+            digests = [_asked_digest(message, function) for message in messages]
+        if not (missing := await self._storage.missing(digests)):
+            return b""
+        absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
+        return re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString()
 
     async def BatchUpdateBlobs(self, request: re_pb.BatchUpdateBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
         call.check_instance(request.instance_name)
         function, items = digest_function(request.digest_function), request.requests[: BATCH_BLOBS_MAX + 1]
         # A plain item counts as what was sent, so that a wrong size is that item's error alone.
-        _check_batch([item.digest.size_bytes if item.compressor else len(item.data) for item in items])
+        sizes = [item.digest.size_bytes if item.compressor else len(item.data) for item in items]
+        # A tiny request can decompress to a full batch.
+        await call.reserve(_check_batch(sizes))
         outcomes = []
         for start in range(0, len(items), _ENTRIES_PER_TURN):
             some = items[start : start + _ENTRIES_PER_TURN]
@@ -149,7 +182,7 @@ class CasService:
         check_instance_name(request.instance_name)
         call.check_instance(request.instance_name)
         function, messages = digest_function(request.digest_function), request.digests[: BATCH_BLOBS_MAX + 1]
-        _check_batch([message.size_bytes for message in messages])
+        await call.reserve(_check_batch([message.size_bytes for message in messages]))
         digests: Sequence[Digest | BadRequest]
         try:
             digests = valid = digests_from_protos(messages, function)
@@ -187,7 +220,7 @@ class CasService:
             raise BadRequest(f"the page size is {request.page_size}; it is 0 for the default, or more")
         page: list[bytes] = []
         position, size, skipped = 0, 0, int(token)
-        async for data in self._directories(root):
+        async for data in self._directories(root, call):
             if page and (len(page) == request.page_size or size + len(data) > _PAGE_BYTES):
                 yield b"".join(page) + encode_field(2, b"%d" % position)
                 page, size = [], 0
@@ -199,11 +232,15 @@ class CasService:
             raise NotFound(f"directory {root} is not in the store")
         yield b"".join(page)
 
-    async def _directories(self, root: Digest) -> AsyncIterator[bytes]:
+    async def _directories(self, root: Digest, call: Call) -> AsyncIterator[bytes]:
         """Yields each distinct directory that is present, breadth first."""
-        seen, queue = {root}, deque([[root]])
+        seen, queue, size = {root}, deque([[root]]), 0
         while queue:
             batch, below = queue.popleft(), []
+            # A large tree takes its room once, while the call holds little. It needs a batch and two pages.
+            size += sum(digest.size for digest in batch)
+            if size > SMALL_MESSAGE_BYTES_MAX and not call.reply_bytes:
+                await call.reserve(3 * min(max(size, _PAGE_BYTES), MESSAGE_BYTES_MAX // 3))
             found = await self._storage.parse_messages(batch, _children, "Directory")
             for data, children in filter(None, map(found.get, batch)):
                 yield data

@@ -5,6 +5,7 @@ import posixpath
 
 from starlette.responses import Response
 
+from ....common.budget import no_room
 from ....common.errors import NotFound
 from ....common.limits import KIB
 from ....storage.digests import Digest, MissingBlobs
@@ -33,7 +34,7 @@ async def browse(context: RequestContext, side: str) -> Response:
         if await storage.missing([digest]):
             raise MissingBlobs([digest])
         if context.query("download"):
-            return await attachment(storage.stream(digest), posixpath.basename(path), digest.size)
+            return await attachment(storage.stream(digest, has_room=no_room), posixpath.basename(path), digest.size)
         text = await _preview(context, digest)
     except MissingBlobs:
         raise NotFound(f"this part of job {job.id}'s {side} is no longer in the store") from None

@@ -14,18 +14,20 @@ import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
+from ....common.budget import SMALL_PIECE_BYTES, HasRoom, any_room
 from ....common.errors import Damaged, SetupError, Unavailable
 from ....common.limits import KIB, MIB
 from ....common.tasks import detach
 from ....common.text import clip
 from ...batches import batches_by_length
 from .objects import FORMAT_VERSION, BucketObject, check_format
-from .sizes import CHUNK_BYTES
+from .sizes import CHUNK_BYTES, CHUNK_COPIES
 
 log = logging.getLogger(__name__)
 
 # S3 accepts 10,000 parts for one object. At this size, that is enough for the largest blob.
 _PART_BYTES = 8 * MIB
+_SMALL_PART_BYTES = MIB // 2  # For a download that has no room in the budget.
 _REQUESTS_MAX = 64
 # One try of a request may take this long.
 _TRY_SECONDS = 30.0
@@ -122,26 +124,30 @@ class Bucket:
     async def get(self, stored: BucketObject) -> bytes:
         return await self._get(stored, {})
 
-    async def stream(self, stored: BucketObject, start: int, end: int) -> AsyncGenerator[bytes]:
+    async def stream(
+        self, stored: BucketObject, start: int, end: int, has_room: HasRoom = any_room
+    ) -> AsyncGenerator[bytes]:
         """Makes a request for each part, so that a slow reader meets no time limit."""
+        is_wide = has_room(min(end - start, 2 * _PART_BYTES) + CHUNK_COPIES * min(end - start, CHUNK_BYTES))
+        part_bytes, piece_bytes = (_PART_BYTES, CHUNK_BYTES) if is_wide else (_SMALL_PART_BYTES, SMALL_PIECE_BYTES)
 
         def fetch(offset: int) -> asyncio.Task[bytes]:
-            last = min(offset + _PART_BYTES, end)
+            last = min(offset + part_bytes, end)
             return detach(self._get(stored, {} if is_one_request else {"range": (offset, last)}))
 
         # S3 refuses a range past the end of a truncated object, which would look like an outage. So only an object
         # whose size has been checked is read by ranges.
-        is_one_request = start == 0 and end == stored.digest.size <= _PART_BYTES
+        is_one_request = start == 0 and end == stored.digest.size <= part_bytes
         if not is_one_request:
             async with self._reading(stored):
                 _check_size(stored, await obstore.head_async(self._s3, stored.path))
         ahead = None
         try:
-            for offset in range(start, end, _PART_BYTES):
+            for offset in range(start, end, part_bytes):
                 part = await (ahead or fetch(offset))
-                ahead = fetch(offset + _PART_BYTES) if offset + _PART_BYTES < end else None
-                for at in range(0, len(part), CHUNK_BYTES):
-                    yield part[at : at + CHUNK_BYTES]
+                ahead = fetch(offset + part_bytes) if is_wide and offset + part_bytes < end else None
+                for at in range(0, len(part), piece_bytes):
+                    yield part[at : at + piece_bytes]
         finally:
             if ahead:
                 ahead.cancel()

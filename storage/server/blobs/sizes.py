@@ -7,3 +7,5 @@ from ....common.limits import KIB, MIB
 SMALL_BYTES_MAX = 128 * KIB
 # A large blob is read and written in pieces of this size.
 CHUNK_BYTES = MIB
+# A download holds this many: the next piece, the present one, its message, and the transport's copy.
+CHUNK_COPIES = 4

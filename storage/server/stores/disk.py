@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
 from pathlib import Path
 
 from ....common.batching import Batcher
+from ....common.budget import SMALL_PIECE_BYTES, HasRoom
 from ....common.errors import SetupError
 from ....common.limits import KIB, MIB
 from ....common.lru import LruCache
@@ -18,7 +19,7 @@ from ...digests import Digest, MissingBlobs
 from ..blobs.disk_io import DiskThreads
 from ..blobs.files import BlobFiles, sync_path
 from ..blobs.incoming import IncomingBlob
-from ..blobs.sizes import CHUNK_BYTES, SMALL_BYTES_MAX
+from ..blobs.sizes import CHUNK_BYTES, CHUNK_COPIES, SMALL_BYTES_MAX
 from ..catalog.disk import DiskCatalog
 from ..catalog.disk_tables import DiskTables
 from .interface import put_incoming
@@ -70,7 +71,7 @@ class DiskStore:
         self.catalog.mark_used(found)
         return found
 
-    async def stream(self, digest: Digest, start: int, end: int) -> AsyncGenerator[bytes]:
+    async def stream(self, digest: Digest, start: int, end: int, has_room: HasRoom) -> AsyncGenerator[bytes]:
         # Once the file is open, evicting the blob no longer disturbs the read.
         with self.catalog.holding([digest]):
             if await self.catalog.missing([digest]):
@@ -81,7 +82,10 @@ class DiskStore:
             raise MissingBlobs([digest])
 
         def read(offset: int) -> asyncio.Future[bytes]:
-            return self._threads.run(os.pread, file.fileno(), max(0, min(CHUNK_BYTES, end - offset)), offset)
+            size = max(0, min(CHUNK_BYTES, end - offset))
+            if size > SMALL_PIECE_BYTES and not has_room(CHUNK_COPIES * size):
+                size = SMALL_PIECE_BYTES
+            return self._threads.run(os.pread, file.fileno(), size, offset)
 
         ahead = read(start)
         try:

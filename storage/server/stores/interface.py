@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
+from ....common.budget import HasRoom
 from ...digests import Digest
 from ..blobs.incoming import IncomingBlob
 from ..catalog.interface import Catalog
@@ -22,7 +23,7 @@ class BlobStore(Protocol):
     async def get(self, digests: Collection[Digest]) -> dict[Digest, bytes]:
         """Returns the blobs that are present."""
 
-    def stream(self, digest: Digest, start: int, end: int) -> AsyncGenerator[bytes]:
+    def stream(self, digest: Digest, start: int, end: int, has_room: HasRoom) -> AsyncGenerator[bytes]:
         """Yields a range of a large blob, or raises `MissingBlobs`."""
 
     async def put(self, blobs: Mapping[Digest, bytes]) -> None:

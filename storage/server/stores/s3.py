@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from ....common.budget import HasRoom
 from ....common.errors import BadRequest, Damaged, MatchyardError, SetupError
 from ....common.limits import GIB, MIB
 from ....common.tasks import background
@@ -64,12 +65,12 @@ class S3Store:
         await self._add_to_cache(fetched)
         return cached | fetched
 
-    async def stream(self, digest: Digest, start: int, end: int) -> AsyncGenerator[bytes]:
+    async def stream(self, digest: Digest, start: int, end: int, has_room: HasRoom) -> AsyncGenerator[bytes]:
         if not (serials := await self.catalog.look_up([digest])):
             raise MissingBlobs([digest])
         # If the cache fails partway, the rest comes from the bucket.
         with contextlib.suppress(MatchyardError):
-            async with contextlib.aclosing(self._cache.stream(digest, start, end)) as chunks:
+            async with contextlib.aclosing(self._cache.stream(digest, start, end, has_room)) as chunks:
                 async for chunk in chunks:
                     start += len(chunk)
                     yield chunk
@@ -77,7 +78,7 @@ class S3Store:
         stored = BucketObject(digest, serials[digest])
         is_whole = end - start == digest.size
         try:
-            source = self._download(stored) if is_whole else self._bucket.stream(stored, start, end)
+            source = self._download(stored, has_room) if is_whole else self._bucket.stream(stored, start, end, has_room)
             async with contextlib.aclosing(source) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -127,7 +128,7 @@ class S3Store:
             with contextlib.suppress(MatchyardError), await self._cache_evictor.room(size, len(blobs)):
                 await self._cache.put(blobs)
 
-    async def _download(self, stored: BucketObject) -> AsyncGenerator[bytes]:
+    async def _download(self, stored: BucketObject, has_room: HasRoom) -> AsyncGenerator[bytes]:
         """Yields a whole blob, and adds it to the cache if it fits.
 
         A blob that goes to the cache is hashed on the way. If it is damaged, its last chunk is held back.
@@ -135,7 +136,7 @@ class S3Store:
         digest = stored.digest
         blob, received = IncomingBlob(digest, self.incoming), 0
         try:
-            async with contextlib.aclosing(self._bucket.stream(stored, 0, digest.size)) as chunks:
+            async with contextlib.aclosing(self._bucket.stream(stored, 0, digest.size, has_room)) as chunks:
                 async for chunk in chunks:
                     if blob.size == received and digest.size <= self._cache_evictor.max_bytes // 2:
                         with contextlib.suppress(MatchyardError):
