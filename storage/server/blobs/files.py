@@ -27,6 +27,8 @@ class BlobFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(exist_ok=True)
+        self._shards = set(os.listdir(folder)).intersection(SHARDS)
+        self._has_lost_shard = False
 
     def path(self, digest: Digest) -> str:
         return f"{self._folder}/{digest.hash[:2]}/{FUNCTION_NAMES[digest.function]}-{digest.hash}-{digest.size}"
@@ -35,12 +37,21 @@ class BlobFiles:
         """Moves the file `source` into its place."""
         target = Path(self.path(digest))
         if not target.parent.exists():
+            self._has_lost_shard |= target.parent.name in self._shards
             target.parent.mkdir(parents=True)
+            self._shards.add(target.parent.name)
             if fsync:
                 sync_path(self._folder)
         source.replace(target)
         if fsync:
             sync_path(target.parent)
+
+    def take_losses(self) -> bool:
+        """Returns whether a shard has been deleted since the last call. Call it on the thread that calls `place`."""
+        shards = set(os.listdir(self._folder)).intersection(SHARDS) if self._folder.is_dir() else set()
+        has_lost = self._has_lost_shard or not shards >= self._shards
+        self._shards, self._has_lost_shard = shards, False
+        return has_lost
 
     def remove(self, digest: Digest) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -18,7 +18,9 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ....common.errors import MatchyardError
+from ....common.batching import Batcher
+from ....common.errors import MatchyardError, Unavailable
+from ....common.sql.threads import ConnectionThreads
 from ....common.tasks import detach
 from ...batches import batches_by_length
 from ...digests import Digest
@@ -37,6 +39,8 @@ _UNRECORDED_USES_MAX = 50_000
 # By then the kernel has written a file out by itself, and making sure of it costs little.
 _SYNC_AFTER_SECONDS = 40
 _ANY_TIME = 2**63 - 1
+# Lookups and reads of up to this many blobs share a query with those that arrive at the same time.
+_SHARED_LOOKUP_MAX, _SHARED_READ_MAX = 256, 8
 
 
 class _KnownPresent:
@@ -65,18 +69,25 @@ class _KnownPresent:
         self._old.discard(digest)
 
 
+class _TableThreads(ConnectionThreads):
+    def call(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        return self.run(lambda _: work(*arguments))
+
+
 class DiskCatalog:
-    """A `Catalog`. The constructor blocks. `on_gone` is told of each blob that can no longer be counted on."""
+    """A `Catalog`. `on_gone` is told of each blob that can no longer be counted on."""
 
     def __init__(self, tables: DiskTables, files: BlobFiles, *, fsync: bool, on_gone: Callable[[Digest], None]) -> None:
         self._tables, self._files, self._fsync, self._on_gone = tables, files, fsync, on_gone
-        self.blobs, self.size = tables.totals()
+        self.blobs, self.size = tables.totals
         self.losses = 0
 
-        self._writer = DiskThreads(1, "blob-writer")
-        self._readers = DiskThreads(2, "blob-reader")
+        self._writer = _TableThreads("blob-writer", [tables], confirm=tables.check)
+        self._readers = _TableThreads("blob-reader", [tables, tables])
         self._checkers = DiskThreads(8, "blob-checker")
-        self._janitor = DiskThreads(1, "blob-janitor")
+        self._janitor = _TableThreads("blob-janitor", [tables])
+        self._small_lookups = Batcher(self._look_up_together, 4 * _SHARED_LOOKUP_MAX)
+        self._small_reads = Batcher(self._read_together, 4 * _SHARED_READ_MAX)
 
         self._known = _KnownPresent()
         # These times are not in the tables yet.
@@ -86,7 +97,7 @@ class DiskCatalog:
         self._held: dict[object, Collection[Digest]] = {}
         self._being_removed: set[Digest] = set()
         # The last run did not see these files safely onto the disk, so each is hashed before its first use.
-        self._unverified = set(tables.unsynced())
+        self._unverified = tables.unsynced_at_start
         # These files of this run are still to be synced. Each comes with the time at which it was written.
         self._unsynced: dict[Digest, float] = {}
         self._checks: dict[Digest, asyncio.Task[bool]] = {}
@@ -94,7 +105,7 @@ class DiskCatalog:
     # The `Catalog` interface
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
-        absent = unknown = self._known.unknown(digests)
+        absent = unknown = self.unknown(digests)
         if unknown:
             with self.holding(digests):
                 found = await self._find(unknown)
@@ -110,11 +121,11 @@ class DiskCatalog:
     async def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
         if after is None:
             await self._record_uses()
-        return await self._readers.run(self._tables.oldest, after)
+        return await self._readers.call(self._tables.oldest, after)
 
     async def kept_bytes(self) -> int:
         await self._record_uses()
-        return await self._readers.run(self._tables.kept_bytes)
+        return await self._readers.call(self._tables.kept_bytes)
 
     def set_evicting(self, evicting: bool) -> None:
         """No other server shares this catalog, so there are no turns to take."""
@@ -137,6 +148,12 @@ class DiskCatalog:
             yield
         finally:
             del self._held[token]
+
+    def unknown(self, digests: Iterable[Digest]) -> list[Digest]:
+        """Leaves out the blobs that are known to be present without a query."""
+        if trouble := self._tables.trouble:
+            raise Unavailable(trouble)
+        return self._known.unknown(digests)
 
     def mark_used(self, digests: Collection[Digest]) -> None:
         self._used.update(dict.fromkeys(digests, now()))
@@ -161,7 +178,11 @@ class DiskCatalog:
         """Returns the small blobs that are present, and drops any of the wrong size. The caller is `holding` them."""
         if not (digests := self._not_being_removed(digests)):
             return {}
-        found = await self._readers.run(self._tables.read, digests)
+        if len(digests) > _SHARED_READ_MAX:
+            found = await self._readers.call(self._tables.read, digests)
+        else:
+            shared = await self._small_reads.submit(digests)
+            found = {digest: shared[digest] for digest in digests if digest in shared}
         if truncated := [digest for digest, data in found.items() if len(data) != digest.size]:
             await self._drop_damaged(truncated)
             found = {digest: data for digest, data in found.items() if len(data) == digest.size}
@@ -178,7 +199,7 @@ class DiskCatalog:
             found = self._tables.read(digests)
             return [digest for digest in digests if Digest.of(found.get(digest, b""), digest.function) != digest]
 
-        absent = await self._readers.run(not_intact)
+        absent = await self._readers.call(not_intact)
         await self._drop_damaged(absent)
         return absent
 
@@ -206,7 +227,7 @@ class DiskCatalog:
 
     async def faults(self) -> list[str]:
         """Returns what is wrong with the database's own structure."""
-        return await self._readers.run(self._tables.faults)
+        return await self._readers.call(self._tables.faults)
 
     async def maintain(self) -> None:
         """Runs for ever. It records uses, gives free pages back, syncs files, and sweeps each shard once."""
@@ -214,23 +235,25 @@ class DiskCatalog:
         for tick in itertools.count(1):
             await asyncio.sleep(1)
             try:
+                await self._watch()
                 if tick % _RECORD_USES_SECONDS == 0 or len(self._used) > _UNRECORDED_USES_MAX:
                     await self._record_uses()
-                await self._janitor.run(self._tables.checkpoint)
+                await self._janitor.call(self._tables.checkpoint)
                 for _ in range(32):
-                    if not await self._writer.run(self._tables.shrink):
+                    if not await self._writer.call(self._tables.shrink):
                         break
                 await self._sync_files()
                 for _ in range(min(8, len(shards))):
-                    await self._writer.run(self._remove_stray_files, shards.pop())
+                    await self._writer.call(self._remove_stray_files, shards.pop())
             except MatchyardError as error:
                 log.debug("upkeep of the blob store has to wait: %s", error)
 
     async def close(self) -> None:
         await self._record_uses()
-        for threads in (self._checkers, self._readers, self._janitor, self._writer):
-            await asyncio.to_thread(threads.shutdown)
-        await asyncio.to_thread(self._tables.close)
+        await asyncio.to_thread(self._checkers.shutdown)
+        for threads in (self._readers, self._janitor, self._writer):
+            await threads.close()
+        await asyncio.to_thread(self._tables.release)
 
     # Lookups
 
@@ -240,12 +263,23 @@ class DiskCatalog:
     async def _find(self, digests: list[Digest]) -> list[Digest]:
         found: list[Digest] = []
         for some in batches_by_length(self._not_being_removed(digests), 10_000):
-            present, suspects = await self._readers.run(self._look_up, some)
+            if len(some) > _SHARED_LOOKUP_MAX:
+                present, suspects = await self._readers.call(self._look_up, some)
+            else:
+                listed, doubted = await self._small_lookups.submit(some)
+                present, suspects = list(listed.intersection(some)), doubted.intersection(some)
             if self._unverified:
                 suspects |= self._unverified.intersection(present)
             damaged = {digest for digest in suspects if not await self.check_file(digest)}
             found += filterfalse(damaged.__contains__, present) if damaged else present
         return found
+
+    async def _look_up_together(self, requests: list[Sequence[Digest]]) -> tuple[set[Digest], set[Digest]]:
+        present, suspects = await self._readers.call(self._look_up, list(set().union(*requests)))
+        return set(present), suspects
+
+    def _read_together(self, requests: list[list[Digest]]) -> asyncio.Future[dict[Digest, bytes]]:
+        return self._readers.call(self._tables.read, list(set().union(*requests)))
 
     def _look_up(self, digests: Sequence[Digest]) -> tuple[list[Digest], set[Digest]]:
         """Returns the blobs that the tables list, and those of them whose file is gone or has the wrong size."""
@@ -259,14 +293,14 @@ class DiskCatalog:
     # Changes
 
     def _change(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        """Runs `work` on the writer's thread, and then reads the new totals."""
+        """Runs `work` on the writer's thread, and then takes the new totals."""
 
         def change() -> T:
             outcome = work(*arguments)
-            self.blobs, self.size = self._tables.totals()
+            self.blobs, self.size = self._tables.totals
             return outcome
 
-        return self._writer.run(change)
+        return self._writer.call(change)
 
     def _place_file(self, digest: Digest, path: Path) -> None:
         if digest not in self._unverified and self._tables.present([digest]) and self._files.has(digest):
@@ -274,7 +308,7 @@ class DiskCatalog:
         self._files.place(digest, path, fsync=self._fsync)
         try:
             self._tables.add({digest: b""}, unsynced=not self._fsync)
-        except sqlite3.Error:
+        except (sqlite3.Error, Unavailable):
             self._files.remove(digest)
             raise
 
@@ -307,13 +341,21 @@ class DiskCatalog:
 
     # Upkeep
 
+    async def _watch(self) -> None:
+        """Notices what has been deleted under the server."""
+        if await self._writer.call(self._files.take_losses):
+            log.warning("a folder of blobs has been deleted: they count as missing, so clients will upload them again")
+            self._known = _KnownPresent()
+            self.losses += 1
+        await self._writer.call(self._tables.watch)
+
     async def _record_uses(self) -> None:
         """Writes the waiting uses to the tables in several commits, so that uploads get their turns in between."""
         for digests in batches_by_length(list(self._used), 2000):
             used = {digest: self._used.pop(digest) for digest in digests if digest in self._used}
             kept_until = {digest: self._kept_until.pop(digest) for digest in digests if digest in self._kept_until}
             try:
-                await self._writer.run(self._tables.record_uses, used, kept_until)
+                await self._writer.call(self._tables.record_uses, used, kept_until)
             except MatchyardError as error:
                 # Reading goes on while the disk is full. The uses wait for room, unless there are too many of them.
                 log.debug("could not record which blobs were used: %s", error)
@@ -326,9 +368,9 @@ class DiskCatalog:
         before = time.monotonic() - _SYNC_AFTER_SECONDS
         due = dict(itertools.takewhile(lambda item: item[1] < before, self._unsynced.items()))
         for digest in due:
-            await self._janitor.run(sync_path, self._files.path(digest))
+            await self._janitor.call(sync_path, self._files.path(digest))
         if synced := [digest for digest in due if self._unsynced.pop(digest) == due[digest]]:
-            await self._writer.run(self._tables.mark_synced, synced)
+            await self._writer.call(self._tables.mark_synced, synced)
 
     def _remove_stray_files(self, shard: str) -> None:
         """A crash between moving a file into place and committing leaves a file that the tables do not list."""

@@ -10,15 +10,22 @@ import contextlib
 import json
 import sqlite3
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from ....common.errors import SetupError
+from ....common.errors import SetupError, Unavailable
+from ....common.health import Fault
 from ....common.limits import MIB
 from ....common.sql.sqlite import check_sqlite
+from ....common.sql.sqlite_file import SqliteFile, is_damage
+from ....common.sql.threads import Session
 from ...digests import Digest
+from ..blobs.disk_io import disk_errors, is_disk_full
 from .interface import PAGE_ENTRIES_MAX, CatalogEntry, now
 from .keys import KEY_BYTES, pack_keys, unpack_key
+
+T = TypeVar("T")
 
 VERSION = 1
 PAGE_BYTES = 8192
@@ -41,9 +48,19 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 
+_PROBES = (
+    "SELECT max(key) FROM blobs",
+    "SELECT max(id) FROM uses",
+    "SELECT max(used) FROM uses",
+    "SELECT max(kept_until) FROM uses WHERE kept_until IS NOT NULL",
+)
+
 # Row `n.key` of the JSON array :values goes with key number `n.key` of :keys.
 _KEY = f"substr(:keys, n.key * {KEY_BYTES} + 1, {KEY_BYTES})"
 _NAMED = f"json_each(:values) AS n CROSS JOIN blobs ON blobs.key = {_KEY}"
+_ADD_BLOBS = f"""INSERT OR IGNORE INTO blobs SELECT :first + n.key, {_KEY},
+    iif(value & 0xffffff, substr(:data, value >> 24, value & 0xffffff), NULL) FROM json_each(:values) AS n"""
+_ADD_USES = "INSERT OR FAIL INTO uses SELECT ? + key, value, ?, NULL FROM json_each(?) WHERE value"
 
 
 def _named(digests: Collection[Digest], values: Sequence[int] | None = None) -> dict[str, object]:
@@ -54,14 +71,20 @@ def _named(digests: Collection[Digest], values: Sequence[int] | None = None) -> 
 
 
 class DiskTables:
-    """Any thread may read, and one thread at a time may write. No method accepts an empty list of blobs."""
+    """Any thread may read, and one thread at a time may write. No method accepts an empty list of blobs.
+
+    It is the `Connection` of each of the catalog's threads. The constructor blocks, and raises SQLite's own errors.
+    """
 
     def __init__(self, path: Path, *, fsync: bool, log_bytes: int) -> None:
         check_sqlite()
         self._path, self._fsync, self._log_bytes = path, fsync, log_bytes
         self._local = threading.local()
-        self._connections: list[sqlite3.Connection] = []
-        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        # This file says that a run has met damage. The next start then checks the whole database.
+        self._suspicion = path.with_name("check-at-start")
+        # This connection stays open, so that the write-ahead log stays the same file.
+        self._first = db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        try:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise SetupError(
@@ -71,13 +94,68 @@ class DiskTables:
             if not version:
                 db.executescript(_SCHEMA)
             db.execute("PRAGMA journal_mode = WAL")
+            self._check_at_start(db)
+            # These are the number of blobs and their total size. Only the writer changes them.
+            self.totals: tuple[int, int] = db.execute("SELECT blobs, size FROM totals").fetchone()
+            (self._next_id,) = db.execute("SELECT coalesce(max(id), 0) + 1 FROM blobs").fetchone()
+            self.unsynced_at_start = {unpack_key(key) for (key,) in db.execute("SELECT key FROM unsynced")}
+        except BaseException:
+            db.close()
+            raise
+        name = "blobs/" + ("cache/" if path.parent.name == "cache" else "") + path.name
+        cure = f"stop it, restore or remove {name.rpartition('/')[0]}/ in its data folder, and start it again"
+        self._file, self._write_failure = SqliteFile(path, name, cure), Fault()
+        # This says why nothing here can be counted on. It is empty while all is well.
+        self.trouble = ""
+
+    def _check_at_start(self, db: sqlite3.Connection) -> None:
+        """Reads one path through each table and index, which takes no longer in a large store."""
+        for statement in _PROBES:
+            db.execute(statement).fetchall()
+        if self._suspicion.exists():
+            if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(finding.splitlines()[-1])
+            self._suspicion.unlink()
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return self._db.execute(sql, parameters).fetchall()
+
+    def run(self, work: Callable[[Session], T]) -> T:
+        try:
+            return work(self)
+        except (OSError, sqlite3.Error) as error:
+            if is_damage(error):
+                with contextlib.suppress(OSError):
+                    self._suspicion.touch()
+                self._file.damaged(error)
+            self.check()
+            with disk_errors():
+                raise
+
+    def check(self) -> None:
+        """Raises `Unavailable`, and fails the health check, if the database is deleted, replaced or damaged."""
+        try:
+            self._file.check()
+        except Unavailable as error:
+            self.trouble = str(error)
+            raise
+        self.trouble = ""
+
+    def watch(self) -> None:
+        """Keeps the health check true while nothing is uploaded. It counts as a write."""
+        self.check()
+        if self._write_failure.message:
+            with self._transaction() as db:
+                db.execute(f"PRAGMA user_version = {VERSION}")
 
     @property
     def _db(self) -> sqlite3.Connection:
         db: sqlite3.Connection | None = getattr(self._local, "db", None)
         if db is None:
-            db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False, timeout=30)
-            self._connections.append(db)
+            # In this mode, SQLite does not put an empty database in the place of a deleted one.
+            db = sqlite3.connect(
+                f"{self._path.absolute().as_uri()}?mode=rw", uri=True, isolation_level=None, timeout=30
+            )
             db.executescript(f"""
                 PRAGMA synchronous = {"FULL" if self._fsync else "NORMAL"};
                 PRAGMA secure_delete = OFF;
@@ -90,23 +168,33 @@ class DiskTables:
         return db
 
     def close(self) -> None:
-        for db in self._connections:
+        """Closes the calling thread's connection."""
+        if db := vars(self._local).pop("db", None):
             db.close()
+
+    def release(self) -> None:
+        """Call this last, when every thread has closed its connection."""
+        self._first.close()
+        self._file.close()
+        self._write_failure.clear()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
+        if self.trouble:
+            self.check()
         db = self._db
-        db.execute("BEGIN IMMEDIATE")
         try:
+            db.execute("BEGIN IMMEDIATE")
             yield db
             db.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            if not is_disk_full(error):
+                self._write_failure.set(f"the server cannot write its blob index ({error})", "check its disk")
+            raise
         finally:
             if db.in_transaction:
                 db.execute("ROLLBACK")
-
-    def totals(self) -> tuple[int, int]:
-        blobs, size = self._db.execute("SELECT blobs, size FROM totals").fetchone()
-        return blobs, size
+        self._write_failure.clear()
 
     def present(self, digests: Sequence[Digest]) -> list[Digest]:
         (found,) = self._db.execute(f"SELECT json_group_array(n.key) FROM {_NAMED}", _named(digests)).fetchone()
@@ -132,34 +220,31 @@ class DiskTables:
 
     def add(self, blobs: Mapping[Digest, bytes], *, unsynced: bool = False) -> list[Digest]:
         """Adds blobs, and returns those that were there already. A blob that has a file is given with no bytes."""
-        old = self.present(list(blobs))
-        if len(old) == len(blobs):
-            return old
-        if old:
-            skipped = set(old)
-            blobs = {digest: data for digest, data in blobs.items() if digest not in skipped}
+        digests, first = list(blobs), self._next_id
+        self._next_id += len(digests)
         spans, start = [], 1
         # Each span holds a blob's offset in the joined data, with its length in the low 24 bits.
         for data in blobs.values():
             spans.append(start << 24 | len(data))
             start += len(data)
-        sizes = [digest.size for digest in blobs]
+        named = _named(digests, spans) | {"first": first, "data": b"".join(blobs.values())}
+        sizes, old = [digest.size for digest in digests], []
         with self._transaction() as db:
-            (first,) = db.execute("SELECT coalesce(max(id), 0) + 1 FROM blobs").fetchone()
-            named = _named(blobs, spans) | {"first": first, "data": b"".join(blobs.values())}
-            db.execute(
-                f"""INSERT OR FAIL INTO blobs SELECT :first + n.key, {_KEY},
-                    iif(value & 0xffffff, substr(:data, value >> 24, value & 0xffffff), NULL)
-                    FROM json_each(:values) AS n""",
-                named,
-            )
-            db.execute(
-                "INSERT OR FAIL INTO uses SELECT ? + key, value, ?, NULL FROM json_each(?)",
-                (first, now(), json.dumps(sizes)),
-            )
-            if unsynced:
-                db.execute(f"INSERT OR IGNORE INTO unsynced SELECT {_KEY} FROM json_each(:values) AS n", named)
-            db.execute("UPDATE totals SET blobs = blobs + ?, size = size + ?", (len(sizes), sum(sizes)))
+            added = db.execute(_ADD_BLOBS, named).rowcount
+            if added < len(digests):
+                (numbers,) = db.execute(
+                    "SELECT json_group_array(id - ?1) FROM blobs WHERE id >= ?1", [first]
+                ).fetchone()
+                for number in set(range(len(digests))).difference(json.loads(numbers)):
+                    old.append(digests[number])
+                    sizes[number] = 0
+            totals = self.totals[0] + added, self.totals[1] + sum(sizes)
+            if added:
+                db.execute(_ADD_USES, (first, now(), json.dumps(sizes)))
+                if unsynced:
+                    db.execute(f"INSERT OR IGNORE INTO unsynced SELECT {_KEY} FROM json_each(:values) AS n", named)
+                db.execute("UPDATE totals SET blobs = ?, size = ?", totals)
+        self.totals = totals
         return old
 
     def record_uses(self, used: Mapping[Digest, int], kept_until: Mapping[Digest, int]) -> None:
@@ -184,8 +269,9 @@ class DiskTables:
             removed = [digests[number] for number in json.loads(numbers)]
             for table in ("blobs", "uses"):
                 db.execute(f"DELETE FROM {table} WHERE id IN (SELECT value FROM json_each(?))", (ids,))
-            size = sum(digest.size for digest in removed)
-            db.execute("UPDATE totals SET blobs = blobs - ?, size = size - ?", (len(removed), size))
+            totals = self.totals[0] - len(removed), self.totals[1] - sum(digest.size for digest in removed)
+            db.execute("UPDATE totals SET blobs = ?, size = ?", totals)
+        self.totals = totals
         return removed
 
     def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
@@ -203,9 +289,6 @@ class DiskTables:
 
     def kept_bytes(self) -> int:
         return int(self._db.execute("SELECT total(size) FROM uses WHERE kept_until > ?", (now(),)).fetchone()[0])
-
-    def unsynced(self) -> list[Digest]:
-        return [unpack_key(key) for (key,) in self._db.execute("SELECT key FROM unsynced")]
 
     def mark_synced(self, digests: Collection[Digest]) -> None:
         self._db.execute(

@@ -11,12 +11,13 @@ from pathlib import Path
 from ....common.batching import Batcher
 from ....common.budget import SMALL_PIECE_BYTES, HasRoom
 from ....common.errors import SetupError
+from ....common.health import Fault
 from ....common.limits import KIB, MIB
 from ....common.lru import LruCache
 from ....common.tasks import background
 from ...batches import batches_by_size
 from ...digests import Digest, MissingBlobs
-from ..blobs.disk_io import DiskThreads
+from ..blobs.disk_io import DiskThreads, is_disk_full
 from ..blobs.files import BlobFiles, sync_path
 from ..blobs.incoming import IncomingBlob
 from ..blobs.sizes import CHUNK_BYTES, CHUNK_COPIES, SMALL_BYTES_MAX
@@ -28,23 +29,20 @@ CATALOG_FILE_NAME = "index.sqlite"
 # Blobs up to this size are cached in memory. Most Actions, Commands and Directories are that small, and the server
 # reads them right after they are written.
 _TINY_BYTES_MAX = KIB
-_TINY_OVERHEAD_BYTES = 400
+# Blobs up to this size have a cache of their own, which holds outputs between a bot's upload and a client's read.
+_CACHED_BYTES_MAX = 32 * KIB
+_CACHED_OVERHEAD_BYTES = 400
 _READ_BYTES_MAX = 8 * MIB
 
 
 class DiskStore:
     """A `BlobStore`. It is made by `open_disk_store`."""
 
-    def __init__(self, folder: Path, max_bytes: int, fsync: bool) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        log_bytes = min(max(max_bytes // 32, MIB), 256 * MIB)
-        tables = DiskTables(folder / CATALOG_FILE_NAME, fsync=fsync, log_bytes=log_bytes)
-        self._files, self._fsync = BlobFiles(folder / "files"), fsync
-        self.incoming = folder / "incoming"
-        shutil.rmtree(self.incoming, ignore_errors=True)
-        self.incoming.mkdir(exist_ok=True)
+    def __init__(self, tables: DiskTables, files: BlobFiles, incoming: Path, fsync: bool) -> None:
+        self._files, self.incoming, self._fsync = files, incoming, fsync
         self._tiny: LruCache[Digest, bytes] = LruCache(16 * MIB)
-        self.catalog = DiskCatalog(tables, self._files, fsync=fsync, on_gone=self._tiny.discard)
+        self._medium: LruCache[Digest, bytes] = LruCache(24 * MIB)
+        self.catalog = DiskCatalog(tables, files, fsync=fsync, on_gone=self._uncache)
         self._threads = DiskThreads(8, "blob-file")
         self._small_puts = Batcher(self._commit_small, items_max=4096)
 
@@ -53,7 +51,7 @@ class DiskStore:
         for digest in digests:
             if digest.size > SMALL_BYTES_MAX:
                 large.append(digest)
-            elif digest.size <= _TINY_BYTES_MAX and (data := self._tiny.get(digest)):
+            elif data := (self._tiny if digest.size <= _TINY_BYTES_MAX else self._medium).get(digest):
                 found[digest] = data
             else:
                 small.append(digest)
@@ -61,9 +59,9 @@ class DiskStore:
             with self.catalog.holding(digests):
                 for batch in batches_by_size(small, _READ_BYTES_MAX):
                     packed = await self.catalog.read_packed(batch)
-                    self._cache_tiny(packed)
+                    self._cache(packed)
                     found |= packed
-                for digest in set(large).difference(await self.catalog.missing(large)):
+                for digest in set(large).difference(await self.catalog.missing(large)) if large else ():
                     if data := await self._threads.run(self._files.read, digest):
                         found[digest] = data
                     else:
@@ -102,8 +100,12 @@ class DiskStore:
 
     async def put(self, blobs: Mapping[Digest, bytes]) -> None:
         small = {digest: data for digest, data in blobs.items() if digest.size <= SMALL_BYTES_MAX}
-        if small:
-            await self._small_puts.submit(small)
+        if len(new := self.catalog.unknown(small)) < len(small):
+            self.catalog.mark_used(small)
+        if new:
+            await self._small_puts.submit(
+                small if len(new) == len(small) else {digest: small[digest] for digest in new}
+            )
         if len(small) < len(blobs):
             for digest in await self.catalog.missing(blobs.keys() - small.keys()):
                 blob = IncomingBlob(digest, self.incoming)
@@ -134,19 +136,66 @@ class DiskStore:
         for request in requests:
             blobs.update(request)
         await self.catalog.add_packed(blobs)
-        self._cache_tiny(blobs)
+        self._cache(blobs)
 
-    def _cache_tiny(self, blobs: Mapping[Digest, bytes]) -> None:
+    def _cache(self, blobs: Mapping[Digest, bytes]) -> None:
         for digest, data in blobs.items():
-            if digest.size <= _TINY_BYTES_MAX:
-                self._tiny.put(digest, data, _TINY_OVERHEAD_BYTES + digest.size)
+            if (size := digest.size) <= _CACHED_BYTES_MAX:
+                (self._tiny if size <= _TINY_BYTES_MAX else self._medium).put(
+                    digest, data, _CACHED_OVERHEAD_BYTES + size
+                )
+
+    def _uncache(self, digest: Digest) -> None:
+        (self._tiny if digest.size <= _TINY_BYTES_MAX else self._medium).discard(digest)
+
+
+def _open(folder: Path, max_bytes: int, fsync: bool) -> tuple[DiskTables, BlobFiles, Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    log_bytes = min(max(max_bytes // 32, MIB), 256 * MIB)
+    tables = DiskTables(folder / CATALOG_FILE_NAME, fsync=fsync, log_bytes=log_bytes)
+    try:
+        shutil.rmtree(incoming := folder / "incoming", ignore_errors=True)
+        incoming.mkdir(exist_ok=True)
+        return tables, BlobFiles(folder / "files"), incoming
+    except OSError:
+        tables.release()
+        raise
+
+
+async def _watch_folders(folder: Path) -> None:
+    """Runs for ever. It makes deleted folders again, and fails the health check while one cannot be written."""
+
+    def find_fault() -> str:
+        for path in (folder / "incoming", folder / "files"):
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                return (
+                    ""
+                    if is_disk_full(error)
+                    else f"the blob store's folder {path.name}/ cannot be made ({error.strerror})"
+                )
+            if not os.access(path, os.W_OK | os.X_OK):
+                return f"the blob store's folder {path.name}/ cannot be written"
+        return ""
+
+    fault = Fault()
+    try:
+        while True:
+            await asyncio.sleep(1)
+            if cause := await asyncio.to_thread(find_fault):
+                fault.set(cause, "make it a folder that the server's user may write")
+            else:
+                fault.clear()
+    finally:
+        fault.clear()
 
 
 @contextlib.asynccontextmanager
 async def open_disk_store(folder: Path, *, max_bytes: int, fsync: bool) -> AsyncIterator[DiskStore]:
     """The caller makes sure that no other process has `folder` open."""
     try:
-        store = await asyncio.to_thread(DiskStore, folder, max_bytes, fsync)
+        store = DiskStore(*await asyncio.to_thread(_open, folder, max_bytes, fsync), fsync)
     except OSError as error:
         raise SetupError(f"cannot open the blob store in {folder}: {error.strerror}") from None
     except sqlite3.OperationalError as error:
@@ -154,7 +203,7 @@ async def open_disk_store(folder: Path, *, max_bytes: int, fsync: bool) -> Async
     except sqlite3.DatabaseError as error:
         raise SetupError(f"the blob store in {folder} is damaged ({error}): restore that folder or remove it") from None
     try:
-        async with background(store.catalog.maintain()):
+        async with background(store.catalog.maintain()), background(_watch_folders(folder)):
             yield store
     finally:
         await store.close()
