@@ -15,8 +15,9 @@ from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
 from .placement.placement import Placement
 from .sessions import Sessions
 
-# A timer, or a step of the backlog, may look at every bot.
-TIMERS_PER_TICK_MAX = STEPS_PER_TICK_MAX = 4
+# A timer may look at every bot, so a larger fleet than this gets fewer of them in each tick.
+TIMERS_PER_TICK_MAX, SMALL_FLEET_BOTS = 128, 50
+STEPS_PER_TICK_MAX = 4  # Of the backlog.
 SHORT_STALL_SECONDS_MAX = 10.0  # Our clients hang up when a ping has gone unanswered for this long.
 # How long rarities may stay a little stale, for each bot in the fleet.
 RESCORE_SECONDS_PER_BOT = 0.005
@@ -84,7 +85,8 @@ class Scheduler:
             self.placement.rescore()
         self.fleet.drop_unused_shapes(now)
         self.work_off(now)
-        if self._agenda.run_due(now, TIMERS_PER_TICK_MAX):
+        timers = TIMERS_PER_TICK_MAX // (1 + len(self.fleet.bots) // SMALL_FLEET_BOTS)
+        if self._agenda.run_due(now, max(timers, 1)):
             return True
         self.jobs.forget_summaries()
         return bool(self.jobs.backlog)
