@@ -10,12 +10,13 @@ from ...common.errors import Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
 from .agenda import Agenda
+from .back_off import back_off_seconds
 from .backlog import Backlog, Work
 from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .explain import Explanation, explain
 from .matching.fleet_dependent_needs import interpret, may_be_stale
 from .matching.refusals import is_available
-from .model import Attempt, Batch, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
+from .model import Attempt, Batch, Bot, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
 from .placement.job_pairs import can_follow
 from .placement.placement import Placement
 from .rollout_order import RolloutOrder
@@ -329,6 +330,10 @@ class Jobs:
         """Says why a PENDING job waits. This changes nothing."""
         if job.shape:
             return explain(self._placement, job.shape.demand, job, sight=sight)
+        if job.retry_at:
+            last = job.attempts[-1]
+            pause = format_duration(job.retry_at - last.ended_at)
+            return Explanation(f"it backs off for {pause} after its last attempt, on {clip(last.bot_id)}: {last.cause}")
         if job.is_set_aside:
             return Explanation("nobody is watching it: it keeps its place, but does not start until its client returns")
         waits = [f"job {other} to succeed" for other in job.after if other in self.live]
@@ -398,11 +403,11 @@ class Jobs:
         self._placement.release(lease)
         if handed_back and len(job.attempts) - job.attempts_counted < HAND_BACKS_MAX:
             self._close_attempt(job, f"handed back: {outcome.message}", now).handed_back = True
-            self._retry(job, Reason.JobLaunchFailure, outcome, now)
+            self._retry(job, Reason.JobLaunchFailure, outcome, now, lease.bot)
         elif handed_back or code in RETRIED_CODES:
             cause = f"handed back: {outcome.message}" if handed_back else outcome.message or Code(code).name
             self._close_attempt(job, cause, now).launch_failed = not handed_back
-            self._retry(job, Reason.JobLaunchFailure, outcome, now)
+            self._retry(job, Reason.JobLaunchFailure, outcome, now, lease.bot)
         else:
             attempt = self._close_attempt(job, outcome.message if code else f"exit code {outcome.exit_code or 0}", now)
             if code in _RAN_CODES:
@@ -423,7 +428,7 @@ class Jobs:
         self._placement.detach(job)
         return attempt
 
-    def _retry(self, job: Job, reason: Reason, outcome: Outcome, now: float) -> None:
+    def _retry(self, job: Job, reason: Reason, outcome: Outcome, now: float, failed_on: Bot | None = None) -> None:
         attempts = job.attempts_counted
         # Run anywhere else, the second of a pair would not be comparable with the first.
         if job.follows or attempts >= (job.attempts_max or self._policy.attempts):
@@ -434,10 +439,23 @@ class Jobs:
             return
         job.move(State.PENDING)
         self._agenda.emit(JobChanged(job))
-        self._enqueue(job, now)
+        if failed_on and (seconds := self._back_off(job, failed_on, outcome.code, now)):
+            job.retry_at = now + seconds
+            self._agenda.at(job.retry_at, self._end_back_off, job.id)
+        else:
+            self._enqueue(job, now)
         if job.deadline:
             self._agenda.at(job.start_by, self._check_deadline, job.id)
         self._stop_if_failing(job, now)
+
+    def _back_off(self, job: Job, bot: Bot, code: int, now: float) -> float:
+        elsewhere = self._placement.fleet.shape(job.demand._replace(avoid=frozenset({bot.id})), now)
+        return back_off_seconds(job, bot, code, has_other_bot=self._has_other_bot(elsewhere), now=now)
+
+    def _end_back_off(self, job_id: int, now: float) -> None:
+        if job := self.live.get(job_id):
+            job.retry_at = 0.0
+            self._enqueue(job, now)
 
     def _end_with(self, job: Job, outcome: Outcome, now: float, lease: Lease | None = None) -> None:
         self._end(job, *ending_of(outcome), outcome, now, lease)

@@ -119,6 +119,8 @@ class Report(NamedTuple):
     running_seconds: float = 0.0  # How long the command has run, while it does and if the bot says.
     grace_seconds: float = 0.0
     is_put_off: bool = False  # The command has ended, and its result waits for the storage.
+    lacks_outputs: bool = False  # It was put off until the bot has uploaded its outputs again.
+    holdup: str = ""  # What the lease waits for.
 
 
 class Hold(NamedTuple):
@@ -214,6 +216,7 @@ class Job:
     ticket: "tuple[float, int, Job] | None" = None  # Its place in the queue.
     queued_at: float = 0.0
     is_set_aside: bool = False  # Out of the queue for as long as nobody watches it.
+    retry_at: float = 0.0  # While it backs off, it is out of the queue until then.
     lease: "Lease | None" = None
     is_stopping: bool = False  # Cancelled, but its command may still be writing.
 
@@ -227,7 +230,7 @@ class Job:
         if self.state != State.PENDING:
             return self.end_reason
         if self.shape is None:
-            return Reason.WaitingForScheduling if self.is_set_aside else Reason.Dependency
+            return Reason.WaitingForScheduling if self.is_set_aside or self.retry_at else Reason.Dependency
         return Reason.WaitingForScheduling if self.shape.witness else Reason.NoMatchingBot
 
     @property
@@ -271,6 +274,8 @@ class Lease:
     state: LeaseState = LeaseState.PENDING
     told: LeaseState | None = None  # The state in our last reply.
     omitted: bool = False  # The bot's last update left it out.
+    holdup: str = ""  # What it waits for, if anything.
+    resends: int = 0  # How often the bot was asked to upload its outputs again.
 
 
 @dataclass(slots=True, eq=False)

@@ -59,6 +59,7 @@ class Offer:
     forbids_network: bool
     holds_while_busy: bool
     carries_blobs: bool
+    keeps_results: bool
     unhealthy_reason: str
     runtime: Runtime
     configs: Mapping[str, str]  # The last value of each.
@@ -103,6 +104,7 @@ def parse_offer(
         forbids_network=dialect.NETWORK_FORBIDDEN in properties.get(dialect.NETWORK, NO_VALUES),
         holds_while_busy=settings.get(dialect.HOLD_WHILE_BUSY) == "true",
         carries_blobs=settings.get(dialect.CARRY_BLOBS) == "true",
+        keeps_results=settings.get(dialect.KEEPS_RESULTS) == "true",
         unhealthy_reason=clip(settings.get(dialect.UNHEALTHY_REASON, ""), 500),
         runtime=Runtime(
             is_current=dialect.REVISION in settings,

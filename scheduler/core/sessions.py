@@ -116,6 +116,9 @@ class Sessions:
             self._change_offer(bot, offer, now)
             changed = True
         if status is not None and status != bot.status:
+            if bot.status == BotStatus.UNHEALTHY:
+                # It has found its fault and got over it, so what failed there until now does not count against it.
+                bot.strikes, bot.last_success_at = 0, now
             bot.status = status
             self._note(bot, _STATUS_EVENTS[status], bot.offer.unhealthy_reason, now)
             changed = True
@@ -194,7 +197,10 @@ class Sessions:
                 if not ended:
                     strays[report.lease_id] = None
             elif not ended:
-                lease.omitted = False
+                lease.omitted, lease.holdup = False, report.holdup
+                if report.lacks_outputs:
+                    lease.resends += 1
+                    changed = True
                 if lease.state == LeaseState.PENDING and report.state == LeaseState.ACTIVE:
                     lease.state = LeaseState.ACTIVE
             elif lease.state == LeaseState.CANCELLED or report.state == LeaseState.CANCELLED:
@@ -231,6 +237,8 @@ class Sessions:
         for attempt in {attempt.bot_id: attempt for attempt in job.attempts if attempt.launch_failed}.values():
             suspect = self._fleet.bots.get(attempt.bot_id)
             if suspect is None or suspect is bot or suspect.last_success_at > attempt.ended_at or suspect.holds.bot:
+                continue
+            if suspect.status == BotStatus.UNHEALTHY:
                 continue
             suspect.strikes += 1
             if suspect.strikes == self._policy.quarantine_strikes:

@@ -46,6 +46,7 @@ class Invariants:
         self.held = set()  # What operators have drained or quarantined: a bot id, and a handle or "".
         self.reservations = {}
         self.endings = {}  # Committed.
+        self.restarted_at = 0.0
         self._jobs = {}  # The latest object for each id.
         self._seen_leases = set()
 
@@ -78,7 +79,7 @@ class Invariants:
         caps = {user: limits.running for user, limits in self.policy.users.items()}
         assert all(running[user] <= cap for user, cap in caps.items()), "a user is over the cap"
         queued = [job for job in core.jobs.live.values() if job.state == State.PENDING and self._is_ready(job)]
-        queued = [job for job in queued if is_watched(job)]
+        queued = [job for job in queued if is_watched(job) and not self._backs_off(job, now)]
         assert {job.id for job in queued} == {i for shape in core.fleet.shapes.values() for i in shape.jobs}
         assert (core.queue.size, core.queue.running) == (len(queued), len(leases))
         by_instance = Counter(job.demand.instance for job in core.jobs.live.values() if job.state == State.RUNNING)
@@ -91,6 +92,14 @@ class Invariants:
             self._check_leases(bot, now)
             if bot.id in polls and bot.session:
                 self._check_nothing_could_start(bot, startable, now)
+
+    def _backs_off(self, job, now):
+        if job.retry_at:
+            last = job.attempts[-1]
+            assert last.launch_failed or last.handed_back, f"job {job.id} backs off for no setback"
+            assert job.retry_at <= last.ended_at + 60, f"job {job.id} backs off for too long"
+            assert job.reason == Reason.WaitingForScheduling
+        return bool(job.retry_at)
 
     def _is_ready(self, job):
         spec = self.requests[job.id][1]
@@ -143,6 +152,11 @@ class Invariants:
             devices = {h: pairs(text) for h, text in HARDWARE_BY_SOURCE[bot.offer.source].devices if h not in unusable}
             assert naive.is_assignment(pairs(needs), devices, lease.devices)
             assert sum(not one.handed_back for one in job.attempts) <= (spec.max_attempts or self.policy.attempts)
+            *earlier, _ = job.attempts
+            setbacks = [one for one in earlier if one.launch_failed or one.handed_back]
+            if len(setbacks) > 1 and setbacks[-1] is earlier[-1] and not job.deadline:
+                is_rested = now >= earlier[-1].ended_at + 2 or self.restarted_at >= earlier[-1].ended_at
+                assert is_rested, f"job {job.id} did not back off"
             if spec.follows:
                 first = self._jobs[spec.follows].attempts[-1]
                 assert (first.bot_id, first.devices, first.ended_at) == (bot.id, lease.devices, now)

@@ -206,6 +206,7 @@ class SimulatedServer:
     def restart(self):
         """As after a kill: what was not committed is gone."""
         self._stop()
+        self._rules.restarted_at = self.now
         self._start()
 
     def _stop(self):

@@ -160,6 +160,7 @@ def test_handing_back_cannot_go_on_for_ever(rig, code):
     job = rig.submit()
     for _ in range(HAND_BACKS_MAX + 3):
         rig.finish(job, code=code, handed_back=True)
+        rig.advance(60)
     assert (job.state, job.reason) == (State.FAILED, Reason.JobLaunchFailure)
     assert job.outcome.code != Code.OK
 
@@ -225,6 +226,7 @@ def test_jobs_that_break_every_bot_fail_and_quarantine_none(rig):
         job = rig.submit()
         while job.lease:
             rig.fail_launch(job)
+            rig.advance(2)
         assert (job.reason, {attempt.bot_id for attempt in job.attempts}) == (Reason.JobLaunchFailure, set("abc"))
     assert all(bot.in_service for bot in bots)
 

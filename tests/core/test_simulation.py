@@ -97,6 +97,7 @@ class Farm:
     def check(self, server):
         self.rules.check(server.core, server.polls, server.now)
         self.seen["saving"] += any(bot.saving_for for bot in server.core.fleet.bots.values())
+        self.seen["back-off"] += any(job.retry_at for job in server.core.jobs.live.values())
         self.seen["strays"] += any(bot.strays for bot in server.core.fleet.bots.values())
 
     def chance(self, probability):
@@ -395,7 +396,7 @@ def test_a_farm_with_faults(seed):
 def test_the_farms_meet_every_ending_and_mishap():
     reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
     mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}
-    mishaps |= {"twin", "our bot overran", "other bot overran"}
+    mishaps |= {"back-off", "twin", "our bot overran", "other bot overran"}
     kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "reserved", "merged"}
     seen = Counter()
     for seed in range(100):

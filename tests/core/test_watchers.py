@@ -88,6 +88,7 @@ def test_a_retry_waits_for_its_client_too(rig):
     job = rig.execute()
     watch(rig, job, -1)
     rig.fail_launch(job)
+    rig.advance(2)
     assert (job.state, len(job.attempts)) == (State.PENDING, 1)
     watch(rig, job, 1)
     assert where(job) == "b"

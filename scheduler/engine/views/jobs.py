@@ -4,7 +4,7 @@ from ....common.text import natural_key
 from ....common.units import format_duration
 from ....protos import jobs_pb2
 from ...core.explain import Explanation
-from ...core.model import State
+from ...core.model import Job, State
 from ..state.encoding import origin_of, progress_of
 from ..state.job_record import AnyJob
 from ..state.masking import mask
@@ -59,7 +59,9 @@ def standing(job: AnyJob, now: float) -> str:
     outcome = job.outcome
     if outcome is None:
         attempt = job.attempts[-1]
-        return f"it has been running on {attempt.bot_id} for {format_duration(now - attempt.started_at)}"
+        running = f"it has been running on {attempt.bot_id} for {format_duration(now - attempt.started_at)}"
+        holdup = job.lease.holdup if isinstance(job, Job) and job.lease else ""
+        return f"{running}; {holdup}" if holdup else running
     if outcome.cached:
         return "it was answered from the cache"
     return f"it ran on {job.attempts[-1].bot_id} and exited with code {outcome.exit_code}"
