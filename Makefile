@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client common protos scheduler storage worker
 
-.PHONY: install demo test test-lowest lint typecheck protos reference public simulate bench bench-core
+.PHONY: install demo test test-grpcio test-lowest lint typecheck protos reference public simulate bench bench-core
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,12 @@ demo: install
 # The tests start thousands of processes. Without cached bytecode, each would compile the source again.
 test: install
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+# The wire and access tests and a Bazel build, on the transport that `make test` does not take by itself.
+test-grpcio:
+	MATCHYARD_TRANSPORT=grpcio $(MAKE) test ARGS='-k "not s3-" tests/storage/test_bytestream.py tests/storage/test_cas.py \
+		tests/access tests/server/test_execution.py tests/server/test_bots.py \
+		tests/clients/test_bazel.py::test_builds_remotely_and_then_hits_the_cache $(ARGS)'
 
 test-lowest:
 	PYTHON=$(PYTHON) .ci/test-lowest $(ARGS)

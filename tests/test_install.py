@@ -73,10 +73,15 @@ def test_an_installation_runs_a_command_and_serves_the_dashboard(source, reposit
     up = Server([], tmp_path / "up.log", farm.env)
     up.address, http = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
     with up.log_path.open("wb") as log:
-        command = [matchyard, "up", "--listen", up.address, "--http", http]
+        command = [matchyard, "up", "--listen", up.address, "--http", http, "--transport", "auto"]
         up.popen = subprocess.Popen(command, cwd=work, env=farm.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     farm.processes.append(up)
     wait_until(up.is_serving, "matchyard up")
+    assert "over grpcio" in up.log
+    refused = subprocess.run(
+        [matchyard, "server", "--transport", "h2corn"], env=farm.env, capture_output=True, text=True
+    )
+    assert refused.returncode == 1 and "matchyard[fast]" in refused.stderr
 
     options = ["--remote", up.address, "--output", "sorted", "--output-directory", "out"]
     script = "sort words > sorted; echo done"

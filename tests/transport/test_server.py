@@ -1,0 +1,63 @@
+"""Which transport a server takes, and what only whole processes can show of each."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.access.certificates import Authority
+from tests.access.secured import start_tls_server, wait_for_log
+from tests.harness import ROOT, free_port, lacking, program
+
+AUTO = ["--transport", "auto"]
+
+
+@pytest.fixture
+def authority(tmp_path):
+    return Authority(tmp_path / "authority")
+
+
+def test_auto_takes_h2corn_and_the_flag_beats_the_variable(farm):
+    assert "over h2corn" in farm.start_server(*AUTO, env={"MATCHYARD_TRANSPORT": "grpcio"}).log
+    assert "over grpcio" in farm.start_server(name="other", env={"MATCHYARD_TRANSPORT": "grpcio"}).log
+
+
+def test_auto_takes_h2corn_for_tls_but_not_for_client_certificates(farm, authority):
+    assert "over h2corn" in start_tls_server(farm, authority, *AUTO).log
+    log = start_tls_server(farm, authority, *AUTO, "--tls-client-ca", authority.cert, name="mutual").log
+    assert "keeping grpcio" in log and "over grpcio" in log
+
+
+@pytest.mark.parametrize("transport", ["grpcio", "h2corn"])
+def test_a_client_certificate_is_required_and_names_its_caller(farm, authority, transport):
+    (config := farm.folder / "config.toml").write_text('[certificates."*"]\nrole = "operator"\n')
+    flags = ["--auth", "--tls-client-ca", authority.cert, "--config", config, "--transport", transport]
+    start_tls_server(farm, authority, *flags)
+    ann = authority.client_flags("ann")
+    job = farm.cli(*ann, "job", "submit", "--", "true").stdout.strip()
+    assert farm.json(*ann, "job", "show", job)[0]["user"] == "ann"
+    stranger = Authority(farm.folder / "stranger").client_flags("ann")
+    for flags in (ann[:2], [*ann[:2], *stranger[2:]]):
+        assert farm.cli(*flags, "job", "list", check=False).returncode == 1
+
+
+def test_a_certificate_that_h2corn_refuses_keeps_grpcio(farm):
+    cert, key = farm.folder / "cert", farm.folder / "key"
+    request = ["req", "-x509", "-newkey", "rsa:1024", "-nodes", "-subj", "/CN=localhost", "-keyout", key, "-out", cert]
+    subprocess.run([program("openssl"), *request], check=True, capture_output=True)
+    tls = ["--tls-cert", cert, "--tls-key", key]
+    place = ["--listen", f"127.0.0.1:{free_port()}", "--http", "off"]
+    refused = farm.cli("server", *place, *tls, "--transport", "h2corn", check=False)
+    assert refused.returncode == 1 and "pass --transport grpcio" in refused.stderr
+    server = farm.start_server(*tls, *AUTO, wait=False)
+    wait_for_log(server, "over grpcio")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["grpcio", "h2corn"])
+def test_a_caller_that_vanishes_is_noticed(transport):
+    program("ip")
+    apart = [program("unshare"), "--map-root-user", "--net"]
+    if subprocess.run([*apart, "true"]).returncode:
+        lacking("this user may not make a network namespace")
+    subprocess.run([*apart, sys.executable, "-m", "tests.transport.vanishing", transport], cwd=ROOT, check=True)
