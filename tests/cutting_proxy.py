@@ -12,6 +12,7 @@ class CuttingProxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.is_refusing = False
+        self.is_swallowing = False  # A connection that is made meanwhile never carries anything.
         self.swallow_replies_after = None  # Once a client has sent these bytes, its connection brings it nothing more.
         self._sockets, self._swallowed = [], set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -36,6 +37,8 @@ class CuttingProxy:
                     continue
                 far = socket.create_connection(self._target)
                 self._sockets += [near, far]
+                if self.is_swallowing:
+                    self._swallowed.update((near, far))
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
