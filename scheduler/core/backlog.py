@@ -5,7 +5,6 @@ since the step before. A `settle` takes the first steps of new work, so a small 
 The backlog is not stored: after a restart, `Jobs.catch_up` works out from the jobs what was left to do.
 """
 
-import contextlib
 from collections import deque
 from collections.abc import Generator
 
@@ -21,9 +20,11 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self.urgent or self.new or self._waiting)
 
+    def __contains__(self, work: Work) -> bool:
+        return work in self._waiting or work in self.new or work in self.urgent
+
     def add(self, work: Work, *, is_urgent: bool = False) -> None:
-        with contextlib.suppress(StopIteration):
-            next(work)
+        if next(work, "it has no steps") is None:
             (self.urgent if is_urgent else self.new).append(work)
 
     def start(self, now: float, steps_max: int) -> int:

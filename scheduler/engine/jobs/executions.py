@@ -12,8 +12,9 @@ from ....storage.digests import Digest, MissingBlobs
 from ...core.model import Caller, Job
 from ...identity import Requester
 from ..state.encoding import merge_key
+from ..state.intake import Arrival
 from ..state.job_record import AnyJob
-from ..state.state import Arrival, EngineState
+from ..state.state import EngineState
 from ..views import FarmView
 from .arrivals import cached, describe_action, lacking
 from .operations import Operations

@@ -1,8 +1,7 @@
 """Answers questions about jobs. Nothing here changes one."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 
 from ....common.budget import SMALL_PIECE_BYTES
 from ....common.errors import BadRequest, Exhausted
@@ -34,7 +33,7 @@ class JobQueries:
         reply, size = jobs_pb2.JobList(), 0
         for some, stored in await view.split_by_size(ids, PAGE_BYTES_MAX, with_results=True):
             requester.charge(min(size + stored, MESSAGE_BYTES_MAX))
-            for job in await view.get_jobs(some):
+            async for job in paced(await view.get_jobs(some), state.clock):
                 reply.jobs.append(view.job(job, with_result=True))
                 with contextlib.suppress(MissingBlobs, BadRequest):
                     opened = await state.storage.open_action(job.request.action)
@@ -46,8 +45,6 @@ class JobQueries:
                         "reply: ask for fewer at once"
                     )
                 requester.charge(size)
-                if size > PAGE_BYTES_MAX:
-                    await asyncio.sleep(0)
         return await state.confirmed(reply)
 
     async def page(self, request: jobs_pb2.ListJobsRequest, requester: Requester) -> jobs_pb2.JobList:
@@ -75,9 +72,9 @@ class JobQueries:
             unfinished: dict[int, AnyJob] = {}
             told: dict[int, object] = {}
 
-            def news_of(jobs: Iterable[AnyJob]) -> Iterator[jobs_pb2.JobList]:
+            async def news_of(jobs: Iterable[AnyJob]) -> AsyncIterator[jobs_pb2.JobList]:
                 reply, size = jobs_pb2.JobList(), 0
-                for job in jobs:
+                async for job in paced(jobs, state.clock):
                     if job.id in unfinished and told.get(job.id) != _standing(job):
                         reply.jobs.append(view.job(job))
                         size += reply.jobs[-1].ByteSize()
@@ -98,7 +95,7 @@ class JobQueries:
             for some, stored in runs:
                 await requester.reserve(stored)
                 unfinished |= {job.id: job for job in await view.get_jobs(some, with_results=False)}
-                for reply in news_of(unfinished[job_id] for job_id in some if job_id in unfinished):
+                async for reply in news_of(unfinished[job_id] for job_id in some if job_id in unfinished):
                     yield await state.confirmed(reply)
             requester.free_reply()
             while unfinished:
@@ -106,7 +103,7 @@ class JobQueries:
                 changed: Sequence[AnyJob] = await signal.wait(REASONS_CHECKED_EVERY_SECONDS) or list(
                     unfinished.values()
                 )
-                for reply in news_of(changed):
+                async for reply in news_of(changed):
                     yield await state.confirmed(reply)
 
     async def explain(self, request: jobs_pb2.ExplainJobRequest, requester: Requester) -> jobs_pb2.Explanation:

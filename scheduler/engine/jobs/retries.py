@@ -4,12 +4,13 @@ A copy drops its dependencies, but keeps what holds a pair together and a rollou
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ....protos import jobs_pb2
 from ..state.encoding import origin_of
 from ..state.job_record import AnyJob
+from ..state.pacing import paced
 
 
 @dataclass(slots=True)
@@ -21,14 +22,16 @@ class _Rollout:
     this_turn: list[int] = field(default_factory=list)
 
 
-def copies(jobs: Sequence[AnyJob]) -> list[tuple[str, jobs_pb2.JobSpec]]:
+async def copies(jobs: Sequence[AnyJob], clock: Callable[[], float]) -> list[tuple[str, jobs_pb2.JobSpec]]:
     """Returns the instance and the spec of each copy. `jobs` have to be in order of id."""
-    origins = [origin_of(job) for job in jobs]
+    origins = [origin_of(job) async for job in paced(jobs, clock)]
     is_one_batch = len({origin.batch_id for origin in origins}) == 1
     unfollowed: dict[int, list[int]] = defaultdict(list)
     rollouts: dict[tuple[int, int], _Rollout] = {}
-    for index, (job, origin) in enumerate(zip(jobs, origins, strict=True)):
+    specs = []
+    async for index, (job, origin) in paced(enumerate(zip(jobs, origins, strict=True)), clock):
         spec, reference = origin.spec, -index - 1
+        specs.append((job.instance, spec))
         waited_for = max(spec.after_any, default=0)
         del spec.after[:], spec.after_any[:]
         spec.follows = unfollowed[spec.follows].pop() if unfollowed[spec.follows] else 0
@@ -41,4 +44,4 @@ def copies(jobs: Sequence[AnyJob]) -> list[tuple[str, jobs_pb2.JobSpec]]:
                 rollout.waited_for, rollout.last_turn, rollout.this_turn = waited_for, rollout.this_turn, []
             rollout.this_turn.append(reference)
             spec.line, spec.after_any[:] = rollout.number, () if spec.follows else rollout.last_turn
-    return [(job.instance, origin.spec) for job, origin in zip(jobs, origins, strict=True)]
+    return specs

@@ -1,8 +1,7 @@
 """Takes in batch jobs. A request is checked, and then accepted whole or not at all."""
 
-import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from ....common.errors import BadRequest, NotFound, NotReady
@@ -13,10 +12,13 @@ from ....protos import jobs_pb2, records_pb2
 from ....storage.digests import Digest, MissingBlobs, digest_function
 from ....storage.resource_names import check_instance_name
 from ....storage.server import OpenAction
+from ...core.backlog import Work
 from ...core.model import State
 from ...database import history
 from ...identity import Requester
-from ..state.state import Arrival, EngineState
+from ..state.intake import Arrival, Intake
+from ..state.pacing import paced
+from ..state.state import EngineState
 from ..views import FarmView
 from .arrivals import cached, describe_action
 from .retries import copies
@@ -26,6 +28,8 @@ TAGS_MAX = 64
 BOTS_PER_JOB_MAX = 10_000
 ATTEMPTS_MAX = 100
 DEPENDENCIES_PER_REQUEST_MAX = 1_000_000
+# A request with more jobs, or more dependencies, is taken in a little at a time.
+JOBS_AT_ONCE_MAX, DEPENDENCIES_AT_ONCE_MAX = 32, 2000
 ARGUMENT_CHARS_LISTED = 2000
 # Each job has its own copy of its Action, and of a cached result, so a small request can stand for far more.
 STORED_BYTES_PER_REQUEST_MAX = 256 * MIB
@@ -39,11 +43,13 @@ class Submissions:
         self._state = state
 
     async def submit(self, request: jobs_pb2.SubmitJobsRequest, requester: Requester) -> list[int]:
+        _check_count(len(request.jobs), "jobs in one request", JOBS_PER_REQUEST_MAX)
+        instance, clock = request.instance_name, self._state.clock
+        specs = [(instance, spec) async for spec in paced(request.jobs, clock)]
         if requester.instances is not None:
-            others = {other for spec in request.jobs for other in (*spec.after, *spec.after_any) if other > 0}
+            others = await _earlier_jobs_named(specs, clock)
             _check_count(len(others), "job ids", JOBS_PER_REQUEST_MAX)
             await FarmView(self._state, requester).get_jobs(sorted(others), with_results=False)
-        specs = [(request.instance_name, spec) for spec in request.jobs]
         return await self._accept_once(specs, requester, request.request_id)
 
     async def retry(self, request: jobs_pb2.RetryJobsRequest, requester: Requester) -> list[int]:
@@ -53,8 +59,9 @@ class Submissions:
             if job.outcome is None:
                 raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
         order = sorted(range(len(jobs)), key=lambda index: jobs[index].id)
+        specs = await copies([jobs[index] for index in order], self._state.clock)
         try:
-            ids = await self._accept_once(copies([jobs[index] for index in order]), requester, request.request_id)
+            ids = await self._accept_once(specs, requester, request.request_id)
         except MissingBlobs:
             raise NotReady("the command or inputs are no longer in the store: submit the job afresh") from None
         return [new_id for _, new_id in sorted(zip(order, ids, strict=False))]
@@ -62,7 +69,7 @@ class Submissions:
     async def _accept_once(self, specs: Specs, requester: Requester, request_id: str) -> list[int]:
         """A repeated `request_id` gets the same ids again."""
         user = requester.user
-        _check_request(specs, request_id)
+        await _check_request(specs, request_id, self._state.clock)
         if not request_id:
             return await self._accept(specs, user, "")
         async with self._state.requests.earlier_jobs(user, request_id) as earlier:
@@ -75,10 +82,11 @@ class Submissions:
         arrivals: list[Arrival] = []
         opened: dict[Digest, OpenAction] = {}
         paired = {index for index, (_, spec) in enumerate(specs) if spec.follows}
+        dependencies = 0
         paired |= {-specs[index][1].follows - 1 for index in paired}
         room = STORED_BYTES_PER_REQUEST_MAX
         try:
-            for index, (instance, spec) in enumerate(specs):
+            async for index, (instance, spec) in paced(enumerate(specs), state.clock):
                 origin = records_pb2.JobOrigin(instance_name=instance, spec=spec, user=user, request_id=request_id)
                 arrivals.append(arrival := await self._prepare(origin, opened, is_paired=index in paired))
                 hit = arrival.outcome.result if arrival.outcome else None
@@ -90,20 +98,45 @@ class Submissions:
                     )
                 if spec.follows:
                     _check_pair(arrivals[-spec.follows - 1], arrival)
-                if index % 100 == 99:
-                    await asyncio.sleep(0)
-            ended = await self._ended_dependencies(specs)
+                dependencies += len(spec.after) + len(spec.after_any)
+            named = await _earlier_jobs_named(specs, state.clock) if dependencies else set()
+            ended = await self._ended_dependencies(named, {})
 
             def add(now: float) -> list[int]:
                 jobs = state.add_jobs(arrivals, now, ended)
                 arrivals.clear()  # The jobs own the pins now, whatever happens next.
                 return [job.id for job in jobs]
 
-            ids = state.apply(add)
+            if len(specs) <= JOBS_AT_ONCE_MAX and dependencies <= DEPENDENCIES_AT_ONCE_MAX:
+                ids = state.apply(add)
+            else:
+                ids = await self._add_many(arrivals, named, ended)
         except BaseException:
             state.turn_away(arrivals)
             raise
         return await state.confirmed(ids)
+
+    async def _add_many(self, arrivals: list[Arrival], named: set[int], ended: dict[int, State]) -> list[int]:
+        """Makes and encodes the jobs where nobody sees them, accepts them all in one short step, and queues them."""
+        state = self._state
+        ids = state.reserve_ids(len(arrivals))
+        intake = Intake(ids.start, state.clock())
+        async for arrival in paced(arrivals, state.clock):
+            intake.add(arrival)
+        intake.encode()
+        await self._ended_dependencies(named, ended)
+        made: list[Arrival] = []
+
+        def accept(_: float) -> Work:
+            work = state.add_intake(intake, ended)
+            made.extend(arrivals)
+            arrivals.clear()  # The jobs own the pins now, whatever happens next.
+            return work
+
+        await state.work_off(state.apply(accept))
+        async for _ in paced(ids, state.clock):
+            made.pop()  # Even freeing them takes a while.
+        return list(ids)
 
     async def _prepare(
         self, origin: records_pb2.JobOrigin, opened: dict[Digest, OpenAction], *, is_paired: bool
@@ -122,12 +155,10 @@ class Submissions:
             return Arrival(origin, needs, outcome=cached(result))
         return Arrival(origin, needs, await state.storage.pin_inputs(opened[digest]))
 
-    async def _ended_dependencies(self, specs: Specs) -> dict[int, State]:
-        """More may end while this waits for the database, so it asks again until it has them all."""
-        state = self._state
-        named = {other for _, spec in specs for other in (*spec.after, *spec.after_any) if other > 0}
-        ended: dict[int, State] = {}
-        while unknown := sorted(other for other in named if other not in ended and other not in state.core.jobs.live):
+    async def _ended_dependencies(self, named: set[int], ended: dict[int, State]) -> dict[int, State]:
+        """Completes `ended`. More may end while this waits for the database, so it asks again until it has them all."""
+        live = self._state.core.jobs.live
+        while unknown := sorted(other for other in named if other not in ended and other not in live):
             ended |= await self._stored_states(unknown)
         return ended
 
@@ -138,6 +169,10 @@ class Submissions:
         if absent := [job_id for job_id in ids if job_id not in states]:
             raise NotFound(f"there is no job {absent[0]} to wait for: see `matchyard job list`")
         return {job_id: State(number) for job_id, number in states.items()}
+
+
+async def _earlier_jobs_named(specs: Specs, clock: Callable[[], float]) -> set[int]:
+    return {other async for _, spec in paced(specs, clock) for other in (*spec.after, *spec.after_any) if other > 0}
 
 
 def _abridged(arguments: Sequence[str]) -> list[str]:
@@ -160,13 +195,12 @@ def _check_count(number: int, what: str, limit: int) -> None:
         raise BadRequest(f"{number:,} {what} are too many; the limit is {limit:,}")
 
 
-def _check_request(specs: Specs, request_id: str) -> None:
+async def _check_request(specs: Specs, request_id: str, clock: Callable[[], float]) -> None:
     _check_length(request_id, "the request id")
-    _check_count(len(specs), "jobs in one request", JOBS_PER_REQUEST_MAX)
-    dependencies = sum(len(spec.after) + len(spec.after_any) for _, spec in specs)
+    dependencies = sum([len(spec.after) + len(spec.after_any) async for _, spec in paced(specs, clock)])
     _check_count(dependencies, "dependencies in one request", DEPENDENCIES_PER_REQUEST_MAX)
     followed = set()
-    for index, (instance, spec) in enumerate(specs):
+    async for index, (instance, spec) in paced(enumerate(specs), clock):
         check_instance_name(instance)
         _check_spec(spec)
         for other in (*spec.after, *spec.after_any):

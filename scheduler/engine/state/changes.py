@@ -22,6 +22,9 @@ from ...database.folding import ENTRY_BYTES
 from .encoding import encode_bot, encode_holds, progress_of
 from .job_record import AnyJob
 
+# Changes to more jobs than this are encoded before their commit begins, which would otherwise hold up the event loop.
+JOBS_ENCODED_AT_ONCE = 256
+
 _Entry = records_pb2.JournalEntry
 _Fact = _Entry.Fact
 

@@ -10,9 +10,10 @@ from ....common.text import count
 from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import OpenAction
-from ...core.model import Job
+from ...core.model import Job, State
 from ...core.scheduler import Snapshot
-from ...database import folding
+from ...database import folding, history
+from ...database.connections import Session
 from .encoding import decode_bot, decode_holds, decode_job
 from .masking import is_masked
 from .state import EngineState
@@ -27,12 +28,16 @@ def platform_of(opened: OpenAction) -> re_pb.Platform:
 class _Reading:
     """Decodes what is stored. That takes seconds for a long queue, so it happens in a database thread."""
 
-    def __init__(self, state: EngineState, stored: folding.Stored) -> None:
+    def __init__(self, state: EngineState, session: Session) -> None:
+        stored = folding.load(session)
         self.last_job_id = stored.last_job_id
         self.masked: list[Job] = []
         self.unreadable: list[tuple[Job, BadRequest]] = []  # Their needs are malformed under today's configuration.
+        jobs = [self._job(state, *row) for row in stored.unfinished_jobs]
+        ended = {other for job in jobs for other in job.after}.difference(job.id for job in jobs)
         self.snapshot = Snapshot(
-            jobs=[self._job(state, *row) for row in stored.unfinished_jobs],
+            jobs=jobs,
+            ended={job_id: State(number) for job_id, number in history.get_states(session, ended).items()},
             bots=[decode_bot(bot_id, data, state.resources.vocabulary) for bot_id, data in stored.bots],
             holds={bot_id: decode_holds(data) for bot_id, data in stored.holds},
             batch_failures=stored.batch_failures,
@@ -52,7 +57,7 @@ class _Reading:
 
 async def restore(state: EngineState) -> None:
     await state.database.write(folding.recover)
-    reading = await state.database.read(lambda session: _Reading(state, folding.load(session)))
+    reading = await state.database.read(lambda session: _Reading(state, session))
     for job in reading.masked:
         await _unmask_needs(state, job)
 

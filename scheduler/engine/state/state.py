@@ -5,28 +5,33 @@ that a kill could undo. Every change goes through `apply`, and its reply through
 """
 
 import asyncio
+import gc
 import logging
 import random
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from itertools import repeat
+from typing import TypeVar
 
 from ....common.errors import MatchyardError, Unavailable
 from ....common.needs.language import Needs, parse_needs
 from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import Pin
+from ...core.backlog import Work
 from ...core.effects import AnswerBot, BotEvent, Effect, JobChanged, JobEnded, LeaseGranted, ResultAdded
 from ...core.matching.fleet_dependent_needs import check_new
-from ...core.model import Bot, Caller, Job, Outcome, State
+from ...core.model import Bot, Job, State
 from ...core.scheduler import Scheduler
 from ...database import history
 from ...database.connections import Database, Session
 from ...database.journal import Journal
-from .changes import Changes
+from .changes import JOBS_ENCODED_AT_ONCE, Changes
 from .clock import Clock, Jump
-from .encoding import decode_record, new_job
+from .encoding import decode_record
+from .intake import Arrival, Intake, job_of
 from .job_record import AnyJob, JobRecord
+from .pacing import PAUSE_SECONDS, paced
 from .requests import Requests
 from .resources import Resources, StorageCalls
 from .signals import Polls, Signals
@@ -36,6 +41,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TICK_SECONDS = 0.1
+TICK_WORK_SECONDS_MAX = 0.5  # What is left then waits for the next tick.
+PINS_RELEASED_AT_ONCE = 500
 # A tick this late means that the server was frozen or overloaded, and could not hear anyone.
 STALL_SECONDS = 2.0
 # Bots wait for commits, so a write that takes longer than this must not count as their silence.
@@ -64,16 +71,6 @@ class ClockJumped(Exception):
         self.jump = jump
 
 
-class Arrival(NamedTuple):
-    """A job that has no id and no time yet. It either has a pin on its inputs, or already has its outcome."""
-
-    origin: records_pb2.JobOrigin
-    needs: Needs
-    pin: Pin | None = None
-    outcome: Outcome | None = None
-    callers: tuple[Caller, ...] = ()
-
-
 class EngineState:
     def __init__(
         self, resources: Resources, database: Database, clock: Clock, new_id: Callable[[], str], suspects: Suspects
@@ -92,6 +89,7 @@ class EngineState:
         self.pins: dict[int, Pin] = {}  # On the inputs of unfinished jobs, by job id.
         self.last_job_id = 0
         self._changes = Changes()
+        self._encoded: list[records_pb2.JournalEntry] = []  # These go into the next commit, before `_changes`.
         self._journal = Journal(database, resources.cache.results, self._take_entries)
         # Jobs whose watchers have not been told yet: those that changed since the last tick, and in the tick before.
         self._untold: dict[int, Job] = {}
@@ -166,9 +164,9 @@ class EngineState:
     # Jobs
 
     def add_jobs(self, arrivals: Sequence[Arrival], now: float, ended: Mapping[int, State] | None = None) -> list[Job]:
-        """Within `apply`. This alone gives out job ids. It accepts all, with their pins, or none."""
+        """Within `apply`. It gives the jobs their ids, and accepts all, with their pins, or none."""
         first_id = self.last_job_id + 1
-        jobs = [_job_of(arrival, job_id, first_id, now) for job_id, arrival in enumerate(arrivals, first_id)]
+        jobs = [job_of(arrival, job_id, first_id, now) for job_id, arrival in enumerate(arrivals, first_id)]
         self.suspects.check_jobs(jobs)
         self.core.jobs.submit(jobs, now, ended)
         self.last_job_id += len(jobs)
@@ -177,9 +175,35 @@ class EngineState:
                 self.pins[job.id] = arrival.pin
         return jobs
 
-    def turn_away(self, arrivals: Iterable[Arrival]) -> None:
+    def reserve_ids(self, count: int) -> range:
+        """For an `Intake`. If that is refused, its ids stay unused."""
+        self.last_job_id += count
+        return range(self.last_job_id - count + 1, self.last_job_id + 1)
+
+    def add_intake(self, intake: Intake, ended: Mapping[int, State]) -> Work:
+        """Within `apply`. Accepts all, into one commit, or none. Returns the work that queues them."""
+        self.suspects.check_jobs(intake.unfinished)
+        work = self.core.jobs.submit_many(intake.unfinished, {**ended, **intake.hits}, intake.failures)
+        self.pins |= intake.pins
+        self._encoded += intake.entries
+        self._journal.note_changes()
+        for (state, reason), number in intake.endings.items():
+            self.resources.counters.ended[state.name.lower(), reason.name if reason else ""] += number
+        return work
+
+    async def work_off(self, work: Work | None = None) -> None:
+        """Helps with the core's backlog until that piece is done, or else all of it, or until nothing can be stored."""
+        backlog = self.core.jobs.backlog
+        async for _ in paced(repeat(None), self.clock):
+            if self._journal.failure or not (work in backlog if work else backlog):
+                return
+            self.apply(self.core.work_off)
+
+    def turn_away(self, arrivals: Sequence[Arrival]) -> None:
         """Releases the pins of arrivals that have not become jobs."""
-        for arrival in arrivals:
+        if rest := arrivals[PINS_RELEASED_AT_ONCE:]:
+            asyncio.get_running_loop().call_later(PAUSE_SECONDS, self.turn_away, rest)
+        for arrival in arrivals[:PINS_RELEASED_AT_ONCE]:
             if arrival.pin is not None:
                 self.storage.release(arrival.pin)
 
@@ -239,6 +263,8 @@ class EngineState:
                     )
             self._changes.add(effect)
             self._journal.note_changes()
+        if len(self._changes.jobs) >= JOBS_ENCODED_AT_ONCE:
+            self._encode_changes()
 
     def _on_change(self, job: Job) -> None:
         if job.outcome is None:
@@ -270,9 +296,14 @@ class EngineState:
         elif log.isEnabledFor(logging.DEBUG):
             log.debug("job completed", extra={"job": job.id})
 
-    def _take_entries(self) -> list[records_pb2.JournalEntry]:
+    def _encode_changes(self) -> None:
         changes, self._changes = self._changes, Changes()
-        return list(changes.entries())
+        self._encoded += changes.entries()
+
+    def _take_entries(self) -> list[records_pb2.JournalEntry]:
+        self._encode_changes()
+        entries, self._encoded = self._encoded, []
+        return entries
 
     # Running and stopping
 
@@ -297,14 +328,15 @@ class EngineState:
 
     async def tick(self) -> None:
         """Runs the core's timers that are due, and tells watchers of earlier changes."""
-        is_more_due = True
-        while is_more_due and not self._journal.failure:
+        is_more_due, until = True, self.clock() + TICK_WORK_SECONDS_MAX
+        async for _ in paced(repeat(None), self.clock):
+            if not is_more_due or self._journal.failure or self.clock() > until:
+                break
             try:
                 is_more_due = self.core.tick(now := self.clock())
                 self.settle(now)
             except Exception as bug:
                 self._journal.end(bug, Unavailable(RECOVERING))  # At once, so that no commit can come in between.
-            await asyncio.sleep(0)
         for job in self._untold_earlier.values():
             self.signals.notify(job.id, job)
         self._untold_earlier, self._untold = self._untold, {}
@@ -322,21 +354,7 @@ class EngineState:
         self.polls.answer_all()
 
     def release_all(self) -> None:
+        gc.unfreeze()  # The core is full of cycles, which would otherwise outlast it.
         self.storage.stop_evicting()
         while self.pins:
             self.storage.release(self.pins.popitem()[1])
-
-
-def _job_of(arrival: Arrival, job_id: int, first_id: int, now: float) -> Job:
-    origin = arrival.origin
-    origin.submitted_at = now
-    if origin.submitted:
-        # Within a request, -1 names its first job, -2 its second, and so on.
-        spec, origin.batch_id = origin.spec, first_id
-        for others in (spec.after, spec.after_any):
-            others[:] = dict.fromkeys(other if other > 0 else first_id - other - 1 for other in others)
-        if spec.follows:
-            spec.follows = first_id - spec.follows - 1
-    job = new_job(job_id, origin, arrival.needs)
-    job.outcome, job.callers = arrival.outcome, arrival.callers
-    return job

@@ -15,6 +15,7 @@ from ...database.job_sizes import job_sizes
 from ...identity import Requester
 from ..state.encoding import decode_record, origin_of
 from ..state.job_record import AnyJob
+from ..state.pacing import paced
 from ..state.state import EngineState
 from .bots import absent_bot_view, bot_view
 from .jobs import explanation_view, job_view, standing
@@ -87,7 +88,8 @@ class FarmView:
 
     async def _look_up_dependencies(self, jobs: Iterable[AnyJob]) -> None:
         """A job may wait for one of another instance. A dependency that has not been found here stays hidden."""
-        if ids := {other for job in jobs for other in _earlier_dependencies(job)} - self._seen_dependencies:
+        named = {other async for job in paced(jobs, self._state.clock) for other in _earlier_dependencies(job)}
+        if ids := named - self._seen_dependencies:
             seen = await self.find_job_ids(jobs_pb2.JobFilter(ids=ids), history.ID_MAX, len(ids))
             self._seen_dependencies = self._seen_dependencies.union(seen)
 

@@ -1,0 +1,99 @@
+"""For how long work on 20,000 jobs keeps a small call waiting. Another process makes that call in a loop."""
+
+import multiprocessing
+import time
+import uuid
+
+from benchmarks import servers
+from benchmarks.rows import Bound, interleaved
+from matchyard.common.limits import JOBS_PER_REQUEST_MAX as JOBS
+from matchyard.protos import jobs_pb2
+from tests.server.wire import Wire
+
+STALL_MS_MAX = 100
+
+
+def _probe(address, pipe):
+    """Answers each message with the longest call since the last one."""
+    with Wire(address) as wire:
+        longest = 0.0
+        while True:
+            started = time.perf_counter()
+            wire.GetCapabilities()
+            longest = max(longest, time.perf_counter() - started)
+            if pipe.poll(0.002):
+                pipe.recv()
+                pipe.send(longest)
+                longest = 0.0
+
+
+def _work(wire, jobs):
+    """Does each piece of work, and then yields its name."""
+    action = wire.action(do_not_cache=True)
+
+    def submit(count=jobs, **fields):
+        specs = [{"action_digest": action, "name": f"job-{i}", "group": "g", **fields} for i in range(count)]
+        return wire.SubmitJobs(jobs=specs, request_id=uuid.uuid4().hex).ids
+
+    def follow(ids, has_arrived):
+        waiting = set(ids)
+        for reply in wire.WatchJobs(ids=ids):
+            waiting -= {job.id for job in reply.jobs if has_arrived(job)}
+            if not waiting:
+                return
+        raise AssertionError(f"{len(waiting)} jobs ended in another way")
+
+    ids = submit()
+    yield "Submitting them"
+    assert len(wire.CancelJobs(filter={"groups": ["g"]}).ids) == jobs
+    yield "Cancelling them"
+    follow(ids, lambda job: job.state == jobs_pb2.CANCELLED)
+    wire.GetJobs(ids=ids[:1000])
+    yield "Waiting for them, once ended"
+    wire.RetryJobs(ids=ids)
+    yield "Retrying them"
+    [first] = submit(1)
+    ids = submit(after_any=[first])
+    yield "Submitting them with a dependency"
+    wire.CancelJobs(filter={"ids": [first]})
+    follow(ids, lambda job: job.reason == jobs_pb2.NoMatchingBot)
+    yield "Releasing them all at once, and watching them"
+    [first] = submit(1)
+    ids = submit(after=[first])
+    wire.CancelJobs(filter={"ids": [first]})
+    follow(ids, lambda job: job.reason == jobs_pb2.DependencyNeverSatisfied)
+    yield "Failing them all at once, and watching them"
+    follow(submit(start_within_seconds=0.1), lambda job: job.reason == jobs_pb2.Deadline)
+    yield "All passing their deadline"
+    assert wire.PruneJobs().pruned == 3 * jobs + 2
+    yield "Pruning three times as many"
+
+
+def longest_stalls(jobs=JOBS):
+    """In milliseconds, by the name of the work."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+
+    def longest_ms():
+        ours.send(None)
+        return ours.recv() * 1000
+
+    with servers.farm() as farm, Wire(address := farm.start_server().address) as wire:
+        probe = context.Process(target=_probe, args=(address, theirs), daemon=True)
+        probe.start()
+        theirs.close()
+        try:
+            longest_ms()
+            stalls = {}
+            for name in _work(wire, jobs):
+                wire.ListJobs(page_size=1)  # This waits until the work is indexed.
+                stalls[name] = longest_ms()
+            return stalls
+        finally:
+            probe.kill()
+            probe.join()
+
+
+def rows(options):
+    values = interleaved(options.rounds, {"ours": longest_stalls})
+    return [Bound(f"{name}: longest small call, ms", stalls, STALL_MS_MAX) for (_, name), stalls in values.items()]
