@@ -36,6 +36,10 @@ def _file(flag: str, help_text: str) -> Any:
     return click.option(flag, type=click.Path(path_type=Path), metavar="FILE", help=help_text)
 
 
+def _size(flag: str, help_text: str) -> Any:
+    return click.option(flag, type=Parsed("size", _parse_storage), help=help_text)
+
+
 def _timeout(flag: str, default: str, help_text: str) -> Any:
     return _with_default(flag, default, help_text, type=Parsed("duration", _parse_timeout))
 
@@ -76,6 +80,10 @@ _server_options = combine_options(
     data_dir_option,
     _file("--config", "A TOML file of presets, aliases, caps, JWT issuers and certificates' roles."),
     max_storage_option,
+    _size(
+        "--max-action-cache", "Evict the least recently used results past this.  [default: a tenth of --max-storage]"
+    ),
+    _size("--max-history", "Forget the oldest ended jobs past this.  [default: no limit]"),
     _timeout("--unmatched-timeout", "60s", "Fail an action that no known bot could run after this long."),
     _timeout("--unwatched-timeout", "60s", "Cancel an action whose client has been gone for this long."),
     _timeout("--bot-timeout", "30s", "Treat a bot as dead after this much silence."),

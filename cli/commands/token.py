@@ -38,7 +38,7 @@ def _with_database(
         note(f"Making a new database in {data_dir}: the server has to use this --data-dir.")
 
     async def run() -> T:
-        async with open_database(data_dir, url, fsync=True) as database:
+        async with open_database(data_dir, url, fsync=True, may_upgrade=False) as database:
             return await work(database)
 
     return asyncio.run(run())

@@ -24,6 +24,12 @@ class Database(Protocol):
     def append(self, number: int, entry: bytes) -> "asyncio.Future[Any]":
         """Commits one journal entry. It is safe to repeat the call."""
 
+    async def shrink(self, *, is_asked: bool = False) -> None:
+        """Gives the room of deleted rows back to the file system, as far as that can be done while commits go on.
+
+        Unless a user has asked for it, a database that does so by itself is left to it.
+        """
+
     async def close(self) -> None: ...
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...common.limits import MIB
 from ...protos import jobs_pb2, records_pb2
+from . import large_results
 from .action_results import store_late_results
 from .connections import Session, insert
 from .job_index import label, origin_labels, progress_labels
@@ -64,8 +65,9 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
         rows.append((job_id, progress.state, submitted_at, progress.ended_at, origin, change.progress, result))
         if job_id in cache_keys:
             cached[cache_keys[job_id]] = (cache_keys[job_id], progress.ended_at, result)
-    updated = ", ".join(f"{column} = excluded.{column}" for column in ("state", "ended_at", "progress", "result"))
-    insert(session, "jobs", rows, f"ON CONFLICT (id) DO UPDATE SET {updated}")
+    changing = ("state", "ended_at", "progress", "result", "result_hash")
+    updated = ", ".join(f"{column} = excluded.{column}" for column in changing)
+    insert(session, "jobs", large_results.store(session, rows), f"ON CONFLICT (id) DO UPDATE SET {updated}")
     insert(session, "job_labels", sorted(labels), "ON CONFLICT DO NOTHING")
     store_late_results(session, sorted(cached.values()))
 

@@ -1,11 +1,12 @@
 """Queries over stored jobs and bots' events. Each runs in a database thread, on folded tables."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...protos import jobs_pb2, records_pb2
 from .connections import Session, listed
-from .job_index import label, origin_labels, progress_labels
+from .job_index import label
+from .large_results import RESULT
 
 # Enough to tell a rare label from a common one.
 COUNTED_MAX = 5000
@@ -22,7 +23,7 @@ class JobRow(NamedTuple):
 
 
 def get_jobs(session: Session, ids: Collection[int], *, with_results: bool = True) -> list[JobRow]:
-    result = "result" if with_results else "NULL"
+    result = RESULT if with_results else "NULL"
     rows = session.execute(f"SELECT id, origin, progress, {result} FROM jobs WHERE id IN {listed(ids)}")
     return list(map(JobRow._make, rows))
 
@@ -118,38 +119,3 @@ def bot_events(session: Session, bot_id: str, since: float, until: float, limit:
         [label("bot", bot_id), since, until, limit],
     )
     return [BotEvent.FromString(event) for (event,) in reversed(rows)]
-
-
-def prune_jobs(session: Session, ended_before: float, limit: int) -> list[records_pb2.JobProgress]:
-    rows: Sequence[tuple[int, bytes, bytes]] = session.execute(
-        "SELECT id, origin, progress FROM jobs WHERE submitted_at <= ? AND ended_at > 0 AND ended_at <= ? "
-        "ORDER BY submitted_at LIMIT ?",
-        [ended_before, ended_before, limit],
-    )
-    jobs_by_label: dict[int, list[int]] = {}
-    for job_id, origin, progress in rows:
-        labels = {
-            *origin_labels(records_pb2.JobOrigin.FromString(origin)),
-            *progress_labels(records_pb2.JobProgress.FromString(progress)),
-        }
-        for one in labels:
-            jobs_by_label.setdefault(one, []).append(job_id)
-    for one, ids in jobs_by_label.items():
-        session.execute(f"DELETE FROM job_labels WHERE label = ? AND job IN {listed(ids)}", [one])
-    session.execute(f"DELETE FROM jobs WHERE id IN {listed(row[0] for row in rows)}")
-    return [records_pb2.JobProgress.FromString(progress) for _, _, progress in rows]
-
-
-def _prune(session: Session, table: str, key: str, time: str, before: float, limit: int) -> int:
-    old = f"SELECT {key} FROM {table} WHERE {time} < ? LIMIT ?"
-    [(count,)] = session.execute(f"SELECT count(*) FROM ({old}) AS old_rows", [before, limit])
-    session.execute(f"DELETE FROM {table} WHERE {key} IN ({old})", [before, limit])
-    return int(count)
-
-
-def prune_events(session: Session, before: float, limit: int) -> int:
-    return _prune(session, "bot_events", "id", "at", before, limit)
-
-
-def prune_results(session: Session, unused_since: float, limit: int) -> int:
-    return _prune(session, "action_cache", "key", "used_at", unused_since, limit)

@@ -5,6 +5,7 @@ It has the same tables as the embedded database, and one more row, which says wh
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from ...common.sql.postgres import CLOSE_SECONDS, PostgresConnection, in_transaction, set_up
@@ -44,7 +45,7 @@ def _connection(url: str, fence: int | None = None) -> PostgresConnection:
     return PostgresConnection(url, prepared="INSERT", name=writer_name(fence), idle_seconds=120)
 
 
-def _upgrade(session: Session) -> None:
+def _upgrade(session: Session, *, may_upgrade: bool) -> None:
     session.execute(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})")
     if session.execute("SELECT to_regclass('store_format')") == [(None,)]:
         session.execute("CREATE TABLE store_format AS SELECT 0 AS version")
@@ -52,7 +53,7 @@ def _upgrade(session: Session) -> None:
         session.execute("INSERT INTO leadership VALUES (0, '-infinity', '', '', '', '')")
     [(found,)] = session.execute("SELECT version FROM store_format")
     schema.check_version(found, "the PostgreSQL database")
-    if found < schema.VERSION:
+    if found < schema.VERSION and (may_upgrade or not found):
         schema.upgrade(session, found, _TYPES)
         session.execute("UPDATE store_format SET version = ?", [schema.VERSION])
 
@@ -66,8 +67,8 @@ class Postgres:
         self._readers = ConnectionThreads("store-reader", [_connection(url) for _ in range(readers)])
 
     @classmethod
-    async def open(cls, url: str) -> "Postgres":
-        await set_up(url, _upgrade, "the database at --store")
+    async def open(cls, url: str, *, may_upgrade: bool = True) -> "Postgres":
+        await set_up(url, partial(_upgrade, may_upgrade=may_upgrade), "the database at --store")
         return cls(url)
 
     def another(self, fence: int | None = None, readers: int = READERS) -> "Postgres":
@@ -92,6 +93,10 @@ class Postgres:
             "ON CONFLICT (number) DO UPDATE SET entry = excluded.entry RETURNING 1"
         )
         return self._writer.run(lambda session: _check(session.execute(sql, [number, entry, self._fence])))
+
+    async def shrink(self, *, is_asked: bool = False) -> None:
+        if is_asked:
+            await self.read(lambda session: session.execute("VACUUM jobs, job_labels, large_results, journal"))
 
     async def close(self) -> None:
         await asyncio.gather(self._readers.close(CLOSE_SECONDS), self._writer.close(CLOSE_SECONDS))

@@ -27,6 +27,15 @@ _STEPS = [
             created_at {time}
         )""",
     ],
+    [
+        # A result of the first format stays in its row, however large it is.
+        "CREATE TABLE large_results (hash {bytes} PRIMARY KEY, result {bytes} NOT NULL)",
+        "ALTER TABLE jobs ADD COLUMN result_hash {bytes}",
+        "ALTER TABLE action_cache ADD COLUMN result_hash {bytes}",
+        "ALTER TABLE action_cache ADD COLUMN stored_at DOUBLE PRECISION",
+        "CREATE INDEX jobs_by_result ON jobs (result_hash) WHERE result_hash IS NOT NULL",
+        "CREATE INDEX action_cache_by_result ON action_cache (result_hash) WHERE result_hash IS NOT NULL",
+    ],
 ]
 VERSION = len(_STEPS)
 

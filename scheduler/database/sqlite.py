@@ -1,6 +1,7 @@
 """The scheduler's embedded database, which is one SQLite file in WAL mode."""
 
 import asyncio
+import logging
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,9 +15,15 @@ from ...common.tasks import detach
 from . import schema
 from .connections import Session
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 FILE_NAME = "matchyard.sqlite"
 READERS = 3
+BUSY_SECONDS = 30
+PAGES_FREED_PER_STEP = 512
+LOG_TRIES, LOG_TRIED_EVERY_SECONDS = 20, 0.1
+_INCREMENTAL = 2
 _CURE = (
     "stop the server, and restore that file from a backup, or remove it and its -wal file to start without its jobs, "
     "tokens and cached results"
@@ -28,7 +35,7 @@ _TYPES = {"key": "INTEGER PRIMARY KEY", "serial": "INTEGER PRIMARY KEY", "bytes"
 class _Connection:
     def __init__(self, path: Path, file: SqliteFile, *, fsync: bool) -> None:
         self._file = file
-        self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         self.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
         # Commits wait while the log is copied into the database, so that is done less often than by default.
         self.execute("PRAGMA wal_autocheckpoint = 4000")
@@ -65,7 +72,7 @@ def _in_transaction(session: Session, work: Callable[[Session], T]) -> T:
     return result
 
 
-def _prepare(session: Session, place: str) -> None:
+def _prepare(session: Session, place: str, may_upgrade: bool) -> None:
     def upgrade(session: Session) -> None:
         [(found,)] = session.execute("PRAGMA user_version")
         schema.upgrade(session, found, _TYPES)
@@ -73,17 +80,48 @@ def _prepare(session: Session, place: str) -> None:
 
     [(found,)] = session.execute("PRAGMA user_version")
     schema.check_version(found, place)
+    if not found:
+        session.execute("PRAGMA auto_vacuum = INCREMENTAL")
     session.execute("PRAGMA journal_mode = WAL")
-    if found < schema.VERSION:
+    if found < schema.VERSION and (may_upgrade or not found):
         _in_transaction(session, upgrade)
+    if may_upgrade and session.execute("PRAGMA auto_vacuum") != [(_INCREMENTAL,)]:
+        _rewrite(session)
 
 
-def _connect(path: Path, file: SqliteFile, fsync: bool) -> list[_Connection]:
+def _rewrite(session: Session) -> None:
+    """A file of the first format cannot shrink until it has been written afresh, which is one transaction."""
+    log.info("rewriting %s once, so that it can shrink", FILE_NAME)
+    try:
+        session.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        session.execute("VACUUM")
+    except sqlite3.OperationalError as error:
+        log.warning("%s cannot shrink until a start has room to rewrite it: %s", FILE_NAME, error)
+    _empty_log(session)
+
+
+def _free_pages(session: Session) -> bool:
+    """Moves some pages from the file's end into its gaps. Returns whether there may be more."""
+    [(before,)] = session.execute("PRAGMA freelist_count")
+    session.execute(f"PRAGMA incremental_vacuum({PAGES_FREED_PER_STEP})")
+    return session.execute("PRAGMA freelist_count") != [(before,)]
+
+
+def _empty_log(session: Session) -> bool:
+    """Both files shrink only now. Returns false if a query is in the way, rather than have commits wait for it."""
+    session.execute("PRAGMA busy_timeout = 0")
+    try:
+        return not session.execute("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+    finally:
+        session.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
+
+
+def _connect(path: Path, file: SqliteFile, fsync: bool, may_upgrade: bool) -> list[_Connection]:
     check_sqlite()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         writer = _Connection(path, file, fsync=fsync)
-        writer.run(lambda session: _prepare(session, str(path)))
+        writer.run(lambda session: _prepare(session, str(path), may_upgrade))
         writer.run(lambda session: session.execute("PRAGMA user_version"))  # This opens the write-ahead log.
         file.note_opened()
         return [writer, *(_Connection(path, file, fsync=fsync) for _ in range(READERS))]
@@ -103,9 +141,9 @@ class Sqlite:
         self._readers = ConnectionThreads("store-reader", connections[1:])
 
     @classmethod
-    async def open(cls, folder: Path, *, fsync: bool = False) -> "Sqlite":
+    async def open(cls, folder: Path, *, fsync: bool = False, may_upgrade: bool = True) -> "Sqlite":
         file = SqliteFile(path := folder / FILE_NAME, FILE_NAME, _CURE)
-        return cls(await asyncio.to_thread(_connect, path, file, fsync), file)
+        return cls(await asyncio.to_thread(_connect, path, file, fsync, may_upgrade), file)
 
     def read(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
         return self._readers.run(work)
@@ -119,6 +157,14 @@ class Sqlite:
 
     def append(self, number: int, entry: bytes) -> "asyncio.Future[Any]":
         return self._writer.run(lambda session: session.execute("REPLACE INTO journal VALUES (?, ?)", (number, entry)))
+
+    async def shrink(self, *, is_asked: bool = False) -> None:
+        while await self._writer.run(_free_pages):
+            pass
+        for _ in range(LOG_TRIES):
+            if await self._writer.run(_empty_log):
+                return
+            await asyncio.sleep(LOG_TRIED_EVERY_SECONDS)
 
     async def close(self) -> None:
         self._watching.cancel()

@@ -14,6 +14,7 @@ from .jobs.logs import Logs
 from .jobs.operations import Operations
 from .jobs.queries import JobQueries
 from .jobs.removal import JobRemoval
+from .jobs.retention import Retention
 from .jobs.submissions import Submissions
 from .state.clock import Clock
 from .state.recovery import Recovery
@@ -48,6 +49,7 @@ class Engine:
         self.submissions = Submissions(state)
         self.jobs = JobQueries(state)
         self.removal = JobRemoval(state)
+        self.retention = Retention(state)
         self.logs = Logs(state)
         self.bots = BotSessions(state)
         self.fleet = FleetQueries(state)
@@ -72,17 +74,14 @@ class Engine:
 
     async def _run_chores(self) -> None:
         state = self._state
-        chores = (state.run_commits(), state.keep_time(), pin_restored_jobs(state), self._keep_pruning())
+        chores = [state.run_commits(), state.keep_time(), pin_restored_jobs(state)]
+        chores += [self.retention.keep_pruning()]
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-
-    async def _keep_pruning(self) -> None:
-        await self._state.clock.settled()
-        await self.removal.keep_pruning()
 
     def check(self) -> None:
         """Raises if changes cannot be stored just now."""

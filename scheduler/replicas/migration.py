@@ -16,17 +16,18 @@ from ..database import folding, sqlite, tokens
 from ..database.connections import Database, Session, insert
 from ..database.opening import open_database
 
-ROWS_PER_STEP = 2000
+ROWS_PER_STEP, LARGE_RESULTS_PER_STEP = 2000, 16
 # These stand in place of a scheduler's address while the database is being filled, and once it has been.
 MIGRATING, MIGRATED = "migrating", "migrated"
 
 # Each table is listed with its columns, and with how many of the first columns make up its key.
 _TABLES = {
-    "jobs": ("id, state, submitted_at, ended_at, origin, progress, result", 1),
+    "large_results": ("hash, result", 1),
+    "jobs": ("id, state, submitted_at, ended_at, origin, progress, result, result_hash", 1),
     "job_labels": ("label, job", 2),
     "facts": ("kind, key, value", 2),
     "bot_events": ("id, bot, at, event", 1),
-    "action_cache": ("key, used_at, result", 1),
+    "action_cache": ("key, used_at, stored_at, result, result_hash", 1),
     "tokens": ("name, hash, grant_json, created_at", 1),
 }
 
@@ -64,7 +65,8 @@ def _page(table: str, after: Sequence[Any], session: Session) -> list[Any]:
     columns, key_length = _TABLES[table]
     key = ", ".join(columns.split(", ")[:key_length])
     where = f"WHERE ({key}) > ({', '.join('?' * key_length)})" if after else ""
-    return session.execute(f"SELECT {columns} FROM {table} {where} ORDER BY {key} LIMIT {ROWS_PER_STEP}", after)
+    limit = LARGE_RESULTS_PER_STEP if table == "large_results" else ROWS_PER_STEP
+    return session.execute(f"SELECT {columns} FROM {table} {where} ORDER BY {key} LIMIT {limit}", after)
 
 
 def _store(table: str, rows: Sequence[Any], session: Session) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...common.errors import BadRequest
-from ...common.limits import NAME_CHARS_MAX, SLOTS_MAX
+from ...common.limits import MIB, NAME_CHARS_MAX, SLOTS_MAX
 from ...common.needs.clauses import check_property
 from ...common.needs.language import parse_needs
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RESOURCE_PREFIX, Vocabulary
 from ...common.toml_file import Node, read_toml
+from ...common.units import parse_size
 from ...protos import dialect
 from ...storage.digests import FUNCTION_NAMES
 from ...storage.resource_names import check_instance_name
@@ -31,6 +32,7 @@ _SECTIONS = (
     "preset-instances",
     "on-demand",
     "scheduling",
+    "storage",
     "users",
     "jwt",
     "certificates",
@@ -52,6 +54,8 @@ class Config:
     on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
     policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
     trust: "Trust | None" = None
+    max_action_cache: int | None = None
+    max_history: int | None = None
 
 
 def read_config(path: Path) -> Config:
@@ -61,6 +65,7 @@ def read_config(path: Path) -> Config:
         return sections[name].table() if name in sections else {}
 
     vocabulary = _vocabulary(sections)
+    sizes = sections["storage"].table(("max-action-cache", "max-history")) if "storage" in sections else {}
     return Config(
         vocabulary=vocabulary,
         presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
@@ -68,6 +73,8 @@ def read_config(path: Path) -> Config:
         on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
         policy=_policy(sections.get("scheduling"), table("users")),
         trust=_trust(sections.get("jwt"), sections.get("certificates")),
+        max_action_cache=_size(sizes.get("max-action-cache")),
+        max_history=_size(sizes.get("max-history")),
     )
 
 
@@ -85,6 +92,16 @@ def _blaming(node: Node) -> Iterator[None]:
         yield
     except BadRequest as error:
         raise node.error(str(error)) from None
+
+
+def _size(node: Node | None) -> int | None:
+    if node is None:
+        return None
+    with _blaming(node):
+        size = parse_size(node.text())
+    if size < MIB:
+        raise node.error("it has to be at least 1MiB")
+    return size
 
 
 def _name(name: str, node: Node) -> str:

@@ -15,6 +15,8 @@ class Settings:
     data_dir: Path
     config: Path | None
     max_storage: int
+    max_action_cache: int | None
+    max_history: int | None
     unmatched_timeout: float
     unwatched_timeout: float
     bot_timeout: float

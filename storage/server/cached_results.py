@@ -23,6 +23,9 @@ class ResultTable(Protocol):
 
     async def store(self, key: bytes, result: bytes) -> None: ...
 
+    async def store_uses(self) -> None:
+        """Brings the entries' times of last use up to date."""
+
     async def keys_after(self, last: bytes) -> list[bytes]:
         """Returns the next page of all keys, in order."""
 
@@ -70,6 +73,9 @@ class CachedResults:
         self._filter.add([key])
         await self._table.store(key, result)
         self._unfolded.pop(key, None)
+
+    async def store_uses(self) -> None:
+        await self._table.store_uses()
 
     async def _look_up_all(self, requests: list[tuple[bytes]]) -> dict[bytes, bytes]:
         return await self._table.look_up([key for (key,) in requests])

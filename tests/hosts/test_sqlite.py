@@ -9,7 +9,8 @@ import pytest
 
 from matchyard.client import Client, Command, Remote
 from matchyard.common.errors import SetupError
-from matchyard.scheduler.database import history
+from matchyard.scheduler.database import trimming
+from matchyard.scheduler.database.action_results import ActionResults, store_results
 from matchyard.scheduler.database.connections import insert
 from matchyard.scheduler.database.opening import open_database
 from matchyard.storage.digests import Digest
@@ -67,9 +68,15 @@ def test_a_farm_works_and_its_data_moves_between_old_and_new_sqlite(farm, old_sq
 async def test_pruning_counts_what_it_removes(tmp_path):
     async with open_database(tmp_path) as database:
         await database.write(lambda s: insert(s, "bot_events", [(at, 1, at, b"") for at in range(5)]))
-        await database.write(lambda s: insert(s, "action_cache", [(bytes([at]), at, b"") for at in range(5)]))
-        for prune in (history.prune_events, history.prune_results):
-            assert [await database.write(lambda s, prune=prune: prune(s, 3, 2)) for _ in range(3)] == [2, 1, 0]
+        await database.write(lambda s: store_results(s, [(bytes([at]), at, bytes([at]) * 5000) for at in range(5)]))
+        for prune in (trimming.delete_events, trimming.delete_entries):
+            assert [(await database.write(lambda s, prune=prune: prune(s, 3))).rows for _ in range(2)] == [3, 0]
+        assert await database.read(lambda s: s.execute("SELECT count(*) FROM large_results")) == [(2,)]
+        results = ActionResults(database)
+        assert await results.look_up([b"\3"]) == {b"\3": b"\3" * 5000}
+        await results.store_uses()
+        await database.shrink()
+        await database.write(lambda s: s.execute("UPDATE action_cache SET used_at = stored_at"))
         left = "SELECT at FROM bot_events UNION ALL SELECT used_at FROM action_cache ORDER BY 1"
         assert await database.read(lambda s: s.execute(left)) == [(3,), (3,), (4,), (4,)]
 

@@ -59,7 +59,7 @@ class JobsService:
             raise Denied("pruning covers every instance, so it takes an operator who is not limited to some")
         if not request.older_than_seconds >= 0:
             raise BadRequest(f"an age is 0 seconds or more, not {request.older_than_seconds:g}")
-        return jobs_pb2.PruneJobsResponse(pruned=await self._engine.removal.prune(request.older_than_seconds))
+        return jobs_pb2.PruneJobsResponse(pruned=await self._engine.retention.prune(request.older_than_seconds))
 
     async def ReadLog(self, request: jobs_pb2.ReadLogRequest, call: Call) -> AsyncGenerator[jobs_pb2.LogChunk]:
         log = await self._engine.logs.open(request, call)
