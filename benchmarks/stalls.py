@@ -1,5 +1,9 @@
-"""For how long work on 20,000 jobs keeps a small call waiting. Another process makes that call in a loop."""
+"""For how long work on 20,000 jobs keeps a small call waiting. Other processes make such calls in a loop.
 
+One call needs only the event loop. The other submits a job, so it also needs a commit.
+"""
+
+import contextlib
 import multiprocessing
 import time
 import uuid
@@ -13,15 +17,15 @@ from tests.server.wire import Wire
 STALL_MS_MAX = 100
 
 
-def _probe(address, pipe):
+def _probe(address, pipe, commits):
     """Answers each message with the longest call since the last one."""
     with Wire(address) as wire:
-        longest = 0.0
+        longest, job = 0.0, {"action_digest": wire.action(do_not_cache=True)}
         while True:
             started = time.perf_counter()
-            wire.GetCapabilities()
+            wire.SubmitJobs(jobs=[job]) if commits else wire.GetCapabilities()
             longest = max(longest, time.perf_counter() - started)
-            if pipe.poll(0.002):
+            if pipe.poll(0.02 if commits else 0.002):
                 pipe.recv()
                 pipe.send(longest)
                 longest = 0.0
@@ -69,31 +73,44 @@ def _work(wire, jobs):
     yield "Pruning three times as many"
 
 
-def longest_stalls(jobs=JOBS):
-    """In milliseconds, by the name of the work."""
+@contextlib.contextmanager
+def _probing(address, commits):
+    """Gives a function that returns the longest call since it was last called, in milliseconds."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
+    probe = context.Process(target=_probe, args=(address, theirs, commits), daemon=True)
 
     def longest_ms():
         ours.send(None)
         return ours.recv() * 1000
 
-    with servers.farm() as farm, Wire(address := farm.start_server().address) as wire:
-        probe = context.Process(target=_probe, args=(address, theirs), daemon=True)
-        probe.start()
-        theirs.close()
-        try:
-            longest_ms()
-            stalls = {}
-            for name in _work(wire, jobs):
-                wire.ListJobs(page_size=1)  # This waits until the work is indexed.
-                stalls[name] = longest_ms()
-            return stalls
-        finally:
-            probe.kill()
-            probe.join()
+    probe.start()
+    theirs.close()
+    try:
+        longest_ms()
+        yield longest_ms
+    finally:
+        probe.kill()
+        probe.join()
+
+
+def longest_stalls(jobs=JOBS):
+    """In milliseconds, by the name of the work and the call."""
+    with (
+        servers.farm() as farm,
+        Wire(address := farm.start_server().address) as wire,
+        _probing(address, commits=True) as longest_commit,
+        _probing(address, commits=False) as longest_call,
+    ):
+        stalls = {}
+        longest_commit()
+        for name in _work(wire, jobs):
+            wire.ListJobs(page_size=1)  # This waits until the work is indexed.
+            stalls[f"{name}: longest small call, ms"] = longest_call()
+            stalls[f"{name}: longest call that commits, ms"] = longest_commit()
+        return stalls
 
 
 def rows(options):
     values = interleaved(options.rounds, {"ours": longest_stalls})
-    return [Bound(f"{name}: longest small call, ms", stalls, STALL_MS_MAX) for (_, name), stalls in values.items()]
+    return [Bound(name, ms, STALL_MS_MAX if "small call" in name else None) for (_, name), ms in values.items()]

@@ -13,14 +13,17 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from ...common.errors import Exhausted, MatchyardError, Unavailable
+from ...common.limits import KIB
 from ...storage.server import CachedResults
 from . import folding
 from .connections import Database
 
 FOLD_AFTER_SECONDS = 1.0
+FOLDED_BYTES_PER_STEP = 512 * KIB
 # Waking the writer costs more than the write. So while commits have company, each waits this long for more.
 # With 64 clients, that gives about 10% more actions a second.
 GATHER_SECONDS = 0.006
@@ -168,10 +171,18 @@ class Journal:
         self._has_work.set()
 
     async def _fold(self) -> None:
-        if unfolded := self._unfolded:
-            number = self._number
-            await self._write(self._database.write(lambda session: folding.fold(session, unfolded, number)))
-        self._unfolded, self._is_fold_due = [], False
+        """Folds in steps, and commits in between. The last step also takes what those commits have added."""
+        left = len(self._unfolded)
+        while self._unfolded:
+            sizes = accumulate(map(len, self._unfolded[: left - 1]))
+            count = next((count for count, size in enumerate(sizes, 1) if size > FOLDED_BYTES_PER_STEP), None)
+            entries, rest = self._unfolded[:count], self._unfolded[count:] if count else []
+            step = partial(folding.fold, entries=entries, last_number=self._number - len(rest))
+            await self._write(self._database.write(step))
+            self._unfolded, left = rest, left - len(entries)
+            if rest and self._has_changes and not self._ended_by:
+                await self._commit()
+        self._is_fold_due = False
         self._results.note_folded()
         self._for_fold.wake()
 

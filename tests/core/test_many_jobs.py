@@ -1,5 +1,6 @@
 """Work on many jobs goes in short turns of the event loop, and a kill between two turns leaves nothing half done."""
 
+import asyncio
 import gc
 import sys
 import weakref
@@ -13,6 +14,7 @@ from matchyard.common.errors import Exhausted
 from matchyard.protos import jobs_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import Policy, Reason, State
+from matchyard.scheduler.database import journal
 from matchyard.scheduler.engine.state.pacing import PAUSE_SECONDS, TURN_SECONDS
 from tests.core.rig import Rig, where
 from tests.core.simulated_server import ANYONE, SimulatedServer
@@ -244,3 +246,27 @@ def test_the_survivors_of_a_slow_collection_are_left_out_of_later_ones_until_the
     finally:
         gc.callbacks.remove(freezer)
         gc.unfreeze()
+
+
+def test_commits_go_on_while_many_jobs_are_being_indexed(new_server, monkeypatch):
+    monkeypatch.setattr(journal, "FOLDED_BYTES_PER_STEP", 1000)
+    server, indexed_at_reply = new_server(), []
+    at_once = server.tables.write
+
+    async def slowly(work):
+        await asyncio.sleep(PAUSE_SECONDS * 2)
+        return await at_once(work)
+
+    async def submit_one():
+        await server.submitting(1)
+        indexed_at_reply.append(server.tables.execute("SELECT count(*) FROM jobs")[0][0])
+
+    server.finish(server.submitting(2000))
+    server.tables.write = slowly
+    folding = server.start(server.state.catch_up())
+    server.turn()
+    server.finish(submit_one())
+    assert 0 < indexed_at_reply[0] < 2000
+    while not folding.done():
+        server.turn()
+    assert server.tables.execute("SELECT count(*) FROM jobs UNION ALL SELECT count(*) FROM journal") == [(2001,), (0,)]
