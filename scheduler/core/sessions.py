@@ -18,6 +18,9 @@ from .timeouts import overrun
 BOTS_MAX = 100_000
 HELD_SHARE = 0.8  # An update is held for this share of its deadline or of the bot timeout, whichever is less.
 HELD_SECONDS_MAX = 45.0  # Proxies commonly give up on a call that is quiet for 60 s.
+# Our bot is back within this long of the end of a cut. So a cut just short of the bot timeout costs it no job.
+RETURN_SECONDS_MAX = 5.0
+RETURN_SHARE = 1 / 4  # Of a short bot timeout.
 REPLACED_SESSIONS_REMEMBERED_MAX = 10_000
 
 _ENDED = (LeaseState.COMPLETED, LeaseState.CANCELLED)
@@ -264,6 +267,8 @@ class Sessions:
 
     def _due(self, bot: Bot) -> float:
         patience = self._policy.bot_timeout if bot.session else self._policy.bot_memory
+        if bot.leases and bot.offer.is_current:
+            patience += min(RETURN_SECONDS_MAX, patience * RETURN_SHARE)
         return self._agenda.counted_from(bot.silent_since) + patience
 
     def _check_later(self, bot: Bot) -> None:

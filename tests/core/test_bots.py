@@ -3,6 +3,7 @@
 import pytest
 
 from matchyard.common.errors import Aborted, BadRequest, Code, Exhausted, NotFound, NotReady
+from matchyard.protos import dialect
 from matchyard.scheduler.core import sessions
 from matchyard.scheduler.core.jobs import HAND_BACKS_MAX
 from matchyard.scheduler.core.model import (
@@ -59,6 +60,17 @@ def test_a_silent_bots_jobs_go_back_and_its_late_report_changes_nothing(rig):
         rig.core.sessions.find(session)
     rig.update(rig.bot("a"), late)
     assert (job.state, rig.effects.jobs) == (State.RUNNING, {})
+
+
+def test_our_bot_gets_a_few_seconds_more_to_return_while_it_has_a_job(rig):
+    busy, job = rig.bot("busy", configs=f"{dialect.REVISION}=1"), rig.submit()
+    idle = rig.bot("idle", configs=f"{dialect.REVISION}=1")
+    rig.silence(busy)
+    rig.silence(idle)
+    rig.advance(34)
+    assert (where(job), idle.session) == ("busy", "")
+    rig.advance(1)
+    assert not busy.session
 
 
 def test_the_schedulers_own_pause_kills_no_bot(rig):

@@ -77,5 +77,5 @@ def test_a_cancelled_job_is_stopping_until_its_process_is_gone(rig, ending):
         rig.poll(bot, Report(lease.id, LeaseState.CANCELLED))
     elif ending == "lost":
         rig.silence(bot)
-    rig.advance({"confirmed": 0, "lost": 31, "never": STOPPING_SECONDS_MAX}[ending])
+    rig.advance({"confirmed": 0, "lost": 36, "never": STOPPING_SECONDS_MAX}[ending])
     assert not (job.is_stopping or rig.core.jobs.stopping)
