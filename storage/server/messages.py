@@ -76,6 +76,10 @@ class MessageReader:
         """Returns the bytes of a small Command or Directory that was read lately."""
         return self._small.get(digest)
 
+    def parsed_directory(self, digest: Digest) -> ParsedDirectory | None:
+        """Returns what a Directory holds, if it was read lately."""
+        return self._directories.peek(digest)
+
     async def parse(
         self,
         digests: Collection[Digest],

@@ -21,6 +21,7 @@ from .blobs.incoming import IncomingBlob
 from .blobs.sizes import SMALL_BYTES_MAX
 from .catalog.eviction import Evictor
 from .catalog.interface import CatalogEntry, pages_by_use
+from .fresh_blobs import FreshBlobs
 from .messages import MessageReader
 from .pins import Pin, Pins
 from .stores.interface import BlobStore, put_incoming
@@ -84,6 +85,7 @@ class Storage:
     def __init__(self, store: BlobStore, max_bytes: int) -> None:
         self._store, self._catalog = store, store.catalog
         self._messages = MessageReader(store)
+        self._fresh = FreshBlobs(self._messages)
         self._uploads = Uploads(store.incoming, self.write_incoming, max_bytes)
         self._pins = Pins(store.catalog, self._messages)
         self._evictor = Evictor(store.catalog, max_bytes, self._pins)
@@ -176,6 +178,7 @@ class Storage:
         if blobs := {digest: data for digest, data in blobs.items() if data}:
             with await self._evictor.room(sum(map(len, blobs.values())), len(blobs)):
                 await self._store.put(blobs)
+            self._fresh.remember(blobs)
 
     def new_incoming(self, digest: Digest) -> IncomingBlob:
         """Returns a place to collect a blob for `write_incoming`. The caller discards it afterwards."""
@@ -210,6 +213,10 @@ class Storage:
     def at_hand(self, digest: Digest) -> bytes | None:
         """Returns the bytes of a small Command or Directory if they are in memory. It never waits."""
         return self._messages.at_hand(digest)
+
+    def take_for_lease(self, command: Digest, root: Digest) -> list[bytes]:
+        """Returns the blobs of an action that are worth sending with its lease, and are in memory. It never waits."""
+        return self._fresh.take_for(command, root)
 
     async def parse_messages(
         self, digests: Collection[Digest], parse: Callable[[Digest, bytes], T], kind: str
