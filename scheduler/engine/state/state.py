@@ -322,7 +322,7 @@ class EngineState:
             if self._journal.failure:
                 self.core.forgive_silence(now)
             elif now - last > min(STALL_SECONDS, self.resources.policy.bot_timeout / 2):
-                self.core.note_stall(now, now - last)
+                self.core.note_stall(now, now - last - TICK_SECONDS)
             last = now
             await self.tick()
 
