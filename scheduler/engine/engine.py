@@ -75,7 +75,7 @@ class Engine:
     async def _run_chores(self) -> None:
         state = self._state
         chores = [state.run_commits(), state.keep_time(), pin_restored_jobs(state)]
-        chores += [self.retention.keep_pruning()]
+        chores += self.retention.keep_pruning(), self.retention.keep_trimming()
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             await asyncio.gather(*tasks)

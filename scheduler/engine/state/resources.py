@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ....common.budget import Budget, HasRoom
 from ....common.needs.vocabulary import Vocabulary
+from ....common.units import SIZE_MAX
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, Function
 from ....storage.server import ActionCache, OpenAction, Pin, Storage
@@ -23,6 +24,8 @@ class Resources:
     on_demand: Mapping[str, tuple[str, Offer]]  # The instance and the offer of each bot that is started on demand.
     policy: Policy
     retention_seconds: float
+    cache_bytes_max: int = SIZE_MAX
+    history_bytes_max: int | None = None
     storage: Storage
     cache: ActionCache
     live_logs: LiveLogs
