@@ -8,7 +8,7 @@ import resource
 import sys
 from functools import partial
 
-from benchmarks import blobs, builds, contenders, cpp, footprint, scheduling, small_calls, stalls
+from benchmarks import blobs, builds, contenders, cpp, footprint, large_trees, scheduling, small_calls, stalls
 from benchmarks.rows import table
 
 SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENARIOS} | {
@@ -18,6 +18,7 @@ SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENA
     "builds": builds.rows,
     "footprint": footprint.rows,
     "stalls": stalls.rows,
+    "trees": large_trees.rows,
 }
 
 

@@ -31,6 +31,14 @@ def tree_too_large() -> BadRequest:
     return BadRequest(f"the tree expands to more than {TREE_ENTRIES_MAX:,} files, directories and links")
 
 
+def not_a_directory(path: str) -> BadRequest:
+    return BadRequest(f"the blob given for {_describe(path)} is not a Directory message")
+
+
+def name_taken_twice(path: str, name: str) -> BadRequest:
+    return BadRequest(f"{_describe(path)} has two different entries named '{clip(name)}'")
+
+
 def measure_tree(
     root: Digest,
     contents: Callable[[Digest], tuple[int, int, Iterable[Digest]]],
@@ -88,14 +96,14 @@ def check_directory(directory: re_pb.Directory, path: str) -> None:
                 )
             first = seen.setdefault(name, node)
             if first is not node and (type(first) is not type(node) or first != node):
-                raise BadRequest(f"{_describe(path)} has two different entries named '{clip(name)}'")
+                raise name_taken_twice(path, name)
 
 
 def parse_directory(data: bytes, path: str) -> re_pb.Directory:
     try:
         directory = re_pb.Directory.FromString(data)
     except DecodeError:
-        raise BadRequest(f"the blob given for {_describe(path)} is not a Directory message") from None
+        raise not_a_directory(path) from None
     check_directory(directory, path)
     return directory
 

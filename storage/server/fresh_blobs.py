@@ -47,7 +47,7 @@ class FreshBlobs:
         directories, files = [root] if root in taken else [], list[Digest]()
         for digest in directories:
             if directory := self._messages.parsed_directory(digest):
-                directories += [child for _, child in directory.directories if take(child)]
+                directories += [child for child in directory.children if take(child)]
                 files += directory.files
         for digest in files:
             take(digest)

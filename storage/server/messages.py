@@ -4,62 +4,36 @@ Each blob is hashed before it is parsed, so that no action is ever built on a da
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, TypeVar
-
-from google.protobuf.message import DecodeError
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import TypeVar
 
 from ...common.errors import BadRequest
-from ...common.limits import CARRIED_BYTES_MAX, KIB, MESSAGE_BYTES_MAX, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
+from ...common.limits import CARRIED_BYTES_MAX, MESSAGE_BYTES_MAX, MIB, TREE_DEPTH_MAX, TREE_ENTRIES_MAX
 from ...common.lru import LruCache
 from ...common.units import format_size
-from ...protos import remote_execution_pb2 as re_pb
 from ..batches import batches_by_size
-from ..digests import Digest, digests_from_protos
-from ..trees import parse_directory, tree_too_deep, tree_too_large
+from ..digests import Digest
+from ..trees import tree_too_deep, tree_too_large
+from .pace import DIRECTORY_ENTRIES, STEP_ENTRIES, Pace
 from .stores.interface import BlobStore
+from .tree_parsing import ENTRY_BYTES, ParsedDirectory, read_directory, read_tree_files
 
 T = TypeVar("T")
 
 TREE_BYTES_MAX = 256 * MIB
-# Up to this size, parsing on the event loop takes less time than handing the work to a thread.
-_INLINE_BYTES_MAX = 64 * KIB
+# This much is read and hashed in one step. A larger blob is hashed on a thread.
+_BATCH_BYTES = MIB
+_EMPTY_DIRECTORY = ParsedDirectory((), (), (), 0)
 
 
-class ParsedDirectory(NamedTuple):
-    """Holds what the server needs to know of one Directory message."""
-
-    files: tuple[Digest, ...]  # Each appears once, and the empty blob is left out.
-    directories: tuple[tuple[str, Digest], ...]
-    entries: int
+def blobs_of(directories: Mapping[Digest, ParsedDirectory]) -> Iterator[Digest]:
+    """Lists the directories and their files. A file may come up more than once."""
+    return chain(directories, chain.from_iterable(directory.files for directory in directories.values()))
 
 
-_EMPTY_DIRECTORY = ParsedDirectory((), (), 0)
-
-
-def _files(directory: re_pb.Directory, parent: Digest) -> set[Digest]:
-    digests = digests_from_protos([node.digest for node in directory.files], parent.function)
-    return {digest for digest in digests if digest.size or not digest.is_empty}
-
-
-def _parse_directory(digest: Digest, data: bytes, path: str) -> ParsedDirectory:
-    directory = parse_directory(data, path)
-    children = {node.name: Digest.from_proto(node.digest, digest.function) for node in directory.directories}
-    entries = len(directory.files) + len(children) + len(directory.symlinks)
-    return ParsedDirectory(tuple(_files(directory, digest)), tuple(children.items()), entries)
-
-
-def _tree_files(digest: Digest, data: bytes) -> tuple[Digest, ...]:
-    try:
-        tree = re_pb.Tree.FromString(data)
-    except DecodeError:
-        raise BadRequest(f"blob {digest} is not a Tree message") from None
-    files: set[Digest] = set()
-    for directory in (tree.root, *tree.children):
-        files |= _files(directory, digest)
-        if len(files) > TREE_ENTRIES_MAX:
-            raise tree_too_large()
-    return tuple(files)
+def _batches(digests: Iterable[Digest]) -> Iterator[list[Digest]]:
+    return batches_by_size(digests, _BATCH_BYTES, length_max=STEP_ENTRIES // 4)
 
 
 class MessageReader:
@@ -81,61 +55,29 @@ class MessageReader:
         return self._directories.peek(digest)
 
     async def parse(
-        self,
-        digests: Collection[Digest],
-        parse: Callable[[Digest, bytes], T],
-        kind: str,
-        bytes_max: int = MESSAGE_BYTES_MAX,
+        self, digests: Collection[Digest], parse: Callable[[Digest, bytes], T], kind: str, pace: Pace
     ) -> dict[Digest, T]:
         """Parses blobs that hold messages of type `kind`, and leaves out the missing and the damaged."""
-
-        def parse_intact(blobs: dict[Digest, bytes]) -> dict[Digest, T]:
-            return {d: parse(d, data) for d, data in blobs.items() if Digest.of(data, d.function) == d}
-
         parsed = {}
-        for digest in digests:
-            if digest.size > bytes_max:
-                raise BadRequest(f"the {kind} {digest} is over the limit of {format_size(bytes_max)}")
-            if digest.is_empty:
-                parsed[digest] = parse(digest, b"")
-        for batch in batches_by_size([digest for digest in digests if digest.size], 4 * MIB):
-            blobs = await self._store.get(batch)
-            inline = sum(map(len, blobs.values())) <= _INLINE_BYTES_MAX
-            intact = parse_intact(blobs) if inline else await asyncio.to_thread(parse_intact, blobs)
-            if len(intact) < len(blobs):
-                await self._store.check(blobs.keys() - intact.keys())
-            parsed |= intact
-            for digest in intact if kind in ("Command", "Directory") else ():
-                if digest.size <= CARRIED_BYTES_MAX // 2:
-                    self._small.put(digest, blobs[digest], digest.size + 300)
+        for batch in _batches(digests):
+            for digest, data in (await self._read_intact(batch, kind)).items():
+                is_large = digest.size > _BATCH_BYTES
+                parsed[digest] = await asyncio.to_thread(parse, digest, data) if is_large else parse(digest, data)
+                if pace.is_due(DIRECTORY_ENTRIES + digest.size // ENTRY_BYTES):
+                    await pace.pause()
         return parsed
 
-    async def _read_directories(self, paths: Mapping[Digest, str]) -> dict[Digest, ParsedDirectory]:
-        found, unread = {}, []
-        for digest in paths:
-            if directory := _EMPTY_DIRECTORY if digest.is_empty else self._directories.get(digest):
-                found[digest] = directory
-            else:
-                unread.append(digest)
-        if unread:
-            read = await self.parse(
-                unread, lambda digest, data: _parse_directory(digest, data, paths[digest]), "Directory"
-            )
-            for digest, directory in read.items():
-                self._directories.put(digest, directory, directory.entries + 10)
-            found |= read
-        return found
-
-    async def tree_files(self, digest: Digest) -> tuple[Digest, ...] | None:
+    async def tree_files(self, digest: Digest, pace: Pace) -> tuple[Digest, ...] | None:
         """Returns the files that a Tree message names, or None if the Tree is missing."""
         if (files := self._trees.get(digest)) is None:
-            files = (await self.parse([digest], _tree_files, "Tree", TREE_BYTES_MAX)).get(digest)
-            if files is not None:
-                self._trees.put(digest, files, len(files) + 10)
+            if (data := (await self._read_intact([digest], "Tree", TREE_BYTES_MAX)).get(digest)) is None:
+                return None
+            files = await read_tree_files(digest, data, pace)
+            self._trees.put(digest, files, len(files) + 10)
         return files
 
     async def walk(
-        self, roots: Mapping[Digest, str], skip: Callable[[Digest], bool] = lambda _: False
+        self, roots: Mapping[Digest, str], pace: Pace, skip: Callable[[Digest], bool] = lambda _: False
     ) -> tuple[dict[Digest, ParsedDirectory], list[Digest]]:
         """Returns each distinct directory from `roots` down, and the ones that are missing.
 
@@ -145,22 +87,63 @@ class MessageReader:
         missing: list[Digest] = []
         seen, entries, level = set(roots), 0, roots
         for _ in range(TREE_DEPTH_MAX + 1):
-            paths = {digest: path for digest, path in level.items() if not skip(digest)}
             below: dict[Digest, str] = {}
-            for batch in batches_by_size(paths, 4 * MIB):
-                directories = await self._read_directories({digest: paths[digest] for digest in batch})
-                missing += (digest for digest in batch if digest not in directories)
+            for batch in _batches(level):
+                paths = {digest: level[digest] for digest in batch if not skip(digest)}
+                directories = await self._read_directories(paths, pace)
+                missing += (digest for digest in paths if digest not in directories)
                 found |= directories
                 for digest, directory in directories.items():
                     entries += directory.entries
-                    for name, child in directory.directories:
+                    for name, child in zip(directory.names, directory.children, strict=True):
                         if child not in seen:
                             seen.add(child)
                             # The path is only for error messages, which show no more than this.
                             below[child] = f"{paths[digest]}/{name}".lstrip("/")[:100]
+                        if pace.is_due(1):
+                            await pace.pause()
                 if entries > TREE_ENTRIES_MAX:
                     raise tree_too_large()
+                if pace.is_due(len(batch)):
+                    await pace.pause()
             if not below:
                 return found, missing
             level = below
         raise tree_too_deep()
+
+    async def _read_directories(self, paths: Mapping[Digest, str], pace: Pace) -> dict[Digest, ParsedDirectory]:
+        found, unread = {}, []
+        for digest in paths:
+            if directory := _EMPTY_DIRECTORY if digest.is_empty else self._directories.get(digest):
+                found[digest] = directory
+            else:
+                unread.append(digest)
+        if unread:
+            for digest, data in (await self._read_intact(unread, "Directory")).items():
+                directory = found[digest] = await read_directory(digest, data, paths[digest], pace)
+                self._directories.put(digest, directory, directory.entries + 10)
+        return found
+
+    async def _read_intact(
+        self, batch: list[Digest], kind: str, bytes_max: int = MESSAGE_BYTES_MAX
+    ) -> dict[Digest, bytes]:
+        intact, damaged = {}, []
+        for digest in batch:
+            if digest.size > bytes_max:
+                raise BadRequest(f"the {kind} {digest} is over the limit of {format_size(bytes_max)}")
+            if digest.is_empty:
+                intact[digest] = b""
+        stored = [digest for digest in batch if digest.size]
+        for digest, data in (await self._store.get(stored)).items() if stored else ():
+            is_large, function = digest.size > _BATCH_BYTES, digest.function
+            if digest != (
+                await asyncio.to_thread(Digest.of, data, function) if is_large else Digest.of(data, function)
+            ):
+                damaged.append(digest)
+                continue
+            intact[digest] = data
+            if digest.size <= CARRIED_BYTES_MAX // 2 and kind in ("Command", "Directory"):
+                self._small.put(digest, data, digest.size + 300)
+        if damaged:
+            await self._store.check(damaged)
+        return intact

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError
@@ -22,7 +23,8 @@ from .blobs.sizes import SMALL_BYTES_MAX
 from .catalog.eviction import Evictor
 from .catalog.interface import CatalogEntry, pages_by_use
 from .fresh_blobs import FreshBlobs
-from .messages import MessageReader
+from .messages import MessageReader, blobs_of
+from .pace import DIRECTORY_ENTRIES, STEP_ENTRIES, Pace, missing_in_steps
 from .pins import Pin, Pins
 from .stores.interface import BlobStore, put_incoming
 from .uploads import Upload, Uploads
@@ -87,7 +89,8 @@ class Storage:
         self._messages = MessageReader(store)
         self._fresh = FreshBlobs(self._messages)
         self._uploads = Uploads(store.incoming, self.write_incoming, max_bytes)
-        self._pins = Pins(store.catalog, self._messages)
+        self._turns = asyncio.Lock()
+        self._pins = Pins(store.catalog, self._messages, self._turns)
         self._evictor = Evictor(store.catalog, max_bytes, self._pins)
         self._commands: LruCache[Digest, re_pb.Command] = LruCache(8 * MIB)
 
@@ -222,26 +225,25 @@ class Storage:
         self, digests: Collection[Digest], parse: Callable[[Digest, bytes], T], kind: str
     ) -> dict[Digest, T]:
         """Reads and hashes blobs that hold messages of type `kind`, and leaves out the missing and the damaged."""
-        return await self._messages.parse(digests, parse, kind)
+        return await self._messages.parse(digests, parse, kind, Pace(self._turns))
 
     async def open_action(self, digest: Digest) -> OpenAction:
         """Reads an Action and its Command. If the Command is missing, the error lists the missing inputs too."""
-        if not (read := await self._messages.parse([digest], _parse_action, "Action")):
+        if not (read := await self.parse_messages([digest], _parse_action, "Action")):
             raise MissingBlobs([digest])
         action, data = read[digest]
         command_digest = _digest_field(action, "command_digest", digest.function)
         if (command := self._commands.get(command_digest)) is None:
-            command = (await self._messages.parse([command_digest], _parse_command, "Command")).get(command_digest)
+            command = (await self.parse_messages([command_digest], _parse_command, "Command")).get(command_digest)
             if command is None:
                 raise MissingBlobs([command_digest, *await self._missing_inputs(action, digest.function)])
             self._commands.put(command_digest, command, 2 * command_digest.size + 1500)
         return OpenAction(digest, action, data, command)
 
     async def _missing_inputs(self, action: re_pb.Action, function: Function) -> list[Digest]:
-        directories, missing = await self._messages.walk({_digest_field(action, "input_root_digest", function): ""})
-        return missing + await self.missing(
-            {*directories}.union(*(directory.files for directory in directories.values()))
-        )
+        root, pace = _digest_field(action, "input_root_digest", function), Pace(self._turns)
+        directories, missing = await self._messages.walk({root: ""}, pace)
+        return missing + await missing_in_steps(self._catalog, blobs_of(directories), pace)
 
     async def pin_inputs(self, opened: OpenAction) -> Pin:
         """Protects the Action, its Command and its input tree from eviction until `release` is called."""
@@ -256,28 +258,35 @@ class Storage:
 
     async def missing_outputs(self, result: re_pb.ActionResult, function: Function) -> list[Digest]:
         """Returns the blobs that `result` refers to and the store lacks. The rest are kept for OUTPUTS_KEPT_SECONDS."""
-        named = [file.digest for file in result.output_files]
-        named += (digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes)
-        needed = set(digests_from_protos(named, function))
+        pace, files = Pace(self._turns), result.output_files
+        named = [digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes]
+        needed: list[Iterable[Digest]] = [[Digest.from_proto(digest, function) for digest in named]]
+        for start in range(0, len(files), STEP_ENTRIES):
+            needed.append(
+                some := digests_from_protos([f.digest for f in files[start : start + STEP_ENTRIES]], function)
+            )
+            if pace.is_due(len(some)):
+                await pace.pause()
         missing: list[Digest] = []
-        roots, trees = {}, []
+        roots, trees = {}, set()
         for directory in result.output_directories:
             if directory.HasField("root_directory_digest"):
                 roots[Digest.from_proto(directory.root_directory_digest, function)] = directory.path
             if directory.HasField("tree_digest") or not directory.HasField("root_directory_digest"):
-                trees.append(Digest.from_proto(directory.tree_digest, function))
-        for tree in dict.fromkeys(trees):
-            if (files := await self._messages.tree_files(tree)) is None:
+                trees.add(Digest.from_proto(directory.tree_digest, function))
+            if pace.is_due(DIRECTORY_ENTRIES):
+                await pace.pause()
+        for tree in trees:
+            if (listed := await self._messages.tree_files(tree, pace)) is None:
                 missing.append(tree)
             else:
-                needed.update((tree, *files))
+                needed += [tree], listed
         if roots:
-            directories, absent = await self._messages.walk(roots)
+            directories, absent = await self._messages.walk(roots, pace)
             missing += absent
-            needed.update(directories, *(directory.files for directory in directories.values()))
-        if stored := _stored(needed):
-            missing += await self._catalog.missing(stored, OUTPUTS_KEPT_SECONDS)
-        return list(dict.fromkeys(missing))
+            needed.append(blobs_of(directories))
+        absent = await missing_in_steps(self._catalog, chain.from_iterable(needed), pace, OUTPUTS_KEPT_SECONDS)
+        return list(dict.fromkeys(missing + absent)) if missing else absent
 
     async def inline(
         self,
