@@ -16,6 +16,7 @@ from ...common.limits import KIB, MESSAGE_BYTES_MAX, MIB
 from ...common.text import clip
 from .call import Call, CallerGone
 from .routes import Route
+from .upload_turns import UNPACED_BYTES_MAX, Upload
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -67,15 +68,19 @@ class _Wire:
         "_is_late",
         "_offset",
         "_receive",
+        "_received",
         "_scope",
         "_send",
         "_trailers",
+        "_upload",
     )
 
     def __init__(self, scope: Event, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self._chunk, self._offset, self._has_more = b"", 0, True
+        self._received = 0
+        self._upload: Upload[Event] | None = None
         self._has_started = self._is_cut = self._is_late = False
         self._deadline: float | None = None
         self._trailers: list[tuple[bytes, bytes]] = []
@@ -95,6 +100,8 @@ class _Wire:
         finally:
             if timer:
                 timer.cancel()
+            if self._upload:
+                self._upload.close()
         await self.finish(code, details, reply)
 
     def _expire(self, task: "asyncio.Task[None] | None") -> None:
@@ -182,12 +189,15 @@ class _Wire:
 
     async def _next_chunk(self) -> bool:
         while self._has_more:
-            event = await self._receive()
+            if self._received > UNPACED_BYTES_MAX:
+                self._upload = self._upload or Upload(self.connection(), self._receive)
+            event = await (self._upload.receive() if self._upload else self._receive())
             if event["type"] != "http.request":
                 raise CallerGone
             self._has_more = event.get("more_body", False)
             if chunk := event.get("body"):
                 self._chunk, self._offset = chunk, 0
+                self._received += len(chunk)
                 return True
         return False
 

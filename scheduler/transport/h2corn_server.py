@@ -18,7 +18,7 @@ from h2corn._lib import _PreparedTls, prepare_tls
 from h2corn._server import TlsMaterial
 
 from ...common.errors import SetupError
-from ...common.limits import GIB, MIB
+from ...common.limits import GIB, KIB, MIB
 from .addresses import Address
 from .asgi import GrpcApp
 from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls
@@ -35,7 +35,7 @@ _CONFIG = h2corn.Config(
     max_concurrent_streams=200_000,
     limit_request_fields=0,
     h2_max_header_list_size=HEADER_BYTES_MAX,
-    h2_max_inbound_frame_size=MIB,
+    h2_max_inbound_frame_size=64 * KIB,
     h2_initial_stream_window_size=MIB,
     # Bytes that one call has not taken yet must not hold up the others on its connection.
     h2_initial_connection_window_size=GIB,

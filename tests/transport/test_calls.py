@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections import Counter
 
 import grpc
 import pytest
@@ -61,9 +62,9 @@ class Probe:
     async def Write(self, requests, call):
         async for request in requests:
             self.received.append(request.data)
-            if request.resource_name == "wait":
+            if "wait" in request.resource_name:
                 await self._wait()
-            if request.resource_name == "enough":
+            if "enough" in request.resource_name:
                 break
         return bs_pb.WriteResponse(committed_size=len(self.received))
 
@@ -213,6 +214,41 @@ async def test_writes_that_are_answered_early_do_not_cost_the_connection(probe, 
         await call.code()
     probe.go_on.set()
     assert (await waiting).committed_size == 4
+
+
+async def test_hundreds_of_writes_are_answered_early_at_the_same_moment(probe, caller):
+    calls = [caller.channel.stream_unary(PATH + "Write")() for _ in range(300)]
+    for call in calls:
+        await call.write(bs_pb.WriteRequest(resource_name="wait, then enough").SerializeToString())
+    await eventually(lambda: len(probe.received) == 300)
+    unread = caller.read(20, MIB)
+    await eventually(lambda: probe.sent)
+    probe.go_on.set()
+    assert len([reply async for reply in unread]) == 20
+    assert {(await call.code()).name for call in calls} == {"OK"}
+
+
+@pytest.mark.parametrize("name", ["", "wait"])
+async def test_many_uploads_on_one_connection_advance_in_step(probe, caller, name):
+    """As Bazel's do. With "wait", their bytes pile up first."""
+    pieces = [noise(16 * 1024, seed) for seed in range(20)]
+    calls = [caller.write(pieces, name) for _ in range(150)]
+    await settled(lambda: len(probe.received))
+    probe.go_on.set()
+    await asyncio.gather(*calls)
+    assert Counter(probe.received) == dict.fromkeys(pieces, 150)
+
+
+async def test_stalled_uploads_do_not_stop_others_on_their_connection(probe, caller):
+    stalled = [caller.channel.stream_unary(PATH + "Write")() for _ in range(40)]
+    for call in stalled:
+        await call.write(bs_pb.WriteRequest(data=bytes(300_000)).SerializeToString())
+    await eventually(lambda: len(probe.received) == 40)
+    await caller.write(pieces := [noise(MIB, seed) for seed in range(4)])
+    assert probe.received[40:] == pieces
+    for call in stalled:
+        await call.done_writing()
+    assert {(await call.code()).name for call in stalled} == {"OK"}
 
 
 async def test_a_caller_that_does_not_read_holds_the_service_back_and_no_other_caller(probe, caller):
