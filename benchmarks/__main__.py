@@ -8,7 +8,7 @@ import resource
 import sys
 from functools import partial
 
-from benchmarks import blobs, builds, contenders, cpp, footprint, large_trees, scheduling, small_calls, stalls
+from benchmarks import blobs, builds, contenders, cpp, footprint, large_trees, memory, scheduling, small_calls, stalls
 from benchmarks.rows import table
 
 SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENARIOS} | {
@@ -17,6 +17,7 @@ SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENA
     "blobs": blobs.rows,
     "builds": builds.rows,
     "footprint": footprint.rows,
+    "memory": memory.rows,
     "stalls": stalls.rows,
     "trees": large_trees.rows,
 }

@@ -1,8 +1,9 @@
 """The server's peak memory under clients that ask too much or stop reading, and what that costs a small call."""
 
 import asyncio
+import contextlib
+import multiprocessing
 import tempfile
-import threading
 import time
 
 from benchmarks.rows import Bound, interleaved
@@ -13,30 +14,32 @@ from tests.server.wire import Wire
 PEAK_MIB_MAX = 600
 
 
+def _probe(address, has_started, has_ended, slowest):
+    """Runs in a process of its own, so that the flood's client does not delay it."""
+    with Wire(address) as wire:
+        wire.GetCapabilities()
+        has_started.set()
+        while not has_ended.wait(0.01):
+            started = time.perf_counter()
+            wire.GetCapabilities()
+            slowest.value = max(slowest.value, time.perf_counter() - started)
+
+
 def measure(title):
     """Each flood gets a new server, since the kernel's peak never falls."""
-    with tempfile.TemporaryDirectory() as folder:
-        farm, has_ended, delays = Farm(folder), threading.Event(), []
-
-        def probe():
-            with Wire(farm.address) as wire:
-                while not has_ended.wait(0.01):
-                    started = time.perf_counter()
-                    wire.GetCapabilities()
-                    delays.append(time.perf_counter() - started)
-
-        prober = threading.Thread(target=probe)
+    context = multiprocessing.get_context("spawn")
+    has_started, has_ended, slowest = context.Event(), context.Event(), context.Value("d")
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Farm(folder)) as farm:
+        server = farm.start_server(http=True)
+        prober = context.Process(target=_probe, args=(farm.address, has_started, has_ended, slowest))
+        prober.start()
         try:
-            server = farm.start_server(http=True)
-            prober.start()
-            try:
-                asyncio.run(floods.run(title, server))
-            finally:
-                has_ended.set()
-                prober.join()
-            return {"peak MiB": floods.peak_mib(server), "slowest ms": 1000 * max(delays)}
+            assert has_started.wait(60)
+            asyncio.run(floods.run(floods.FLOODS[title], server))
         finally:
-            farm.close()
+            has_ended.set()
+            prober.join()
+        return {"peak MiB": floods.peak_mib(server), "slowest ms": 1000 * slowest.value}
 
 
 def rows(options):

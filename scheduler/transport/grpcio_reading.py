@@ -25,6 +25,7 @@ _ARRIVING_BYTES = 16 * MIB
 # A read that has taken this long stops counting in any case.
 STALLED_SECONDS = 5.0
 _CHECK_EVERY_SECONDS = 0.05
+_HUGE_BYTES = 8 * MIB
 
 
 class ReadTurns:
@@ -56,8 +57,11 @@ class ReadTurns:
         if call in self._started:
             self._started[call] = float("inf")
 
-    def end(self, call: Call) -> None:
+    def end(self, call: Call, size: int = 0) -> None:
+        """`size` is that of the message that was read. A burst of huge ones goes on with one turn less."""
         if self._started.pop(call, None) is None or not self._queues or not (queue := self._queues.get(call.origin)):
+            return
+        if size > _HUGE_BYTES and any(other.origin == call.origin for other in self._started):
             return
         # Every other turn goes to the newest call, so that a small one does not wait for a whole burst of large ones.
         self._newest_is_next = not self._newest_is_next

@@ -84,7 +84,9 @@ class GrpcioTransport:
 
 async def _serve(route: Route, turns: ReadTurns, _: Any, context: Context) -> bytes | None:
     code, details, reply = await route.serve(_Wire(context, turns))
-    if code is not Code.OK and not context.done():
+    if code is Code.CANCELLED and not details:
+        context.set_code(grpc.StatusCode.CANCELLED)  # The caller has gone, and `abort` would fail.
+    elif code is not Code.OK and not context.done():
         await context.abort(_GRPC_CODES[code], details)
     return reply
 
@@ -142,11 +144,11 @@ class _Wire:
             turns.keep(call)
             only_reference = [message]
             del message
-            return await wait_for_room(only_reference, call, partial(turns.end, call))
+            return await wait_for_room(only_reference, call, partial(turns.end, call, size))
         except grpc.aio.BaseError:
             raise CallerGone from None
         finally:
-            turns.end(call)
+            turns.end(call, self._last_size or 0)
 
     async def write(self, message: bytes) -> None:
         try:

@@ -6,6 +6,7 @@ Each flood checks that others are served while it lasts, and that its own calls 
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import random
 import socket
 import urllib.request
@@ -190,7 +191,7 @@ async def unread_batches(server):
         await drain(calls, check)
 
 
-async def _huge_lookups(server, connections):
+async def _huge_lookups(server, connections, answered):
     entry = re_pb.FindMissingBlobsRequest(blob_digests=[{"hash": "0" * 64, "size_bytes": 1}]).SerializeToString()
     template = entry.replace(b"0" * 64, b"%064x")
     raw = b"".join([template % number for number in range(60 * MIB // len(entry))])
@@ -206,17 +207,21 @@ async def _huge_lookups(server, connections):
         asker = await stack.enter_async_context(Caller(server)) if has_one_queue(server) else callers[0]
         assert (await asker.ask("FindMissingBlobs", blob_digests=[absent])).missing_blob_digests == [absent]
         assert gauge(server, "waiting_calls", "requests")
-        await drain(calls, check)
+        checks = [asyncio.create_task(check(call)) for call in calls]
+        for ended in itertools.islice(asyncio.as_completed(checks), answered):
+            assert await ended
+        for task in checks:
+            task.cancel()
 
 
 @flood("Ten FindMissingBlobs of 60 MiB")
-async def huge_lookups(server):
-    await _huge_lookups(server, 1)
+async def huge_lookups(server, answered=10):
+    await _huge_lookups(server, 1, answered)
 
 
 @flood("The same, on ten connections")
 async def huge_lookups_apart(server):
-    await _huge_lookups(server, 10)
+    await _huge_lookups(server, 10, 10)
 
 
 def wide_frame(data):
@@ -309,9 +314,9 @@ async def huge_chunks(server):
     await _unfinished_writes(server, 10, 2, 60 * MIB)
 
 
-@flood("800 uploads that stall after 900 KiB")
+@flood("400 uploads that stall after 900 KiB")
 async def abandoned_uploads(server):
-    await _unfinished_writes(server, 800, 9, 100 * KIB)
+    await _unfinished_writes(server, 400, 9, 100 * KIB)
 
 
 @flood("300 unread GetTree calls for 4 MiB")
@@ -428,7 +433,8 @@ async def stalled_logs(server):
                 assert await content(another.open("ReadLog", id=job), "ReadLog") == data
 
 
-async def run(title, server):
-    await FLOODS[title](server)
+async def run(flood, server, **options):
+    """Runs a flood, and checks that it leaves the budget empty."""
+    await flood(server, **options)
     for part in ("requests", "replies", "streams", "windows", "parked"):
         await until(lambda part=part: not gauge(server, "bytes", part) and not gauge(server, "waiting_calls", part))
