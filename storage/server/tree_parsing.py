@@ -75,10 +75,18 @@ def _files(directory: re_pb.Directory, parent: Digest) -> list[Digest]:
     return digests_from_protos([node.digest for node in directory.files], parent.function) if directory.files else []
 
 
+def _check_against_earlier_pieces(piece: re_pb.Directory, path: str, seen: dict[str, int]) -> None:
+    """`seen` has a hash of each entry so far, by its name."""
+    for kind, nodes in piece.ListFields():
+        for node in nodes if kind.name in ("files", "directories", "symlinks") else ():
+            if seen.setdefault(node.name, entry := hash(node.SerializeToString()) + kind.number) != entry:
+                raise name_taken_twice(path, node.name)
+
+
 async def read_directory(digest: Digest, data: bytes, path: str, pace: Pace) -> ParsedDirectory:
     files: set[Digest] = set()
     children: dict[str, Digest] = {}
-    seen: dict[str, int] = {}  # This has the hash of each entry, to compare those of different pieces.
+    seen: dict[str, int] = {}
     entries, is_whole = 0, len(data) <= _PIECE_BYTES
     try:
         for piece in [data] if is_whole else map(bytes, _pieces(memoryview(data))):
@@ -87,12 +95,8 @@ async def read_directory(digest: Digest, data: bytes, path: str, pace: Pace) -> 
             for child in directory.directories:
                 children[child.name] = Digest.from_proto(child.digest, digest.function)
             entries += len(directory.files) + len(directory.symlinks)
-            for kind, nodes in enumerate(
-                () if is_whole else (directory.files, directory.directories, directory.symlinks)
-            ):
-                for node in nodes:
-                    if seen.setdefault(node.name, entry := hash(node.SerializeToString()) + kind) != entry:
-                        raise name_taken_twice(path, node.name)
+            if not is_whole:
+                _check_against_earlier_pieces(directory, path, seen)
             if pace.is_due(DIRECTORY_ENTRIES + 3 * len(piece) // ENTRY_BYTES):
                 await pace.pause()
     except DecodeError:
