@@ -24,6 +24,8 @@ REVISION = "matchyard-revision"
 CURRENT_REVISION = "2"
 SANDBOX = "sandbox"  # An action that names no image runs in this: "none", "bwrap" or "rootfs".
 SERVED_IMAGE = "served-image"  # One for each --image and --image-wrapper name, as spelled, whatever -w says.
+PULLS_IMAGES = "pulls-images"  # One for each --pull-images value.
+WARM = "warm"  # One for each thing that the bot keeps ready, as `common/needs/warm_keys.py` names it.
 
 # A bot sends these as properties of its devices.
 OUT_OF_SERVICE = "out-of-service"  # This says why an attached device must not be leased.

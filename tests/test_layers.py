@@ -44,7 +44,7 @@ PARTS_MAY_IMPORT = {
         "system": set(),
         "session": {"settings", "system"},
         "inputs": {"system"},
-        "execution": {"settings", "system"},
+        "execution": {"settings", "system", "inputs"},
         "devices": {"settings", "system", "session"},
         "outputs": {"system", "session", "inputs"},
         "secret_variables": {"devices"},
@@ -80,7 +80,7 @@ PARTS_MAY_IMPORT = {
 CLOSED = ["scheduler/engine", "scheduler/engine/views", "storage/server"]
 PURE_LIBRARIES = {
     *("bisect", "collections", "copy", "dataclasses", "decimal", "difflib", "enum", "functools"),
-    *("heapq", "itertools", "math", "operator", "posixpath", "re", "typing"),
+    *("heapq", "ipaddress", "itertools", "math", "operator", "posixpath", "re", "typing"),
 }
 PURE_MODULES = [f"common/{name}.py" for name in ("errors", "limits", "lru", "text", "units")] + ["protos/dialect.py"]
 PURE_MODULES += [str(path.relative_to(ROOT)) for path in (ROOT / "common/needs").glob("*.py")]

@@ -10,7 +10,7 @@ from .matching.fleet import Fleet
 from .matching.fleet_dependent_needs import preview
 from .matching.refusals import Refusal, bot_refusals, service_refusal
 from .model import Bot, Demand, Job, Shape
-from .no_fit_hints import hints_for
+from .no_fit_hints import hints_for, pull_hints
 from .placement.large_jobs import try_start
 from .placement.placement import Placement
 from .sight import EVERYTHING, Sight
@@ -92,7 +92,9 @@ def explain(placement: Placement, demand: Demand, job: Job | None = None, *, sig
     rows = _rows(verdicts(fleet, shape, job.priority if job else 0, sight))
     total = sum(row.count for row in rows)
     if not total:
-        return Explanation(f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`", notes=notes)
+        summary = f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`"
+        hints = pull_hints(demand.needs.host)
+        return Explanation(_sentences(summary, hints), hints=hints, notes=notes)
     ahead = _jobs_ahead(shape, job)
     ready = sum(row.count for row in rows if row.verdict == Verdict.FITS)
     refusing = [row for row in reversed(rows) if row.verdict != Verdict.FITS]

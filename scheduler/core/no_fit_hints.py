@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...common.needs.clauses import ANY_OF, Clause
 from ...common.needs.comparisons import format_amount
+from ...common.needs.image_names import flag_for
 from ...common.needs.language import Needs
 from ...common.needs.masking import is_sensitive
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, POOL, RESOURCE_PREFIX, SECRET
@@ -43,10 +44,22 @@ def hints_for(fleet: Fleet, needs: Needs, sight: Sight) -> tuple[str, ...]:
     if needs.devices:
         known[DEVICE_PREFIX + ID] = [handle for bot in started for handle in bot.offer.devices]
     lacks = [*_lacks(needs, known), *_resource_lacks(bots, needs)]
+    # A bot that pulls an image does not list it among its properties.
+    runtimes = {bot.offer.runtime for bot in bots} if any(lack.clause.key == IMAGE for lack in lacks) else ()
+    lacks = [lack for lack in lacks if not any(runtime.pulls(_image(lack.clause)) for runtime in runtimes)]
+    pulls = pull_hints(lack.clause for lack in lacks)
     spellings = list(islice((hint for lack in lacks for hint in _spellings(lack, known)), SPELLING_HINTS_MAX))
     if len(lacks) == 1 and (spellings or lacks[0].values):
-        return tuple(spellings)  # The rows of the explanation have said the rest.
-    return (*spellings, *_inventory(lacks))
+        return (*spellings, *pulls)  # The rows of the explanation have said the rest.
+    return (*spellings, *_inventory(lacks), *pulls)
+
+
+def pull_hints(clauses: Iterable[Clause]) -> tuple[str, ...]:
+    return tuple(f"To pull the image, start a bot with {flag}" for one in clauses if (flag := flag_for(_image(one))))
+
+
+def _image(clause: Clause) -> str:
+    return clause.operands[0] if clause.key == IMAGE else ""
 
 
 def _lacks(needs: Needs, known: dict[str, list[str]]) -> Iterator[_Lack]:

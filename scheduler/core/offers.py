@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...common.errors import BadRequest
 from ...common.limits import DEVICES_PER_BOT_MAX, MIB, NAME_CHARS_MAX, PROPERTIES_PER_BOT_MAX, SLOTS_MAX
 from ...common.needs.clauses import NO_VALUES, WILDCARD, Properties, check_property
 from ...common.needs.comparisons import AMOUNT_SCALE, amount
+from ...common.needs.image_names import covers, parse_image_name, parse_prefix
 from ...common.needs.language import Pair
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, MEMORY, RESOURCE_PREFIX, SECRET, Vocabulary
 from ...common.text import clip
@@ -37,9 +38,13 @@ class Runtime(NamedTuple):
     served_images: frozenset[str] = frozenset()  # Those that it runs actions in, as opposed to only claiming them.
     # Images and secrets that it reports under an alias: our key and value, then its own.
     aliased: tuple[tuple[Pair, Pair], ...] = ()
+    pulled_prefixes: frozenset[str] = frozenset()  # Its --pull-images.
 
     def serves(self, image: str) -> bool:
-        return image in self.served_images or WILDCARD in self.served_images
+        return image in self.served_images or WILDCARD in self.served_images or self.pulls(image)
+
+    def pulls(self, image: str) -> bool:
+        return bool(self.pulled_prefixes) and covers(self.pulled_prefixes, parse_image_name(image))
 
     def spelling(self, key: str, value: str) -> Pair:
         """The name by which the bot knows an image or a secret."""
@@ -67,10 +72,14 @@ class Offer:
     traits: tuple[tuple[str, frozenset[str]], ...]
     equipment: tuple[object, ...]  # Equal for bots with the same resources and the same kinds of device.
     source: bytes  # The message that this was read from, for the engine to compare and store.
+    warm: frozenset[str]  # See `placement/warmth.py`.
 
     @property
     def is_current(self) -> bool:
         return self.runtime.is_current
+
+    def differs_only_in_warmth(self, other: "Offer") -> bool:
+        return self.warm != other.warm and replace(self, warm=other.warm, source=other.source) == other
 
 
 def parse_offer(
@@ -93,7 +102,7 @@ def parse_offer(
         if key.startswith(RESOURCE_PREFIX) and (total := _total(key, properties.pop(key))) is not None
     }
     attached = _devices(devices, vocabulary)
-    settings = dict(configs)
+    settings = {key: value for key, value in configs if key != dialect.WARM}
     served = [(IMAGE, name) for key, name in configs if key == dialect.SERVED_IMAGE]
     return Offer(
         host=properties,
@@ -112,11 +121,13 @@ def parse_offer(
             counts_memory_in_bytes=resources.get(MEMORY, 0) >= MEMORY_BYTES_MIN * AMOUNT_SCALE,
             served_images=frozenset(vocabulary.value(IMAGE, name) for _, name in served),
             aliased=_aliased(host, served, vocabulary),
+            pulled_prefixes=frozenset(parse_prefix(text) for key, text in configs if key == dialect.PULLS_IMAGES),
         ),
         configs=settings,
         traits=_traits(properties, resources, attached.values()),
         equipment=(*resources.items(), *(device.kind for device in attached.values())),
         source=source,
+        warm=frozenset(value for key, value in configs if key == dialect.WARM),
     )
 
 

@@ -174,6 +174,10 @@ class Sessions:
         self._placement.vacancies.discard(bot)
 
     def _change_offer(self, bot: Bot, offer: Offer, now: float) -> None:
+        if bot.offer.differs_only_in_warmth(offer):
+            self._fleet.change_warmth(bot, offer)
+            self._agenda.emit(BotChanged(bot.id, bot))
+            return
         before, after = bot.offer.devices, offer.devices
         changes = [f"{clip(handle)} went" for handle in before if handle not in after]
         for handle, device in after.items():

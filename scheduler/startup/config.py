@@ -172,12 +172,14 @@ def _on_demand(table: Node, vocabulary: Vocabulary) -> tuple[str, Offer]:
     def pairs(node: Node) -> Pairs:
         return [(key, value) for key, value, _ in _pairs(node)]
 
-    given = table.table(("properties", "devices", "instance", "slots"))
+    given = table.table(("properties", "devices", "instance", "slots", "pull-images"))
     instance = given["instance"].text() if "instance" in given else ""
     host = pairs(given["properties"]) if "properties" in given else []
     devices = [(handle, pairs(node)) for handle, node in given["devices"].table().items()] if "devices" in given else []
     configs = [(dialect.CAPACITY, str(given["slots"].number(1, SLOTS_MAX) if "slots" in given else 1))]
     configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTION_NAMES.values()]
+    if "pull-images" in given:
+        configs += [(dialect.PULLS_IMAGES, node.text()) for node in given["pull-images"].items()]
     with _blaming(table):
         check_instance_name(instance)
         return instance, parse_offer(host, vocabulary, devices, configs)

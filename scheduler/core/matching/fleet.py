@@ -40,6 +40,7 @@ class Fleet:
         self.unmatched: dict[Shape, None] = {}
         self.newly_unmatched: list[Shape] = []
         self.bots_by_key: dict[str, dict[Bot, None]] = {}
+        self.warm_bots: dict[str, dict[Bot, None]] = {}  # By what they keep warm.
         self.trait_counts: Counter[tuple[str, str]] = Counter()
         self.changes = 0  # Since rarities were last worked out for everyone.
         self.foreign: dict[Shape, None] = {}  # Shapes with other servers' keys, whose reading follows the fleet.
@@ -63,6 +64,14 @@ class Fleet:
         self._enter(bot)
         self._replace_witness(bot, now)
 
+    def change_warmth(self, bot: Bot, offer: Offer) -> None:
+        """Takes an offer that differs in nothing else, which leaves every fit as it is."""
+        for key in bot.offer.warm - offer.warm:
+            _discard(self.warm_bots, key, bot)
+        for key in offer.warm - bot.offer.warm:
+            self.warm_bots.setdefault(key, {})[bot] = None
+        bot.offer = offer
+
     def remove(self, bot: Bot, now: float) -> None:
         del self.bots[bot.id]
         self._leave(bot)
@@ -85,6 +94,8 @@ class Fleet:
     def _enter(self, bot: Bot) -> None:
         for key in bot.offer.host:
             self.bots_by_key.setdefault(key, {})[bot] = None
+        for key in bot.offer.warm:
+            self.warm_bots.setdefault(key, {})[bot] = None
         self.trait_counts.update((key, value) for key, values in bot.offer.traits for value in values)
         self.changes += 1
         self.has_changed = True
@@ -101,6 +112,8 @@ class Fleet:
     def _leave(self, bot: Bot) -> None:
         for key in bot.offer.host:
             _discard(self.bots_by_key, key, bot)
+        for key in bot.offer.warm:
+            _discard(self.warm_bots, key, bot)
         for key, values in bot.offer.traits:
             for value in values:
                 _decrement(self.trait_counts, (key, value))

@@ -43,7 +43,10 @@ def class_refusal(demand: Demand, bot_class: BotClass, properties: Properties | 
     properties = bot_class.properties if properties is None else properties
     if bot_class.instance and bot_class.instance != demand.instance:
         return Refusal(f"serve only the instance '{clip(bot_class.instance)}'", lasting=True)
-    if clause := first_unmet(demand.needs.host, properties):
+    clauses: Iterable[Clause] = demand.needs.host
+    if bot_class.runtime.pulled_prefixes:
+        clauses = (one for one in clauses if not (one.key == IMAGE and bot_class.runtime.pulls(one.operands[0])))
+    if clause := first_unmet(clauses, properties):
         return _unmet(clause, properties.get(clause.key, NO_VALUES))
     if demand.needs.network and bot_class.forbids_network:
         return Refusal("forbid the network", "network", lasting=True)

@@ -17,6 +17,7 @@ from .queue import Queue
 from .run_history import RunHistory
 from .shortlists import Shortlists, is_personal
 from .vacancies import Vacancies
+from .warmth import warmer_bots
 
 # When a user drops below their cap, this many more of their lanes are tried than there are vacant bots.
 LANES_TRIED_MAX = 32
@@ -203,11 +204,20 @@ class Placement:
                 verdict = try_start(shape.demand, job.priority, last)
                 if last.rarity <= bot.rarity and not isinstance(verdict, Refusal):
                     bot, devices = last, verdict
+        if self.fleet.warm_bots:
+            bot, devices = self._warmer(job, shape, bot) or (bot, devices)
         self.vacancies.discard(bot)
         self.start(job, bot, devices, now)
         if bot.has_slot and bot not in self._stirred_bots:
             self.vacancies.add(bot)
         return True
+
+    def _warmer(self, job: Job, shape: Shape, chosen: Bot) -> tuple[Bot, Mapping[str, str]] | None:
+        for bot in warmer_bots(job, chosen, self.fleet, self.vacancies):
+            verdict = class_refusal(shape.demand, bot.bot_class) or try_start(shape.demand, job.priority, bot)
+            if not isinstance(verdict, Refusal):
+                return bot, verdict
+        return None
 
     def _vacant(self, shape: Shape, ids: Iterable[str]) -> list[Bot]:
         bots = filter(None, map(self.fleet.bots.get, ids))
