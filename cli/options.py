@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -110,6 +111,34 @@ sandbox_option = click.option(
     show_default=True,
     help="How the bot isolates jobs.",
 )
+
+
+def _parse_image_prefix(text: str) -> str:
+    from ..common.needs.image_names import parse_prefix
+
+    return parse_prefix(text)
+
+
+pull_images_option = click.option(
+    "--pull-images",
+    type=Parsed("prefix", _parse_image_prefix),
+    multiple=True,
+    metavar="REGISTRY[/PREFIX]",
+    help="Pull each container-image that is there, and run its jobs in it. '*' is any public registry. Repeatable.",
+)
+registry_auth_option = click.option(
+    "--registry-auth",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="A Docker config.json with the logins for --pull-images.",
+)
+
+
+def check_registry_auth(pull_images: tuple[str, ...], registry_auth: Path | None) -> None:
+    if registry_auth and not pull_images:
+        raise click.UsageError("--registry-auth needs --pull-images")
+
+
 log_format_option = click.option(
     "--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True, help="How to log."
 )

@@ -96,6 +96,7 @@ def print_job(job: "Job") -> None:
         "Exit code": job.exit_code,
         "Command": shlex.join(job.command),
         "Needs": [f"{key}={value}" for key, values in job.needs.items() for value in values],
+        "Image": job.image,
         "Notes": list(job.notes),
         "User": job.user,
         "Account": job.account,

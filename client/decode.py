@@ -116,6 +116,7 @@ def job(message: jobs_pb2.Job) -> Job:
         stdout_digest=_digest(message.result.stdout_digest, function),
         stderr_digest=_digest(message.result.stderr_digest, function),
         notes=tuple(message.notes),
+        image=message.image,
     )
 
 

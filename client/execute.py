@@ -14,6 +14,7 @@ from typing import TypeAlias
 from ..common.errors import Code, MatchyardError, Unimplemented
 from ..protos import jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
+from ..protos.pulled_image import image_warning
 from ..storage.digests import EMPTY, Digest, new_hasher
 from . import decode, threads
 from .blobs import Blobs
@@ -193,6 +194,8 @@ def execute(
     relays["stderr"].finish(result.stderr_raw, result.stderr_digest, on_progress)
     if response.status.code and not timed_out:
         raise error_of(response.status)
+    if warning := image_warning(result):
+        on_progress(f"Warning: {warning}")
     modes = {output_path(path): is_executable for path, is_executable in executable.items()}
     for file in result.output_files:
         file.is_executable = modes.get(file.path, file.is_executable)

@@ -150,8 +150,10 @@ class Job:
     outputs: tuple[Output, ...]
     stdout_digest: Digest | None
     stderr_digest: Digest | None
-    # These say which of other servers' keys in `needs` were translated or ignored.
+    # These say which of other servers' keys in `needs` were translated or ignored, and warn of an image's tag.
     notes: tuple[str, ...] = ()
+    # This is the image that a bot pulled for the result, as REGISTRY/PATH@DIGEST.
+    image: str = ""
 
     @property
     def has_ended(self) -> bool:

@@ -13,6 +13,7 @@ from ..common.text import count
 from .devices.attached import AttachedDevices
 from .devices.probes import check_pairs
 from .execution.selection import Executors
+from .inputs.disk_budget import DiskBudget
 from .outputs.live_logs import LiveLogs
 from .runner import Runner
 from .secret_variables import read_secret
@@ -64,8 +65,12 @@ class Bot:
             self._session = session = Session(settings, connection)
             self._devices = AttachedDevices(settings, len(self._host), session.describe_again)
             self._health = Health(settings, self._closing, session.describe_again)
-            executors = stack.enter_context(contextlib.closing(Executors(settings, work_dir)))
-            runner = Runner(settings, work_dir, cas, executors, self._devices, LiveLogs(connection), self._health)
+            disk_budget = DiskBudget(settings.storage_bytes_max)
+            executors = Executors(settings, work_dir, disk_budget, session.describe_again)
+            stack.callback(executors.close)
+            runner = Runner(
+                settings, work_dir, disk_budget, cas, executors, self._devices, LiveLogs(connection), self._health
+            )
             describer = Describer(settings, self._host, executors.default.name)
             slots = stack.enter_context(started_threads(settings.slots, "slot"))
             self._start_periodic_checks()
@@ -76,7 +81,11 @@ class Bot:
                 threading.Thread(target=self._leave_with_stdin, name="stdin", daemon=True).start()
             how = "running nothing (--dummy)" if settings.dummy else f"sandbox {executors.default.name}"
             log.info("starting with %s, %s", count(settings.slots, "slot"), how)
-            session.run(lambda: describer.describe(self._devices.reported(), self._health.complaint), runner.run, slots)
+            session.run(
+                lambda: describer.describe(self._devices.reported(), self._health.complaint, executors.warm_keys()),
+                runner.run,
+                slots,
+            )
 
     def _start_periodic_checks(self) -> None:
         settings = self._settings

@@ -23,11 +23,12 @@ from ..common.errors import BadRequest, Code, MatchyardError, NotReady, Unavaila
 from ..common.limits import MESSAGE_BYTES_MAX, MIB
 from ..common.text import clip
 from ..common.units import format_duration, format_size
+from ..protos import jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import FUNCTIONS_BY_NAME, Digest, MissingBlobs
 from .checked_action import CheckedAction, check_action
 from .devices.attached import AttachedDevices, DeviceLoan
-from .execution.executor import Cause, DeviceAccess, Ending, Limits, Run
+from .execution.executor import Cause, DeviceAccess, Ending, Executor, Limits, Run
 from .execution.selection import Executors
 from .execution.xcode import Xcodes
 from .inputs.blob_cache import BlobCache
@@ -53,7 +54,7 @@ from .system.work_folder import WorkDir
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# A lease waits this long for its inputs while the blob store is unavailable, and is then handed back.
+# A lease waits this long for a blob store or a registry that is unavailable, and is then handed back.
 OUTAGE_SECONDS_MAX = 600.0
 _FINAL_CODES = (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION)
 
@@ -65,6 +66,7 @@ class Runner:
         self,
         settings: Settings,
         work_dir: WorkDir,
+        disk_budget: DiskBudget,
         cas: Connection,
         executors: Executors,
         devices: AttachedDevices,
@@ -77,7 +79,7 @@ class Runner:
         self._devices = devices
         self._live_logs = live_logs
         self._executors = executors
-        self._disk_budget = DiskBudget(settings.storage_bytes_max)
+        self._disk_budget = disk_budget
         self._cache = BlobCache(work_dir.cache, self._disk_budget)
         self._kept_trees = KeptTrees(work_dir, self._disk_budget, self._cache, settings.slots)
         self._directories = DirectoryCache()
@@ -146,8 +148,11 @@ class Runner:
             return status(Code.OK, "")
         if action.settings.network and not self._settings.allow_network:
             raise NotReady("the action asks for the network, which this bot forbids")
-        executor = cleanup.enter_context(self._executors.open(action.settings.image, lease.image_key, lease.check))
+        executor = self._open_executor(lease, action.settings.image, cleanup)
         executor.admit(action.settings)
+        if image := executor.image:
+            action = dataclasses.replace(action, env=image.env | action.env)
+            times.auxiliary_metadata.add().Pack(jobs_pb2.PulledImage(name=image.name, tag=image.tag))
 
         try:
             tree = _fetch(lease, lambda: self._kept_trees.stage(inputs, blobs, lease.check))
@@ -195,6 +200,16 @@ class Runner:
         times.virtual_execution_duration.FromNanoseconds(int(ending.usage.wall_seconds * 1e9))
         result.exit_code = ending.exit_code
         return self._deliver(lease, action, run, ending, blobs, result)
+
+    def _open_executor(self, lease: HeldLease, image: str, cleanup: contextlib.ExitStack) -> Executor:
+        def attempt() -> Executor:
+            return cleanup.enter_context(self._executors.open(image, lease.image_key, lease))
+
+        try:
+            return wait_out(lease, attempt, "the image's registry is away", seconds_max=OUTAGE_SECONDS_MAX)
+        finally:
+            if lease.holdup:
+                lease.set_holdup("")
 
     def _limits(self, action: CheckedAction) -> Limits:
         grace = action.settings.grace_seconds

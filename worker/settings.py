@@ -33,6 +33,8 @@ class Settings:
     allow_network: bool = True
     image_folders: Mapping[str, Path] = field(default_factory=dict)
     image_wrappers: Mapping[str, str] = field(default_factory=dict)
+    pull_images: Sequence[str] = ()
+    registry_auth: Path | None = None
     secrets: Mapping[str, Path] = field(default_factory=dict)
 
     devices: Sequence[tuple[str, Pairs]] = ()
@@ -50,4 +52,4 @@ class Settings:
         """Lists the files and folders that no sandboxed action may see."""
         remotes = [self.remote, self.remote_cas or self.remote]
         credentials = [path for remote in remotes for path in (remote.auth_token, remote.client_key) if path]
-        return [self.work_dir, *credentials, *self.secrets.values()]
+        return [self.work_dir, *credentials, *filter(None, [self.registry_auth]), *self.secrets.values()]

@@ -18,9 +18,12 @@ from ..options import (
     DURATION,
     SIZE,
     Parsed,
+    check_registry_auth,
     connection_options,
     connection_value,
     log_format_option,
+    pull_images_option,
+    registry_auth_option,
     remote,
     sandbox_option,
     start_logging,
@@ -95,7 +98,12 @@ _identity_options = combine_options(
     click.option("--slots", type=click.IntRange(1, SLOTS_MAX), metavar="N", help="Jobs at once.  [default: cores]"),
     click.option("--work-dir", type=NEW_FOLDER, metavar="FOLDER", help="The folder for its cache and running jobs."),
     click.option(
-        "--max-storage", "storage_bytes_max", type=SIZE, default="20GiB", show_default=True, help="The cache's size."
+        "--max-storage",
+        "storage_bytes_max",
+        type=SIZE,
+        default="20GiB",
+        show_default=True,
+        help="The cache's size, with pulled images.",
     ),
     click.option(
         "--max-output",
@@ -121,6 +129,8 @@ _isolation_options = combine_options(
         help="A host path that jobs in the bwrap sandbox may also read.",
     ),
     click.option("--no-network", is_flag=True, help="Take no job that asks for the network."),
+    pull_images_option,
+    registry_auth_option,
     _repeated_option(
         "--image", type=(str, FOLDER), metavar="NAME FOLDER", help="Serve a container-image from this root."
     ),
@@ -203,6 +213,7 @@ def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given:
     bot_id, parent = given.pop("id") or socket.gethostname(), given.pop("parent")
     folders, wrappers = given.pop("image"), given.pop("image_wrapper")
     _by_name(folders + wrappers, "--image or --image-wrapper")
+    check_registry_auth(given["pull_images"], given["registry_auth"])
     secrets = given.pop("secret")
     _by_name(tuple((name.upper().replace("-", "_"), path) for name, path in secrets), "--secret")
     forbids_network = given.pop("no_network") or (dialect.NETWORK, dialect.NETWORK_FORBIDDEN) in given["properties"]

@@ -10,7 +10,16 @@ from ...common.limits import MIB, SLOTS_MAX
 from ...common.paths import user_data_dir
 from ...common.units import parse_duration, parse_size
 from ..flags import combine_options
-from ..options import Parsed, log_format_option, sandbox_option, start_logging, verbose_option
+from ..options import (
+    Parsed,
+    check_registry_auth,
+    log_format_option,
+    pull_images_option,
+    registry_auth_option,
+    sandbox_option,
+    start_logging,
+    verbose_option,
+)
 
 TIMEOUT_SECONDS_MIN = 0.1
 STORAGE_BYTES_MIN = MIB
@@ -125,7 +134,16 @@ def server(log_format: str, **given: Any) -> None:
     "--slots", type=click.IntRange(1, SLOTS_MAX), metavar="N", help="The bot's jobs at once.  [default: cores]"
 )
 @sandbox_option
-def up(log_format: str, slots: int | None, sandbox: str, **given: Any) -> None:
+@pull_images_option
+@registry_auth_option
+def up(
+    log_format: str,
+    slots: int | None,
+    sandbox: str,
+    pull_images: tuple[str, ...],
+    registry_auth: Path | None,
+    **given: Any,
+) -> None:
     """Start a server and one local bot: all that a build needs."""
     from ...scheduler.startup.process import serve
     from ...scheduler.startup.settings import Settings
@@ -134,4 +152,7 @@ def up(log_format: str, slots: int | None, sandbox: str, **given: Any) -> None:
     start_logging(log_format, service=True)
     settings = Settings(**given)
     flags = ["--sandbox", sandbox, "--log-format", log_format, *(["--slots", str(slots)] if slots else [])]
+    check_registry_auth(pull_images, registry_auth)
+    flags += [f"--pull-images={prefix}" for prefix in pull_images]
+    flags += [f"--registry-auth={registry_auth}"] if registry_auth else []
     serve(settings, LocalBot(settings, flags).run)

@@ -82,3 +82,17 @@ def googletest_sources():
 def old_sqlite_library():
     """SQLite 3.34.0, as old as the one in RHEL 9 and Debian 11."""
     return _prefix("sqlite") / "lib" / "libsqlite3.so.0"
+
+
+def docker_registry():
+    return _prefix("registry") / "launchers" / "docker-registry"
+
+
+def pullers():
+    """The folder with Debian's skopeo and umoci."""
+    return _prefix("pullers") / "launchers"
+
+
+def podman_programs():
+    """The folder with podman, runc and a recent skopeo."""
+    return _prefix("podman") / "bin"

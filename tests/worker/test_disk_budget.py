@@ -4,7 +4,7 @@ from matchyard.worker.inputs.disk_budget import DiskBudget, Store
 
 
 class Stores:
-    """Three stores whose items are nothing but sizes."""
+    """Stores whose items are nothing but sizes."""
 
     def __init__(self, bytes_max):
         self.budget, self.items = DiskBudget(bytes_max), {store: [] for store in Store}
@@ -34,14 +34,14 @@ def test_blobs_give_way_to_the_other_stores_up_to_half_of_the_budget():
     assert not stores.add(Store.KEPT_TREES, 51)
     assert stores.add(Store.KEPT_TREES, 50)
     stores.add_blobs(20)
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [50], Store.BLOB_CACHE: [25, 20]}
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [50], Store.BLOB_CACHE: [25, 20], Store.IMAGES: []}
 
 
 def test_spares_give_way_to_trees_and_never_the_reverse():
     stores = Stores(100)
     assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARES, 20) and stores.add(Store.KEPT_TREES, 25)
     assert not stores.add(Store.SPARES, 10)
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [20, 25], Store.BLOB_CACHE: []}
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [20, 25], Store.BLOB_CACHE: [], Store.IMAGES: []}
     assert stores.add(Store.KEPT_TREES, 10)
     assert stores.items[Store.KEPT_TREES] == [25, 10]
 
@@ -51,4 +51,15 @@ def test_a_full_disk_costs_half_of_the_blobs_and_all_else():
     stores.add_blobs(10, 10, 10, 10)
     assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARES, 20)
     stores.budget.free_disk()
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [], Store.BLOB_CACHE: [10, 10]}
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [], Store.BLOB_CACHE: [10, 10], Store.IMAGES: []}
+
+
+def test_images_push_out_the_other_stores_and_never_the_reverse():
+    stores = Stores(100)
+    assert stores.add(Store.SPARES, 20) and stores.add(Store.KEPT_TREES, 15)
+    stores.items[Store.IMAGES].append(60)
+    stores.budget.charge(Store.IMAGES, 60)
+    stores.budget.give_way_to_images()
+    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [15], Store.BLOB_CACHE: [], Store.IMAGES: [60]}
+    assert not stores.add(Store.KEPT_TREES, 21)
+    assert stores.items[Store.IMAGES] == [60]

@@ -16,6 +16,7 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import Digest
 from matchyard.worker.devices.attached import AttachedDevices
 from matchyard.worker.execution.selection import Executors
+from matchyard.worker.inputs.disk_budget import DiskBudget
 from matchyard.worker.outputs.live_logs import LiveLogs
 from matchyard.worker.runner import Runner
 from matchyard.worker.session.health import Health
@@ -48,9 +49,12 @@ class Slot:
         settings = Settings(remote=Remote(yard.farm.address), id="b", work_dir=folder / "work", grace=grace, **options)
         self.work_dir = WorkDir(settings.work_dir)
         devices = AttachedDevices(settings, 0, lambda: None)
-        self.executors = Executors(settings, self.work_dir)
+        budget = DiskBudget(settings.storage_bytes_max)
+        self.executors = Executors(settings, self.work_dir, budget, lambda: None)
         live_logs, health = LiveLogs(self.connection), Health(settings, threading.Event(), lambda: None)
-        self.runner = Runner(settings, self.work_dir, self.connection, self.executors, devices, live_logs, health)
+        self.runner = Runner(
+            settings, self.work_dir, budget, self.connection, self.executors, devices, live_logs, health
+        )
 
     def stop(self, script, needs=()):
         """Stops `script` once it has started its `sleep {}`. Returns the exit code, stdout and the file `o`."""

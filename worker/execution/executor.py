@@ -110,11 +110,22 @@ class RunControl(Protocol):
         """Records that the command has ended, so that `stop` is no longer called."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class PulledImage:
+    # This is REGISTRY/PATH@DIGEST, and `tag` is what the action named in place of the digest, if anything.
+    name: str
+    tag: str
+    # The action's own variables overrule these.
+    env: dict[bytes, bytes]
+
+
 class Executor(ABC):
     """One way of running commands. All slots share an executor, so it must be thread-safe."""
 
     # The bot reports this name to the server.
     name: str
+    # This is set if commands run in an image that the bot has pulled.
+    image: PulledImage | None = None
 
     @abstractmethod
     def admit(self, settings: RunSettings) -> None:

@@ -4,7 +4,6 @@ A provider says which images it serves, and supplies an executor that runs comma
 of images, implement `ImageProvider` and list it in `selection.py`.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -15,14 +14,26 @@ from .executor import Executor
 ANY_IMAGE = "*"
 
 
+class Waiter(Protocol):
+    """Whoever waits for an image. A lease implements it."""
+
+    holdup: str
+
+    def check(self) -> None:
+        """Raises once there is no point in waiting."""
+
+    def set_holdup(self, holdup: str) -> None:
+        """Says what is being waited for, in words for `job why`."""
+
+
 class ImageProvider(Protocol):
     def serves(self, image: str, image_key: str) -> bool:
         """`image_key` is the key under which the bot reported the image. The server may have an alias for it."""
 
-    def open(self, image: str, check: Callable[[], None]) -> AbstractContextManager[Executor]:
+    def open(self, image: str, waiter: Waiter) -> AbstractContextManager[Executor]:
         """Makes the image ready, and keeps it so until the context ends.
 
-        A provider that takes long calls `check` often, which raises once the lease has been stopped.
+        A provider that takes long calls `waiter.check` often. If it raises `Unavailable`, it is asked again.
         """
 
 
@@ -36,7 +47,7 @@ class ConfiguredImage:
     def serves(self, image: str, image_key: str) -> bool:
         return self._name in (image, ANY_IMAGE)
 
-    def open(self, image: str, check: Callable[[], None]) -> AbstractContextManager[Executor]:
+    def open(self, image: str, waiter: Waiter) -> AbstractContextManager[Executor]:
         return nullcontext(self._executor)
 
 
@@ -50,5 +61,5 @@ class ClaimedImages:
     def serves(self, image: str, image_key: str) -> bool:
         return any(key in (IMAGE, image_key) and value in (image, ANY_IMAGE) for key, value in self._properties)
 
-    def open(self, image: str, check: Callable[[], None]) -> AbstractContextManager[Executor]:
+    def open(self, image: str, waiter: Waiter) -> AbstractContextManager[Executor]:
         return nullcontext(self._host_executor)

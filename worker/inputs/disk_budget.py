@@ -3,9 +3,10 @@
 Each store tells the budget what it holds and how to evict its oldest item. The budget alone decides who gives way:
 
 - The blob cache may use all the space that the other stores leave, and is trimmed when they grow.
-- The other stores share at most half of the space. Within that half, spares give way to kept trees.
+- Pulled images may take three quarters of the space. Their store evicts them, and nothing else pushes them out.
+- Spares and kept trees share at most half of what the images leave. Within that, spares give way to kept trees.
 
-The tree of a running action is not counted.
+Neither the tree of a running action nor an image that is still being pulled is counted.
 """
 
 import enum
@@ -19,6 +20,7 @@ class Store(enum.IntEnum):
     SPARES = enum.auto()
     KEPT_TREES = enum.auto()
     BLOB_CACHE = enum.auto()
+    IMAGES = enum.auto()
 
 
 class DiskBudget:
@@ -39,7 +41,7 @@ class DiskBudget:
         return size <= self._bytes_max // 2
 
     def reserve(self, store: Store, size: int) -> bool:
-        """Finds room for an item of any store but the blob cache, by evicting others. Returns whether it did."""
+        """Finds room for a spare or a kept tree, by evicting others. Returns whether it did."""
         if not self.allows(size):
             return False
         while not self._charge_within_half(store, size):
@@ -61,6 +63,18 @@ class DiskBudget:
         while sum(self._used.values()) > self._bytes_max and self._evictors[Store.BLOB_CACHE]():
             pass
 
+    def has_too_many_images(self) -> bool:
+        return self._used[Store.IMAGES] > self._bytes_max * 3 // 4
+
+    def is_exceeded_by_images(self) -> bool:
+        return self._used[Store.IMAGES] > self._bytes_max
+
+    def give_way_to_images(self) -> None:
+        """Evicts from the other stores, after the images have grown."""
+        while self._room_in_half() < 0 and (self._evictors[Store.SPARES]() or self._evictors[Store.KEPT_TREES]()):
+            pass
+        self.trim()
+
     def free_disk(self) -> None:
         """Evicts half of the blob cache and everything else. Call it when the disk fills up before the budget does."""
         for store in Store:
@@ -68,9 +82,13 @@ class DiskBudget:
             while self._used[store] > bytes_kept and self._evictors[store]():
                 pass
 
+    def _room_in_half(self) -> int:
+        used = self._used
+        return (self._bytes_max - used[Store.IMAGES]) // 2 - used[Store.SPARES] - used[Store.KEPT_TREES]
+
     def _charge_within_half(self, store: Store, size: int) -> bool:
         with self._lock:
-            if sum(self._used.values()) - self._used[Store.BLOB_CACHE] + size > self._bytes_max // 2:
+            if size > self._room_in_half():
                 return False
             self._used[store] += size
             return True

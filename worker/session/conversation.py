@@ -103,7 +103,9 @@ class Session:
         """Acts on what other threads have changed."""
         if self._is_stale:
             self._is_stale = False
-            self._description = self._describe()
+            # The server would hold an update that only repeats the description, and no result could overtake that.
+            if (description := self._describe()) != self._description:
+                self._description = description
         now = time.monotonic()
         if self._leave_by is not None and not self._is_leaving:
             self._is_leaving = True

@@ -2,7 +2,7 @@
 
 import hashlib
 import importlib.metadata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,13 +35,15 @@ class Describer:
             (dialect.SANDBOX, sandbox_name),
             # `-w container-image` replaces these names among the properties, but the server still has to know them.
             *((dialect.SERVED_IMAGE, name) for name in {**settings.image_folders, **settings.image_wrappers}),
+            *((dialect.PULLS_IMAGES, prefix) for prefix in settings.pull_images),
             *((dialect.DIGEST_FUNCTION, name) for name in FUNCTIONS_BY_NAME),
         ]
         if settings.remote_cas is None:
             self._configs.append((dialect.CARRY_BLOBS, "true"))
 
-    def describe(self, devices: Mapping[str, Pairs], complaint: str) -> Description:
+    def describe(self, devices: Mapping[str, Pairs], complaint: str, warm_keys: Iterable[str] = ()) -> Description:
         configs = [*self._configs, (dialect.UNHEALTHY_REASON, complaint)] if complaint else self._configs
+        configs = [*configs, *((dialect.WARM, key) for key in sorted(set(warm_keys)))]
         worker = bots_pb2.Worker(
             devices=[self._host, *(_device(handle, pairs) for handle, pairs in devices.items())],
             configs=[bots_pb2.Worker.Config(key=key, value=value) for key, value in configs],

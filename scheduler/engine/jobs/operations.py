@@ -14,6 +14,7 @@ from ....common.limits import HEARTBEAT_SECONDS, MESSAGE_BYTES_MAX
 from ....common.text import clip
 from ....protos import jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
+from ....protos.pulled_image import image_warning
 from ....storage.digests import SHA256, Digest
 from ...core.model import Caller, Job, State, find_caller
 from ...identity import Requester
@@ -203,4 +204,6 @@ def _response(job: AnyJob, caller: Caller, view: FarmView, web_url: str) -> re_p
         response.status.code, response.status.message = outcome.code, view.failure(job)
     if job.state == State.FAILED:
         response.message = f"Matchyard job {job.id}" + (f": {web_url}/jobs/{job.id}" if web_url else "")
+    if warning := image_warning(outcome.result):
+        response.message = f"{response.message}\nWarning: {warning}".lstrip()
     return response

@@ -1,0 +1,1 @@
+"""Pulls container images from registries for `--pull-images`, and keeps them unpacked."""
