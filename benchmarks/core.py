@@ -231,7 +231,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     show("An idle farm", [Size(0, 100), Size(0, bots)], rounds)
     medium = Size(max(jobs // 20, 1000), max(bots // 10, 100))
     show("More invocations", [medium._replace(invocations=number) for number in (1, 10, 100, 1000)], rounds)
-    stuck = [medium._replace(invocations=1, stuck=number - 1) for number in (1, 10, 100, 1000)]
+    stuck = [Size(5000, 100, invocations=1, stuck=number - 1) for number in (1, 10, 100, 1000, 10_000)]
     show("The worst case: all invocations but one are first in line and fit no bot", stuck, rounds)
     return max(large.ratio, show_bystanders(rounds)) > RATIO_MAX or large.bytes_per_job > BYTES_PER_JOB_MAX
 
