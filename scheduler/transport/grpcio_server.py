@@ -85,8 +85,8 @@ class GrpcioTransport:
 async def _serve(route: Route, turns: ReadTurns, _: Any, context: Context) -> bytes | None:
     code, details, reply = await route.serve(_Wire(context, turns))
     if code is Code.CANCELLED and not details:
-        context.set_code(grpc.StatusCode.CANCELLED)  # The caller has gone, and `abort` would fail.
-    elif code is not Code.OK and not context.done():
+        raise asyncio.CancelledError  # The caller has gone. Trying to send it a status would log an error.
+    if code is not Code.OK and not context.done():
         await context.abort(_GRPC_CODES[code], details)
     return reply
 
