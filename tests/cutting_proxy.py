@@ -32,10 +32,13 @@ class CuttingProxy:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                if self.is_refusing:
+                try:
+                    if self.is_refusing:
+                        raise ConnectionRefusedError
+                    far = socket.create_connection(self._target)
+                except ConnectionError:
                     near.close()
                     continue
-                far = socket.create_connection(self._target)
                 self._sockets += [near, far]
                 if self.is_swallowing:
                     self._swallowed.update((near, far))
@@ -50,7 +53,9 @@ class CuttingProxy:
                     self._swallowed.add(sink)
                 if source not in self._swallowed:
                     sink.sendall(data)
-            if source not in self._swallowed:
+        # A reset, as when the server is killed, is passed on like an orderly end.
+        if source not in self._swallowed:
+            with contextlib.suppress(OSError):
                 sink.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self):
