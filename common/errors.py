@@ -98,6 +98,10 @@ class SetupError(MatchyardError):
     """Something on this machine is wrong, such as a path, a port, a flag or a file. A server never sends this."""
 
 
+class NeverFits(Exhausted):
+    """A blob is larger than the whole store, so waiting for room cannot help."""
+
+
 class MessageTooLarge(Exhausted):
     """gRPC refused a message for its size, at the sender or at the receiver."""
 

@@ -37,6 +37,11 @@ class Requester:
         return self.identity.name if self.identity else ""
 
     @property
+    def connection(self) -> str:
+        """A name that tells the caller's connection from all others. It is empty if there is none."""
+        return ""
+
+    @property
     def instances(self) -> frozenset[str] | None:
         """The only instances that the caller may see, if it is limited."""
         return self.identity.instances if self.identity else None

@@ -12,6 +12,7 @@ from .jobs.submissions import LABEL_CHARS_MAX
 from .state.counters import Counters
 from .state.live_logs import LiveLogs
 from .state.resources import Resources
+from .state.result_writers import ResultWriters
 
 __all__ = [
     "LABEL_CHARS_MAX",
@@ -22,6 +23,7 @@ __all__ = [
     "Offer",
     "Policy",
     "Resources",
+    "ResultWriters",
     "UserLimits",
     "parse_offer",
 ]

@@ -200,8 +200,8 @@ def _services(resources: Resources, scheduling: Scheduling) -> list[Service]:
     storage = resources.storage
     services: list[Service] = [
         *scheduling.services.values(),
-        ByteStreamService(storage),
-        CasService(storage),
+        ByteStreamService(storage, resources.result_writers),
+        CasService(storage, resources.result_writers),
         ActionCacheService(resources.cache, storage),
         BlobsService(storage),
         CapabilitiesService(),

@@ -84,6 +84,10 @@ class Call(Requester):
         return self._user
 
     @property
+    def connection(self) -> str:
+        return self.wire.connection() if self.wire and self.wire.host() != "local" else ""
+
+    @property
     def seconds_left(self) -> float | None:
         return self.wire.seconds_left() if self.wire else None
 

@@ -13,6 +13,7 @@ from .action_cache import ActionCache, cache_key
 from .blobs.incoming import digest_mismatch
 from .blobs.sizes import SMALL_BYTES_MAX
 from .cached_results import CachedResults, ResultTable
+from .catalog.result_room import Purpose, PurposeOf
 from .copying import Copied, copy_blobs
 from .opening import open_storage
 from .pins import Pin
@@ -26,6 +27,8 @@ __all__ = [
     "Copied",
     "OpenAction",
     "Pin",
+    "Purpose",
+    "PurposeOf",
     "ResultTable",
     "Storage",
     "Usage",

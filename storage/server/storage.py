@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,7 +11,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError
 
 from ...common.budget import Budget, HasRoom, Holder, any_room
-from ...common.errors import BadRequest, OutOfRange
+from ...common.errors import BadRequest, NeverFits, OutOfRange
 from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, MIB
 from ...common.lru import LruCache
 from ...common.tasks import background
@@ -22,6 +23,7 @@ from .blobs.incoming import IncomingBlob
 from .blobs.sizes import SMALL_BYTES_MAX
 from .catalog.eviction import Evictor
 from .catalog.interface import CatalogEntry, pages_by_use
+from .catalog.result_room import PurposeOf, ordinary
 from .fresh_blobs import FreshBlobs
 from .messages import MessageReader, blobs_of
 from .pace import DIRECTORY_ENTRIES, STEP_ENTRIES, Pace, missing_in_steps
@@ -85,7 +87,9 @@ class Storage:
     """Made by `open_storage`. Every lookup counts as a use of the blob, and the empty blob is always present."""
 
     def __init__(self, store: BlobStore, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
         self._store, self._catalog = store, store.catalog
+        self._disk_bytes = 0
         self._messages = MessageReader(store)
         self._fresh = FreshBlobs(self._messages)
         self._uploads = Uploads(store.incoming, self.write_incoming, max_bytes)
@@ -165,6 +169,13 @@ class Storage:
         if digest.size > BLOB_BYTES_MAX:
             raise BadRequest(f"blob {digest} is over the limit of {format_size(BLOB_BYTES_MAX)}")
         self._evictor.check_fits(digest)
+        if digest.size > self._disk_bytes:
+            with contextlib.suppress(OSError):
+                # It is measured again before each refusal, because a disk can be enlarged. Some report no size.
+                self._disk_bytes = shutil.disk_usage(self._store.incoming).total or BLOB_BYTES_MAX
+                if digest.size > self._disk_bytes:
+                    size = format_size(self._disk_bytes)
+                    raise NeverFits(f"blob {digest} is larger than the server's whole disk, {size}: enlarge it")
 
     async def write(self, data: bytes, function: Function) -> Digest:
         small = len(data) <= SMALL_BYTES_MAX
@@ -173,13 +184,13 @@ class Storage:
         await self.write_verified({digest: data})
         return digest
 
-    async def write_verified(self, blobs: Mapping[Digest, bytes]) -> None:
+    async def write_verified(self, blobs: Mapping[Digest, bytes], purpose_of: PurposeOf = ordinary) -> None:
         """Stores blobs whose digests the caller has checked."""
         # Blobs that are present already must not cause others to be evicted.
         if self._evictor.is_tight(sum(map(len, blobs.values())), len(blobs)):
             blobs = {digest: blobs[digest] for digest in await self.missing(blobs)}
         if blobs := {digest: data for digest, data in blobs.items() if data}:
-            with await self._evictor.room(sum(map(len, blobs.values())), len(blobs)):
+            with await self._evictor.room_for(blobs, purpose_of):
                 await self._store.put(blobs)
             self._fresh.remember(blobs)
 
@@ -187,10 +198,10 @@ class Storage:
         """Returns a place to collect a blob for `write_incoming`. The caller discards it afterwards."""
         return IncomingBlob(digest, self._store.incoming)
 
-    async def write_incoming(self, blob: IncomingBlob) -> None:
+    async def write_incoming(self, blob: IncomingBlob, purpose_of: PurposeOf = ordinary) -> None:
         """Stores a blob that the caller has verified."""
         if await self.missing([blob.digest]):
-            with await self._evictor.room(blob.size):
+            with await self._evictor.room_for([blob.digest], purpose_of):
                 await put_incoming(self._store, blob)
 
     def open_upload(
@@ -199,9 +210,9 @@ class Storage:
         """Starts a streamed upload at offset 0, or resumes a broken one at a later offset."""
         return self._uploads.open(resource, offset, budget, holder)
 
-    async def finish_upload(self, upload: Upload, last_data: bytes) -> None:
+    async def finish_upload(self, upload: Upload, last_data: bytes, purpose_of: PurposeOf = ordinary) -> None:
         """Verifies and stores the blob. This goes through even if the caller is cancelled."""
-        await self._uploads.finish(upload, last_data)
+        await self._uploads.finish(upload, last_data, purpose_of)
 
     async def upload_progress(self, resource: Resource) -> int:
         """Returns the offset at which an upload can be resumed, which is 0 for an unknown one."""

@@ -13,6 +13,7 @@ from ..digests import Digest
 from ..resource_names import Resource
 from .blobs.incoming import IncomingBlob
 from .blobs.sizes import CHUNK_BYTES
+from .catalog.result_room import PurposeOf
 from .decoding import UploadDecoder
 
 RESUMABLE_SECONDS = 600
@@ -119,7 +120,9 @@ class Upload:
 class Uploads:
     """Keeps the unfinished uploads of this process. `store` is called with each blob that is complete and verified."""
 
-    def __init__(self, folder: Path, store: Callable[[IncomingBlob], Awaitable[None]], bytes_max: int) -> None:
+    def __init__(
+        self, folder: Path, store: Callable[[IncomingBlob, PurposeOf], Awaitable[None]], bytes_max: int
+    ) -> None:
         self._folder, self._store, self._bytes_max = folder, store, bytes_max
         self._latest: dict[Resource, Upload] = {}
         self._broken: dict[Upload, float] = {}
@@ -171,14 +174,14 @@ class Uploads:
         upload = self._latest[resource] = Upload(resource, blob, offset, self._folder, budget, holder)
         return upload
 
-    async def finish(self, upload: Upload, data: bytes) -> None:
+    async def finish(self, upload: Upload, data: bytes, purpose_of: PurposeOf) -> None:
         """Stores the blob even if the caller is cancelled, because some clients hang up after their last message."""
 
         async def finish() -> None:
             try:
                 await upload.settle()
                 upload.blob.verify()
-                await self._store(upload.blob)
+                await self._store(upload.blob, purpose_of)
             finally:
                 self._abandon(upload)
 

@@ -13,6 +13,7 @@ import pytest
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.protos.methods import methods_of
+from matchyard.scheduler.engine import ResultWriters
 from matchyard.scheduler.services.matchyard.blobs import BlobsService
 from matchyard.scheduler.services.reapi.bytestream import ByteStreamService
 from matchyard.scheduler.services.reapi.capabilities import CapabilitiesService
@@ -132,7 +133,13 @@ async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **wher
             storage.start_evicting()
         server = new_transport(resolve_transport(TRANSPORT, None))
         port = server.listen(Address("127.0.0.1", 0, "--listen"), None).port
-        services = CasService(storage), ByteStreamService(storage), BlobsService(storage), CapabilitiesService()
+        writers = ResultWriters()
+        services = (
+            CasService(storage, writers),
+            ByteStreamService(storage, writers),
+            BlobsService(storage),
+            CapabilitiesService(),
+        )
         await server.start(routes_of(services))
         try:
             async with connect(f"127.0.0.1:{port}") as channel:

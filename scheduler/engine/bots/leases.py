@@ -46,6 +46,7 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
     if not lease.bot.offer.carries_blobs:
         return job.request.action.size
     configs.add(key=dialect.CARRY_BLOBS, value="true")
+    configs.add(key=dialect.STORE_BYTES, value=str(storage.max_bytes))
     action = re_pb.Action.FromString(origin.action)
     wanted = [
         Digest(d.hash, d.size_bytes, job.request.action.function)

@@ -5,12 +5,14 @@ import contextlib
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
-from ....common.errors import BadRequest, Code, Exhausted
+from ....common.errors import BadRequest, Code
 from ....common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX
 from ....common.text import clip
+from ....common.units import format_size
 from ....protos import bots_pb2, dialect, reports_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, MissingBlobs
+from ....storage.server import Purpose
 from ...core.model import Bot, Lease, LeaseState, Outcome, Report
 from ..state.encoding import origin_of
 from ..state.job_record import AnyJob
@@ -18,11 +20,15 @@ from ..state.resources import StorageCalls
 from .leases import set_time
 
 MESSAGE_CHARS_MAX = 4000
+RESENDS_MAX = 20
 _CODES = frozenset(Code)
 
 
 async def read_completion(reported: bots_pb2.Lease, lease: Lease, storage: StorageCalls, now: float) -> Report:
-    """A result that cannot be right counts as the bot's failure, so the job is tried elsewhere."""
+    """A result that cannot be right counts as the bot's failure, so the job is tried elsewhere.
+
+    This raises `Exhausted` or `Unavailable` if the result has to wait for the storage.
+    """
     status, job = reported.status, lease.job
     code = status.code if status.code in _CODES else Code.UNKNOWN
     if code and (code != Code.DEADLINE_EXCEEDED or not reported.result.type_url):
@@ -33,16 +39,39 @@ async def read_completion(reported: bots_pb2.Lease, lease: Lease, storage: Stora
         return Report(lease.id, LeaseState.COMPLETED, Outcome(code, message, None, partial, kept), handed_back)
     try:
         result = await _checked_result(reported, job, lease.bot, storage)
-    except (BadRequest, MissingBlobs) as error:
-        return Report(lease.id, LeaseState.COMPLETED, Outcome(Code.INTERNAL, f"the bot's result is unusable: {error}"))
-    except Exhausted as error:
-        return Report(lease.id, LeaseState.COMPLETED, Outcome(error.code, str(error)))
+    except BadRequest as error:
+        return Report(lease.id, LeaseState.COMPLETED, _unusable(error))
+    except MissingBlobs as error:
+        return _without_outputs(reported, lease, error, storage.max_bytes)
     _stamp(result.execution_metadata, job, now)
     if code:
         outcome = Outcome(code, status.message[:MESSAGE_CHARS_MAX] or "the action timed out", None, result)
     else:
         is_pretended = any(detail.Is(reports_pb2.NotRun.DESCRIPTOR) for detail in status.details)
         outcome = Outcome(Code.OK, "", result.exit_code, result, is_pretended=is_pretended)
+    return Report(lease.id, LeaseState.COMPLETED, outcome)
+
+
+def _unusable(error: Exception) -> Outcome:
+    return Outcome(Code.INTERNAL, f"the bot's result is unusable: {error}")
+
+
+def _without_outputs(reported: bots_pb2.Lease, lease: Lease, error: MissingBlobs, store_bytes: int) -> Report:
+    """For a result whose outputs the store lacks. The command runs again only if nothing else can bring them back."""
+    can_resend = lease.bot.offer.keeps_results
+    if can_resend and lease.resends < RESENDS_MAX:
+        holdup = "its command has ended, and the bot uploads outputs that were evicted"
+        return Report(lease.id, LeaseState.ACTIVE, is_put_off=True, lacks_outputs=True, holdup=holdup)
+    result = _result(reported, lease.job)
+    named = [result.stdout_digest, result.stderr_digest, *(file.digest for file in result.output_files)]
+    size = sum({digest.hash: digest.size_bytes for digest in named}.values())
+    if reported.status.code == Code.DEADLINE_EXCEEDED:
+        outcome = Outcome(Code.DEADLINE_EXCEEDED, "the action timed out, and the store could not keep its outputs")
+    elif can_resend or size > store_bytes:
+        cause = f"the store, of {format_size(store_bytes)}, cannot hold all of the outputs at once: raise --max-storage"
+        outcome = Outcome(Code.FAILED_PRECONDITION, cause)
+    else:
+        outcome = _unusable(error)
     return Report(lease.id, LeaseState.COMPLETED, outcome)
 
 
@@ -54,7 +83,7 @@ async def read_partial_result(
         return None
     try:
         result = await _checked_result(reported, job, bot, storage)
-    except (BadRequest, MissingBlobs, Exhausted):
+    except (BadRequest, MissingBlobs):
         return None
     _stamp(result.execution_metadata, job, now)
     return result
@@ -65,7 +94,13 @@ def read_progress(reported: bots_pb2.Lease) -> Report:
     running = reports_pb2.Running()
     with contextlib.suppress(DecodeError):
         reported.inline_assignment.Unpack(running)
-    return Report(reported.id, reported.state, running_seconds=running.seconds, grace_seconds=running.grace_seconds)
+    return Report(
+        reported.id,
+        reported.state,
+        running_seconds=running.seconds,
+        grace_seconds=running.grace_seconds,
+        holdup=clip(running.holdup, 1000) if running.holdup else "",
+    )
 
 
 def reported_job_id(reported: bots_pb2.Lease) -> int:
@@ -77,7 +112,7 @@ def reported_job_id(reported: bots_pb2.Lease) -> int:
 async def _checked_result(reported: bots_pb2.Lease, job: AnyJob, bot: Bot, storage: StorageCalls) -> re_pb.ActionResult:
     result = _result(reported, job)
     if bot.offer.carries_blobs and reported.HasField("inline_assignment"):
-        await storage.write_verified(_carried(reported, job))
+        await storage.write_verified(_carried(reported, job), lambda: Purpose.RESULT)
     if missing := await storage.missing_outputs(result, job.request.action.function):
         raise MissingBlobs(missing)
     return result

@@ -73,7 +73,8 @@ class ResultChecks:
                 cause = str(error)
             put_off[lease_id] = check
             if lease_id in bot.leases:
-                reports.append(Report(lease_id, LeaseState.ACTIVE, is_put_off=True))
+                holdup = f"its command has ended, and the result waits: {cause}"
+                reports.append(Report(lease_id, LeaseState.ACTIVE, is_put_off=True, holdup=holdup))
         self._remember(session, put_off)
         return Checked(reports, [check.reported for check in put_off.values()], cause)
 

@@ -38,6 +38,7 @@ class BotSessions:
         self._state = state
         self._sessions = state.core.sessions
         self._checks = ResultChecks(state)
+        state.resources.result_writers.sessions = self._sessions
 
     async def create(self, instance: str, session: bots_pb2.BotSession, requester: Requester) -> BotReply:
         """Waits while it is undecided whether another bot with this id still answers."""
@@ -62,6 +63,7 @@ class BotSessions:
         if claim == Claim.POSTPONED:
             raise Unavailable(f"the bot that has the id '{clip(new.id)}' is finishing its jobs before it stops")
         bot = self._sessions.find(new.session)
+        state.resources.result_writers.note_update(bot, requester)
         return await state.confirmed(self._reply(bot, state.touch(self._sessions.answer, bot)))
 
     def _register(self, new: Bot, requester: Requester, asked_at: float | None, now: float) -> tuple[Claim, float]:
@@ -84,6 +86,7 @@ class BotSessions:
         state, sessions = self._state, self._sessions
         started = asyncio.get_running_loop().time()
         bot = self._find(name, requester)
+        state.resources.result_writers.note_update(bot, requester)
         if session.bot_id not in ("", bot.id):
             raise BadRequest(f"the session '{clip(name)}' is not that of the bot '{clip(session.bot_id)}'")
         status, checked = _status(session), await self._checks.read(session.leases, bot, deadline_seconds)

@@ -113,7 +113,11 @@ class JobQueries:
             job, _ = await find_operation(view, request.operation_name)
         else:
             [job] = await view.get_jobs([request.id], with_results=False)
-        return await state.confirmed(view.explain_job(job))
+        explanation = view.explain_job(job)
+        if not job.outcome and (trouble := state.trouble()):
+            explanation.summary += f"; for now no job can start or end, because {trouble}"
+            return explanation
+        return await state.confirmed(explanation)
 
 
 def _standing(job: AnyJob) -> object:

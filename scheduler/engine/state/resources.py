@@ -9,11 +9,12 @@ from ....common.needs.vocabulary import Vocabulary
 from ....common.units import SIZE_MAX
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, Function
-from ....storage.server import ActionCache, OpenAction, Pin, Storage
+from ....storage.server import ActionCache, OpenAction, Pin, PurposeOf, Storage
 from ...core.model import Policy
 from ...core.offers import Offer
 from .counters import Counters
 from .live_logs import LiveLogs
+from .result_writers import ResultWriters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Resources:
     cache: ActionCache
     live_logs: LiveLogs
     counters: Counters
+    result_writers: ResultWriters = field(default_factory=ResultWriters)
     budget: Budget = field(default_factory=Budget)
     # The dashboard's address as users reach it, without a final slash. It is empty if there is no dashboard.
     web_url: str = ""
@@ -37,6 +39,8 @@ class Resources:
 
 class StorageCalls(Protocol):
     """All that the engine asks of the storage, besides looking up cached results."""
+
+    max_bytes: int
 
     async def open_action(self, digest: Digest) -> OpenAction: ...
     async def pin_inputs(self, opened: OpenAction) -> Pin: ...
@@ -48,7 +52,7 @@ class StorageCalls(Protocol):
     # These move the bytes that travel inside leases, results and logs.
     def at_hand(self, digest: Digest) -> bytes | None: ...
     def take_for_lease(self, command: Digest, root: Digest) -> list[bytes]: ...
-    async def write_verified(self, blobs: Mapping[Digest, bytes]) -> None: ...
+    async def write_verified(self, blobs: Mapping[Digest, bytes], purpose_of: PurposeOf) -> None: ...
     def stream(
         self, digest: Digest, offset: int = 0, limit: int = 0, has_room: HasRoom = ...
     ) -> AsyncGenerator[bytes]: ...

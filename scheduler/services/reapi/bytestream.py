@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from ....common.budget import Room
-from ....common.errors import BadRequest, NotFound
+from ....common.errors import BadRequest, Exhausted, NotFound
 from ....common.limits import MIB
 from ....common.tasks import detach
 from ....protos import bytestream_pb2 as bs_pb
@@ -18,7 +18,9 @@ from ....storage import compression
 from ....storage.digests import Digest, MissingBlobs
 from ....storage.resource_names import Resource, parse_read_name, parse_write_name
 from ....storage.server import SMALL_BYTES_MAX, Storage, digest_mismatch
+from ...engine import ResultWriters
 from ...transport.call import Call
+from .result_uploads import purpose_of, refusal
 
 _DATA = bs_pb.ReadResponse.DATA_FIELD_NUMBER
 _ENCODER_BYTES = 2 * MIB
@@ -64,8 +66,8 @@ class _LatestMessage:
 class ByteStreamService:
     DESCRIPTOR = bs_pb.DESCRIPTOR.services_by_name["ByteStream"]
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, writers: ResultWriters) -> None:
+        self._storage, self._writers = storage, writers
 
     async def Read(self, request: bs_pb.ReadRequest, call: Call) -> AsyncIterator[bytes]:
         resource = parse_read_name(request.resource_name)
@@ -104,6 +106,12 @@ class ByteStreamService:
             raise NotFound(f"blob {digest} is not in the store") from None
 
     async def Write(self, requests: AsyncIterator[bs_pb.WriteRequest], call: Call) -> bs_pb.WriteResponse:
+        try:
+            return await self._write(requests, call)
+        except Exhausted as error:
+            raise refusal(error, self._writers, call) from None
+
+    async def _write(self, requests: AsyncIterator[bs_pb.WriteRequest], call: Call) -> bs_pb.WriteResponse:
         if not await (message := _LatestMessage(requests)).advance():
             raise BadRequest("the write ended before its first message")
         resource = parse_write_name(message.name)
@@ -122,7 +130,7 @@ class ByteStreamService:
         data = compression.decompress(sent, digest.size) if resource.compressed else sent
         if (actual := Digest.of(data, digest.function)) != digest:
             raise digest_mismatch(digest, actual)
-        await asyncio.shield(detach(self._storage.write_verified({digest: data})))
+        await asyncio.shield(detach(self._storage.write_verified({digest: data}, purpose_of(self._writers, call))))
         return _write_reply(resource, len(sent), call)
 
     async def _write_stream(self, resource: Resource, message: _LatestMessage, call: Call) -> bs_pb.WriteResponse:
@@ -145,7 +153,7 @@ class ByteStreamService:
                 if offset > digest.size and not resource.compressed:
                     raise BadRequest(f"more data was sent than the size of {digest}")
                 if message.is_last:
-                    await self._storage.finish_upload(upload, message.data)
+                    await self._storage.finish_upload(upload, message.data, purpose_of(self._writers, call))
                     return _write_reply(resource, offset, call)
                 await upload.add(message.data)
                 if not await message.advance():

@@ -24,8 +24,10 @@ from ....storage.digests import EMPTY, Digest, Function, digest_function, digest
 from ....storage.resource_names import check_instance_name
 from ....storage.server import Storage, digest_mismatch
 from ....storage.trees import tree_too_large
+from ...engine import ResultWriters
 from ...transport.call import Call
 from ...transport.parsing import parse, slices
+from .result_uploads import purpose_of, refusal
 
 BATCH_BLOBS_MAX = 100_000
 # A call handles this many entries before it lets other calls run.
@@ -110,8 +112,8 @@ class CasService:
     DESCRIPTOR = re_pb.DESCRIPTOR.services_by_name["ContentAddressableStorage"]
     TAKES_BYTES = ("FindMissingBlobs",)
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, writers: ResultWriters) -> None:
+        self._storage, self._writers = storage, writers
 
     async def FindMissingBlobs(self, raw: bytes, call: Call) -> bytes:
         """A large request is never parsed whole, which would take several times its size."""
@@ -165,9 +167,10 @@ class CasService:
                 await asyncio.sleep(0)
         stored = b""
         try:
-            await self._storage.write_verified(dict(outcome for outcome in outcomes if isinstance(outcome, tuple)))
+            verified = dict(outcome for outcome in outcomes if isinstance(outcome, tuple))
+            await self._storage.write_verified(verified, purpose_of(self._writers, call))
         except Exhausted as error:
-            stored = _status(error)
+            stored = _status(refusal(error, self._writers, call))
         stored = encode_field(2, stored)
         return b"".join(
             encode_field(

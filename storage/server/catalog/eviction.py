@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
-from ....common.errors import Exhausted, MatchyardError
+from ....common.errors import Exhausted, MatchyardError, NeverFits
 from ....common.units import format_size
 from ...digests import Digest
 from .interface import Catalog
+from .result_room import Purpose, PurposeOf, ResultRoom
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Evictor:
         self.active = False
         self.evicted = 0
         self._arriving = 0
+        self._results = ResultRoom(OVERHEAD_BYTES)
         self._one_pass = asyncio.Lock()
 
     def set_active(self, active: bool) -> None:
@@ -57,7 +59,7 @@ class Evictor:
 
     def check_fits(self, digest: Digest) -> None:
         if digest.size + OVERHEAD_BYTES > self.max_bytes:
-            raise Exhausted(
+            raise NeverFits(
                 f"blob {digest} is larger than the whole store, {format_size(self.max_bytes)}: raise --max-storage"
             )
 
@@ -77,12 +79,31 @@ class Evictor:
                     )
         return self._reserved(size)
 
+    async def room_for(
+        self, digests: Collection[Digest], purpose_of: PurposeOf
+    ) -> contextlib.AbstractContextManager[None]:
+        """Like `room`, but a result goes into the result room if it and the claims would take over half the store."""
+        size = sum(digest.size for digest in digests)
+        is_crowded = self.active and self._claims.claimed_bytes() + size > self.max_bytes // 2
+        purpose = purpose_of() if is_crowded or self.is_tight(size, len(digests)) else Purpose.ORDINARY
+        if purpose == Purpose.RESENT_RESULT or (purpose and is_crowded):
+            async with self._one_pass:
+                if (new := self._results.enter(digests, self.max_bytes)) is not None:
+                    with contextlib.ExitStack() as stack:
+                        stack.enter_context(self._entering(new))
+                        # Older results may have had to leave that room, and now count towards the limit.
+                        if self._filled() + self._arriving > self.max_bytes:
+                            await self._evict(0)
+                        return stack.pop_all()  # type: ignore[return-value]
+        return await self.room(size, len(digests))
+
     async def watch(self) -> None:
         """Runs for ever, and evicts when a lowered limit or other servers' writes have left the catalog too full."""
         while True:
             await asyncio.sleep(0.5)
             try:
                 async with self._one_pass:
+                    self._results.expire()
                     if self.active and self._filled() > self.max_bytes:
                         await self._evict(0)
             except MatchyardError as error:
@@ -96,8 +117,18 @@ class Evictor:
         finally:
             self._arriving -= size
 
+    @contextlib.contextmanager
+    def _entering(self, results: list[Digest]) -> Iterator[None]:
+        """Until the catalog lists these blobs, the reservation makes up for `_filled` leaving them out."""
+        try:
+            with self._reserved(sum(digest.size + OVERHEAD_BYTES for digest in results)):
+                yield
+        except BaseException:
+            self._results.leave(results)
+            raise
+
     def _filled(self) -> int:
-        return self._catalog.size + self._catalog.blobs * OVERHEAD_BYTES
+        return self._catalog.size + self._catalog.blobs * OVERHEAD_BYTES - self._results.size
 
     async def _is_hopeless(self, wanted: int) -> bool:
         """Returns whether the claimed blobs leave too little room, so that a large write evicts nothing in vain.
@@ -131,6 +162,8 @@ class Evictor:
                 if excess <= 0:
                     break
                 last, digest = entry, entry.digest
+                if digest in self._results:
+                    continue
                 if digest in claims:
                     claimed.add(digest)
                     staying += digest.size + OVERHEAD_BYTES
