@@ -7,10 +7,12 @@ import asyncio
 import contextlib
 import os
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import Unavailable
 from ..health import Fault
+from .threads import Session
 
 WATCH_EVERY_SECONDS = 1.0
 
@@ -41,6 +43,7 @@ class SqliteFile:
     def note_opened(self) -> None:
         """Takes the files that are there now for the right ones. Call it if this was made before the connection."""
         self._opened = [(each, end, _identity(each)) for end in ("", "-wal") if (each := f"{self._path}{end}")]
+        self._written_at = self._modified_at()
 
     def check(self) -> None:
         """Raises `Unavailable` unless a commit would be kept. Call it after a commit, before acknowledging that.
@@ -55,16 +58,41 @@ class SqliteFile:
                 raise Unavailable(self._absence.set(cause, self._cure))
         self._absence.clear()
 
+    def confirm(self) -> None:
+        """The same as `check` after one of our own writes, for an owner that also asks `has_been_written`."""
+        self._written_at = self._modified_at()
+        self.check()
+
+    def has_been_written(self) -> bool:
+        """Whether something has written to the file since `confirm` or the last call. Ask only between writes."""
+        before, self._written_at = self._written_at, self._modified_at()
+        return bool(self._written_at) and self._written_at != before
+
+    def _modified_at(self) -> int:
+        try:
+            return os.stat(self._path).st_mtime_ns
+        except OSError:
+            return 0
+
+    def verify(self, session: Session, version: int) -> None:
+        """Reads the whole database from the disk, because the other writer may have been SQLite, which is harmless."""
+        session.execute("PRAGMA shrink_memory")
+        if session.execute("PRAGMA user_version") != [(version,)] or session.execute("PRAGMA quick_check(1)") != [
+            ("ok",)
+        ]:
+            raise self.damaged("something else has written to it")
+
     def damaged(self, finding: object) -> Unavailable:
         """Records damage, such as an error for which `is_damage` holds. Returns the error to raise."""
         return Unavailable(self._damage.set(f"the server's {self._name} is damaged ({finding})", self._cure))
 
-    async def watch(self) -> None:
+    async def watch(self, also: Callable[[], None] = lambda: None) -> None:
         """Keeps the health check true while nothing is written. Run it with `background`."""
         while True:
             await asyncio.sleep(WATCH_EVERY_SECONDS)
             with contextlib.suppress(Unavailable):
                 self.check()
+                also()
 
     def close(self) -> None:
         self._absence.clear()

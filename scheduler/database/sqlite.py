@@ -136,8 +136,9 @@ class Sqlite:
     """A `Database` with one thread that writes and several that read."""
 
     def __init__(self, connections: Sequence[_Connection], file: SqliteFile) -> None:
-        self._file, self._watching = file, detach(file.watch())
-        self._writer = ConnectionThreads("store-writer", connections[:1], file.check)
+        self._file, self._watching = file, detach(file.watch(self._verify_if_overwritten))
+        self._writer = ConnectionThreads("store-writer", connections[:1], file.confirm)
+        self._last_write: asyncio.Future[Any] | None = None
         self._readers = ConnectionThreads("store-reader", connections[1:])
 
     @classmethod
@@ -153,18 +154,29 @@ class Sqlite:
             self._file.check()
             return _in_transaction(session, work)
 
-        return self._writer.run(checked)
+        return self._run_write(checked)
 
     def append(self, number: int, entry: bytes) -> "asyncio.Future[Any]":
-        return self._writer.run(lambda session: session.execute("REPLACE INTO journal VALUES (?, ?)", (number, entry)))
+        return self._run_write(lambda session: session.execute("REPLACE INTO journal VALUES (?, ?)", (number, entry)))
 
     async def shrink(self, *, is_asked: bool = False) -> None:
-        while await self._writer.run(_free_pages):
+        while await self._run_write(_free_pages):
             pass
         for _ in range(LOG_TRIES):
-            if await self._writer.run(_empty_log):
+            if await self._run_write(_empty_log):
                 return
             await asyncio.sleep(LOG_TRIED_EVERY_SECONDS)
+
+    def _run_write(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
+        self._verify_if_overwritten()
+        self._last_write = future = self._writer.run(work)
+        return future
+
+    def _verify_if_overwritten(self) -> None:
+        """A file that is copied over ours keeps our inode, and SQLite goes on from the pages that it has cached."""
+        if (not self._last_write or self._last_write.done()) and self._file.has_been_written():
+            self._last_write = self._writer.run(lambda session: self._file.verify(session, schema.VERSION))
+            self._last_write.add_done_callback(lambda done: done.exception())
 
     async def close(self) -> None:
         self._watching.cancel()

@@ -6,16 +6,16 @@ import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ...common.budget import NoRoom
 from ...common.errors import Unavailable
-from ...protos import jobs_pb2
+from ...protos import dialect, jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...protos.methods import Method, methods_of
-from ..transport.call import Call
+from ..transport.call import Call, Wire
 from .leadership import Leadership
 
 RETRY_SECONDS = 0.1
@@ -43,6 +43,24 @@ class LocalTarget:
     stream = unary
 
 
+class _RepeatableWire:
+    """Wraps an Execute call's `Wire`. It supplies a request id if there is none, so that the call is safe to resend."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire, self._headers = wire, dict[str, str]()
+        if not wire.header(dialect.REQUEST_ID_HEADER):
+            self._headers = {dialect.REQUEST_ID_HEADER: uuid.uuid4().hex, dialect.FIRST_TRY_HEADER: "true"}
+
+    def note_tried(self) -> None:
+        self._headers[dialect.FIRST_TRY_HEADER] = ""
+
+    def header(self, name: str) -> Any:
+        return self._headers[name] if name in self._headers else self._wire.header(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wire, name)
+
+
 class Gateway:
     """Stands for one service. While `target` raises `Unavailable`, callers are held for up to `patience` seconds."""
 
@@ -67,6 +85,8 @@ class Gateway:
                     raise
 
     async def _stream(self, method: Method, request: Any, call: Call) -> AsyncGenerator[Any]:
+        if repeatable := _RepeatableWire(call.wire) if call.wire and method.name == "Execute" else None:
+            call.wire = cast(Wire, repeatable)
         held_since, can_resume = None, True
         while True:
             try:
@@ -88,6 +108,9 @@ class Gateway:
                 if not (can_resume and await self._hold(held_since := held_since or time.monotonic(), call)):
                     raise
                 continue
+            finally:
+                if repeatable:
+                    repeatable.note_tried()
             await call.reserve(size)
 
     async def _hold(self, since: float, call: Call) -> bool:

@@ -32,7 +32,12 @@ PEER_HEADER_BYTES_MAX = MIB
 _SERVER_NAME = "replica.matchyard.invalid"
 _SECRET_HEADER = "matchyard-replica"
 _IDENTITY_HEADER = "matchyard-identity-bin"
-_PASSED_HEADERS = (dialect.REQUEST_METADATA_HEADER, dialect.DETACHED_HEADER, dialect.REQUEST_ID_HEADER)
+_PASSED_HEADERS = (
+    dialect.REQUEST_METADATA_HEADER,
+    dialect.DETACHED_HEADER,
+    dialect.REQUEST_ID_HEADER,
+    dialect.FIRST_TRY_HEADER,
+)
 _OPTIONS = [
     ("grpc.ssl_target_name_override", _SERVER_NAME),
     ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),

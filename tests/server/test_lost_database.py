@@ -239,3 +239,38 @@ def test_damage_that_a_query_finds_fails_the_health_check_and_stops_acknowledgem
         status, text = healthz(server)
         assert status == 503 and "matchyard.sqlite is damaged" in text and "backup" in text
         assert "damaged" in refusal(Code.UNAVAILABLE, wire.Execute, action_digest=action)
+
+
+def test_a_file_that_is_copied_over_the_database_is_noticed_but_a_checkpoint_is_harmless(farm):
+    server = farm.start_server(http=True)
+    path = server.data_dir / "matchyard.sqlite"
+    with Wire(server.address) as wire:
+        jobs = [{"action_digest": wire.action(do_not_cache=True)}] * 200
+        for _ in range(2):
+            wire.SubmitJobs(jobs=jobs)
+            wire.ListJobs()
+            with closing(sqlite3.connect(path)) as db:
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        wire.SubmitJobs(jobs=jobs[:1])
+        with closing(sqlite3.connect(other := farm.folder / "other")) as db:
+            db.execute("CREATE TABLE other (one)")
+        shutil.copyfile(other, path)
+        assert "damaged" in refusal(Code.UNAVAILABLE, wire.Execute, action_digest=jobs[0]["action_digest"])
+        assert healthz(server)[0] == 503
+
+
+@pytest.mark.slow
+def test_a_forwarded_action_runs_once_although_it_is_sent_again_after_a_takeover(farm, postgres, s3):
+    store, blobs = postgres.new_database(), s3.new_bucket()
+    proxy, proxied = behind_proxy(postgres, store)
+    with proxy:
+        leader = farm.start_server("--store", proxied, "--blobs", blobs, name="leader", env=s3.env)
+        other = farm.start_server("--store", store, "--blobs", blobs, name="other", env=s3.env)
+        with Wire(other.address) as wire:
+            action = wire.action({"kind": "a marked need"}, do_not_cache=True)
+            proxy.swallow_replies_after = b"a marked need"
+            starting = wire.pool.submit(wire.start, action)
+            wait_until(lambda: postgres.execute(store, "SELECT 1 FROM journal"), "the commit")
+            leader.kill()
+            _stream, name = starting.result(60)
+            assert "/1-" in name and LEADS in other.log and len(wire.ListJobs().jobs) == 1

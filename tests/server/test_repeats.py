@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from matchyard.client import Client, Command
-from matchyard.common.errors import BadRequest, Unavailable
+from matchyard.common.errors import BadRequest, MatchyardError, Unavailable
+from matchyard.protos import dialect
 from tests.cutting_proxy import CuttingProxy
 from tests.harness import MATCHYARD, wait_until
+from tests.server.test_recovery import planted
+from tests.server.wire import Wire
 
 
 @pytest.fixture(scope="module")
@@ -73,3 +76,23 @@ def test_the_command_line_says_how_to_repeat(shared_farm, direct):
 def test_a_malformed_id_is_refused(direct):
     with pytest.raises(BadRequest, match="not a request id"):
         direct.execute(Command(["true"]), request_id="with a space")
+
+
+def test_a_first_try_that_arrives_twice_makes_one_job(shared_farm, direct):
+    headers = [(dialect.REQUEST_ID_HEADER, "copied"), (dialect.FIRST_TRY_HEADER, "true")]
+    with Wire(shared_farm.address) as wire:
+        action = wire.action({"kind": "absent"}, do_not_cache=True)
+        assert wire.start(action, metadata=headers)[1] == wire.start(action, metadata=headers)[1]
+
+
+def test_only_a_repeat_looks_its_id_up(farm):
+    """The function that looks ids up is taken away."""
+    env = planted(farm, "from matchyard.scheduler.database import history\nhistory.labelled = None")
+    server = farm.start_server(env=env)
+    farm.start_bot("bot")
+    with Client(farm.address) as client:
+        assert client.execute(Command(["true"])).exit_code == 0
+        with pytest.raises(MatchyardError, match="hit a bug"):
+            client.execute(Command(["true"]), request_id="mine")
+    server.kill()
+    server.log_path.write_text("")  # The traceback was asked for.

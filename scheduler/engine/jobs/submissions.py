@@ -70,8 +70,6 @@ class Submissions:
         """A repeated `request_id` gets the same ids again."""
         user = requester.user
         await _check_request(specs, request_id, self._state.clock)
-        if not request_id:
-            return await self._accept(specs, user, "")
         async with self._state.requests.earlier_jobs(user, request_id) as earlier:
             if earlier and not await FarmView(self._state, requester).find_jobs(earlier[:1], with_results=False):
                 raise BadRequest(f"the request id '{clip(request_id)}' has been used for other jobs: choose another")

@@ -5,19 +5,31 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
+from ....common.lru import LruCache
 from ...database import history
 from ...database.connections import Session
 from ...database.job_index import request_label
+
+RECENT_REQUESTS_MAX = 10_000
 
 
 class Requests:
     def __init__(self, query: Callable[[Callable[[Session], list[int]]], Awaitable[list[int]]]) -> None:
         self._query = query
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+        self._recent: LruCache[int, bool] = LruCache(RECENT_REQUESTS_MAX)
 
     @asynccontextmanager
-    async def earlier_jobs(self, user: str, request_id: str) -> AsyncIterator[list[int]]:
-        """Gives the ids of the jobs that this request has already made. Another try of it waits for the block's end."""
+    async def earlier_jobs(self, user: str, request_id: str, *, is_first_try: bool = False) -> AsyncIterator[list[int]]:
+        """Gives the ids of the jobs that this request has already made. Another try of it waits for the block's end.
+
+        A first try costs no query, unless its id was seen lately: a later try can overtake it, and a proxy can copy it.
+        """
+        if not request_id:
+            yield []
+            return
         key = request_label(user, request_id)
+        is_new = is_first_try and not self._recent.peek(key)
+        self._recent.put(key, True)
         async with self._locks.setdefault(key, asyncio.Lock()):
-            yield await self._query(lambda session: history.labelled(session, key))
+            yield [] if is_new else await self._query(lambda session: history.labelled(session, key))

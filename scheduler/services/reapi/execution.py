@@ -35,6 +35,7 @@ class ExecutionService:
             call,
             look_up=not request.skip_cache_lookup,
             detached=bool(call.header(dialect.DETACHED_HEADER)),
+            is_first_try=bool(call.header(dialect.FIRST_TRY_HEADER)),
             inline=_inlining(request),
         )
 
