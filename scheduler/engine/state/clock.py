@@ -37,12 +37,8 @@ class Clock:
     def __call__(self) -> float:
         return max(_steady() + self._offset, self._latest)
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether the clock can be trusted to say what is old enough to delete."""
-        return _steady() >= self._trims_from
-
     async def settled(self) -> None:
+        """Returns once the clock can be trusted to say what is old enough to delete."""
         await asyncio.sleep(max(self._trims_from - _steady(), 0))
 
     def note_gap(self, seconds: float) -> None:
