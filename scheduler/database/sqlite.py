@@ -49,6 +49,7 @@ class _Connection:
             return work(self)
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_ERROR:
+                self._file.check()  # In a file that has been overwritten, a missing table is no bug of ours.
                 raise
             if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                 raise Exhausted("the server's disk is full: free some room, and it will carry on") from None
