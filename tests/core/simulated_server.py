@@ -141,11 +141,19 @@ class SimulatedServer:
         self.state = self.engine._state
         self.core, self.polls = self.state.core, self.state.polls
         settle = self.core.settle
-        self.core.settle = lambda now: self._check(settle(now))
+        self.core.settle = lambda now: self._check(self._settle_fully(settle, now))
         self._is_restoring = True
         self._spawn(restore(self.state)).result()
         self._spawn(self.state.run_commits())
         self._spawn(pin_restored_jobs(self.state)).result()
+
+    def _settle_fully(self, settle, now):
+        """The rules hold only once the backlog is empty."""
+        effects = settle(now)
+        while self.core.jobs.backlog:
+            self.core.work_off(now)
+            effects += settle(now)
+        return effects
 
     def _check(self, effects):
         if self._is_restoring:
