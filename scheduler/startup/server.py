@@ -14,6 +14,7 @@ from ...common import health
 from ...common.budget import Budget
 from ...common.data_dir import locked
 from ...common.errors import SetupError
+from ...common.limits import MIB
 from ...storage.server import ActionCache, open_storage
 from ..database.action_results import ActionResults
 from ..database.connections import Database
@@ -42,6 +43,7 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 STOP_GRACE_SECONDS = 1.0
+DEFAULT_CACHE_BYTES_MIN = 8 * MIB
 LOCAL_BOT = Identity("matchyard up", Role.BOT)
 
 
@@ -169,6 +171,10 @@ async def _open_resources(
             on_demand=config.on_demand,
             policy=policy,
             retention_seconds=settings.job_retention,
+            cache_bytes_max=settings.max_action_cache
+            or config.max_action_cache
+            or max(settings.max_storage // 10, DEFAULT_CACHE_BYTES_MIN),
+            history_bytes_max=settings.max_history or config.max_history,
             storage=storage,
             cache=ActionCache(ActionResults(database), storage),
             live_logs=await LiveLogs.open(settings.data_dir / "logs"),
