@@ -224,10 +224,6 @@ class Storage:
 
     # Actions and their results
 
-    def at_hand(self, digest: Digest) -> bytes | None:
-        """Returns the bytes of a small Command or Directory if they are in memory. It never waits."""
-        return self._messages.at_hand(digest)
-
     def take_for_lease(self, command: Digest, root: Digest) -> list[bytes]:
         """Returns the blobs of an action that are worth sending with its lease, and are in memory. It never waits."""
         return self._fresh.take_for(command, root)

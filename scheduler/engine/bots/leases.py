@@ -52,5 +52,5 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
         Digest(d.hash, d.size_bytes, job.request.action.function)
         for d in (action.command_digest, action.input_root_digest)
     ]
-    message.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=filter(None, map(storage.at_hand, wanted))))
+    message.inline_assignment.Pack(reports_pb2.CarriedBlobs(blobs=storage.take_for_lease(*wanted)))
     return message.ByteSize()
