@@ -160,8 +160,8 @@ Global___NotRun: _TypeAlias = NotRun  # noqa: Y015
 
 @_typing.final
 class CarriedBlobs(_message.Message):
-    """Small blobs that travel in a lease's `inline_assignment`, which saves a call each way: the Command and the
-    root Directory to the bot, and its outputs back. Whoever receives them works out their digests.
+    """Small blobs that travel in a lease's `inline_assignment`, which saves a call each way: the Command, the root
+    Directory and new inputs to the bot, and its outputs back. Whoever receives them works out their digests.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
