@@ -10,6 +10,8 @@ from matchyard.common.errors import Denied, Unauthenticated
 from tests.cli.rig import Gate, sh, until_printed
 from tests.harness import wait_until
 from tests.server.conftest import BACK_ENDS, back_end
+from tests.server.test_sizes import MIB, large_result, stored_bytes
+from tests.server.wire import Wire, response
 
 pytestmark = [pytest.mark.xdist_group("server-replicas"), pytest.mark.timeout(300)]  # Shares its PostgreSQL and S3.
 
@@ -103,6 +105,29 @@ def test_todays_server_carries_on_from_the_released_ones_data(flags, farm, relea
         reader.jobs.submit(Command(["true"]))
     with connect("gone") as revoked, pytest.raises(Unauthenticated):
         revoked.jobs.get(completed)
+
+
+def test_large_results_of_the_released_server_are_served_and_can_be_pruned(flags, farm, released):
+    server = farm.start_server(*flags, env=released)
+    with Wire(server.address) as wire:
+        action, result = wire.action(), large_result()
+        wire.UpdateActionResult(action_digest=action, action_result=result)
+        for _ in range(12):
+            assert response(wire.Execute(action_digest=action)).cached_result
+        ids = [job.id for job in wire.ListJobs().jobs]
+        # Today's command leaves the format to the server, which may be running still.
+        farm.cli("token", "create", "ada", "--role", "viewer", *(flags[:2] or ["--data-dir", server.data_dir]))
+        assert response(wire.Execute(action_digest=action)).cached_result
+        assert len(wire.ListJobs().jobs) == 13
+
+        upgrade(server)
+
+        assert [job.result for job in wire.GetJobs(ids=ids).jobs] == [result] * 12
+        assert response(wire.Execute(action_digest=action)).result == result
+        assert stored_bytes(server, flags) > 12 * MIB
+        assert wire.PruneJobs().pruned == 14
+        assert wire.GetActionResult(action_digest=action) == result
+        assert stored_bytes(server, flags) < 4 * MIB
 
 
 def test_todays_bot_takes_over_the_released_ones_work_folder(farm, released, tmp_path):
