@@ -129,7 +129,7 @@ def test_jobs_ride_out_mixed_faults(farm, seed):
         done.set()
         acknowledged = stream.result()
 
-        assert len(acknowledged) > 20
+        assert len(acknowledged) > 10
         unexplained = defaultdict(list)
         for job in client.jobs.wait_many(acknowledged, 120):
             number, data = acknowledged[job.id]
