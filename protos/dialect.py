@@ -42,6 +42,12 @@ NEEDS_RESOLVED = "needs-resolved"
 STORE_BYTES = "store-bytes"  # The size of the whole store, for a bot that uploads to this server.
 IMAGE_KEY = "image-key"  # The key under which this bot reported the image, if that was an alias.
 
+# A bot sends these in the Lease.requirements.configs of a lease that has ended, however it did.
+CPU_SECONDS = "cpu-seconds"
+PEAK_MEMORY_BYTES = "peak-memory-bytes"
+MEMORY_KILL = "memory-kill"  # This says who killed the command for its memory, as one of the next two.
+KILLED_BY_BOT, KILLED_BY_KERNEL = "bot", "kernel"
+
 # In the server's Lease.requirements.devices, `handle` is the job's label, and this property
 # is the handle that the bot reported.
 DEVICE_ID = "id"

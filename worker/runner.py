@@ -23,12 +23,14 @@ from ..common.errors import BadRequest, Code, MatchyardError, NotReady, Unavaila
 from ..common.limits import MESSAGE_BYTES_MAX, MIB
 from ..common.text import clip
 from ..common.units import format_duration, format_size
-from ..protos import jobs_pb2
+from ..protos import dialect, jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import FUNCTIONS_BY_NAME, Digest, MissingBlobs
 from .checked_action import CheckedAction, check_action
 from .devices.attached import AttachedDevices, DeviceLoan
+from .execution.amounts import Cores, amount_variables
 from .execution.executor import Cause, DeviceAccess, Ending, Executor, Limits, Run
+from .execution.kernel_kills import KernelKills
 from .execution.selection import Executors
 from .execution.xcode import Xcodes
 from .inputs.blob_cache import BlobCache
@@ -84,6 +86,8 @@ class Runner:
         self._kept_trees = KeptTrees(work_dir, self._disk_budget, self._cache, settings.slots)
         self._directories = DirectoryCache()
         self._xcodes = Xcodes()
+        self._cores = Cores()
+        self._kernel_kills = KernelKills()
         self.self_test = SelfTest(work_dir, executors.default, self._disk_budget.free_disk, health)
 
     def run(self, lease: HeldLease) -> None:
@@ -174,7 +178,7 @@ class Runner:
         make_parents(view, action.outputs)
         times.input_fetch_completed_timestamp.FromNanoseconds(time.time_ns())
 
-        with self._devices.lend(lease) as loan:
+        with self._devices.lend(lease) as loan, self._cores.lend(action.settings) as cores:
             run = Run(
                 arguments=action.arguments,
                 env=self._environment(lease, action, loan),
@@ -182,7 +186,7 @@ class Runner:
                 cwd=cwd,
                 scratch=scratch,
                 settings=action.settings,
-                limits=self._limits(action),
+                limits=self._limits(action, cores),
                 devices=DeviceAccess(nodes=loan.nodes, needs_adb=loan.needs_adb, locks=loan.locks),
             )
             times.execution_start_timestamp.FromNanoseconds(time.time_ns())
@@ -190,9 +194,11 @@ class Runner:
                 os.close(files.create(path))
             check_room(self._work_dir.run)
             tree.is_reusable = False
+            kernel_kills = self._kernel_kills.count()
             with self._live_logs.following(lease, run.stdout, run.stderr):
                 ending = executor.execute(run, lease)
             tree.is_reusable, lease.has_started = not ending.may_have_survivors, ending.has_started
+            self._note_usage(lease, run, ending, kernel_kills)
             self._explain(run, ending)
             times.execution_completed_timestamp.FromNanoseconds(time.time_ns())
             if ending.exit_code and not lease.stop_status:
@@ -211,13 +217,14 @@ class Runner:
             if lease.holdup:
                 lease.set_holdup("")
 
-    def _limits(self, action: CheckedAction) -> Limits:
+    def _limits(self, action: CheckedAction, cores: tuple[int, ...]) -> Limits:
         grace = action.settings.grace_seconds
         return Limits(
             timeout_seconds=action.timeout,
             grace_seconds=self._settings.grace if grace is None else grace,
             memory_bytes=action.settings.memory_bytes,
             output_bytes=self._settings.output_bytes_max,
+            cores=cores,
         )
 
     def _environment(self, lease: HeldLease, action: CheckedAction, loan: DeviceLoan) -> dict[bytes, bytes]:
@@ -225,12 +232,28 @@ class Runner:
         if lease.is_submitted:
             ours |= {"MATCHYARD_JOB_ID": lease.job_id, "MATCHYARD_BOT_ID": self._settings.id}
         encoded = {name.encode(): value.encode() for name, value in ours.items()}
+        encoded |= amount_variables(action.settings, action.env)
         if sys.platform == "darwin":
             encoded |= self._xcodes.variables(action.env)
         return action.env | encoded | secret_variables(action.settings.secrets, self._settings.secrets)
 
+    def _note_usage(self, lease: HeldLease, run: Run, ending: Ending, kernel_kills_before: int) -> None:
+        """A kill for memory is also noted in the command's stderr."""
+        killer = ""
+        if ending.cause == Cause.OUT_OF_MEMORY:
+            killer, why = (
+                dialect.KILLED_BY_BOT,
+                f"for using more than its {format_size(run.limits.memory_bytes)} of memory",
+            )
+        elif self._kernel_kills.has_hit(run, ending, kernel_kills_before):
+            killer, why = dialect.KILLED_BY_KERNEL, "by the kernel, because the bot ran out of memory"
+        if killer:
+            with contextlib.suppress(OSError), open(run.stderr, "a") as file:
+                file.write(f"matchyard: killed {why}\n")
+        lease.note_usage(ending.usage.cpu_seconds, ending.usage.peak_memory_bytes, killer)
+
     def _explain(self, run: Run, ending: Ending) -> None:
-        """Raises if the ending is not a result of the command's own. A kill for memory is noted in its stderr."""
+        """Raises if the ending is not a result of the command's own."""
         if ending.error or (ending.exit_code and ending.cause == Cause.EXITED):
             check_room(self._work_dir.run)  # A full disk is taken to be the cause.
         if ending.error:
@@ -238,11 +261,6 @@ class Runner:
         if ending.cause == Cause.TOO_MUCH_OUTPUT:
             limit = format_size(run.limits.output_bytes)
             raise NotReady(f"the command printed more than the bot's limit of {limit} (--max-output)")
-        if ending.cause == Cause.OUT_OF_MEMORY:
-            with contextlib.suppress(OSError), open(run.stderr, "a") as file:
-                file.write(
-                    f"matchyard: killed for using more than its {format_size(run.limits.memory_bytes)} of memory\n"
-                )
 
     def _deliver(
         self,

@@ -4,18 +4,21 @@ import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
 from ..errors import BadRequest
 from ..limits import MIB
 from ..text import clip
 from ..units import format_duration, parse_duration, quantity
-from .vocabulary import GRACE, IMAGE, MEMORY, SECRET
+from .vocabulary import GRACE, IMAGE, MEMORY, RESOURCE_PREFIX, SECRET
 
 USER, ROOT_PATH, BLOCK_NETWORK = "dockerUser", "InputRootAbsolutePath", "block-network"
 # Every release of the bot reads these from the action by itself.
 ORIGINAL_KEYS = frozenset({IMAGE, SECRET, MEMORY, "network", "dockerNetwork", "unixUID", "unixGID"})
 # Only a sandbox can honour these.
 SANDBOX_KEYS = frozenset({USER, ROOT_PATH, BLOCK_NETWORK})
+# Put before a resource's key, this gives the amount that the command is told of. It sets no cap.
+STATED_PREFIX = "stated:"
 
 GRACE_SECONDS_MAX = 3600.0
 # A smaller amount of memory without a unit cannot be meant as bytes.
@@ -37,6 +40,7 @@ class RunSettings:
     grace_seconds: float | None = None  # Between SIGTERM and SIGKILL. None leaves it to the bot.
     memory_bytes: int = 0  # The cap, or 0.
     secrets: tuple[str, ...] = ()
+    amounts: tuple[tuple[str, Decimal], ...] = ()  # The resources that the action stated, without estimates.
 
 
 def read_run_settings(pairs: Iterable[tuple[str, str]]) -> RunSettings:
@@ -56,12 +60,19 @@ def read_run_settings(pairs: Iterable[tuple[str, str]]) -> RunSettings:
         grace_seconds=_grace(last[GRACE]) if GRACE in last else None,
         memory_bytes=0 if lacks_unit(memory) else int(quantity(memory) or 0),
         secrets=tuple(name for key, value in pairs if key == SECRET for name in secret_names(value)),
+        amounts=tuple(
+            (key.removeprefix(STATED_PREFIX), amount)
+            for key, value in last.items()
+            if key.startswith(STATED_PREFIX) and (amount := quantity(value))
+        ),
     )
 
 
 def untranslated(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """What a bot takes from an action's platform when its server has translated nothing for it."""
-    return [(key, value) for key, value in pairs if value and (key in ORIGINAL_KEYS or key == GRACE)]
+    pairs = list(pairs)
+    amounts = [(STATED_PREFIX + key, value) for key, value in pairs if key.startswith(RESOURCE_PREFIX)]
+    return [(key, value) for key, value in pairs if value and (key in ORIGINAL_KEYS or key == GRACE)] + amounts
 
 
 def wants_network(key: str, value: str) -> bool:

@@ -26,6 +26,8 @@ class Limits:
     memory_bytes: int
     # This limits stdout and stderr together.
     output_bytes: int
+    # The command is confined to these cores, if there are any.
+    cores: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,9 @@ class Usage:
     """What the command used, not counting the executor's own preparations."""
 
     wall_seconds: float
+    # These two cover all of the command's processes. They are None if the executor cannot see those.
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

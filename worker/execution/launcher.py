@@ -19,22 +19,28 @@ import sys
 import time
 from collections import namedtuple
 
-# A limit of 0 is no limit. If there are `bubblewrap_options`, the program is bubblewrap, and the command is its
-# grandchild. It then reads them from OPTIONS_FD, and writes its status to STATUS_FD.
+# A limit of 0 is no limit, and no `cores` means all. If there are `bubblewrap_options`, the program is bubblewrap, and
+# the command is its grandchild. It then reads them from OPTIONS_FD, and writes its status to STATUS_FD.
 Request = namedtuple(
     "Request",
-    "program arguments env cwd stdout stderr bubblewrap_options timeout grace grace_min memory_max output_max",
+    "program arguments env cwd stdout stderr bubblewrap_options timeout grace grace_min memory_max output_max cores",
 )
 # Stops the command that is running, if there is one, and leaves it at most `grace_max` more seconds.
 Stop = namedtuple("Stop", "grace_max")
 # `cause` is one of the constants below. `number` is the exit code, or the errno for UNSTARTED and UNWRITABLE.
 # `unwritten` holds the ends of stdout and stderr for which the disk had no room.
-Report = namedtuple("Report", "cause number seconds survivors unwritten bubblewrap_status", defaults=[(b"", b""), b""])
+Report = namedtuple(
+    "Report",
+    "cause number seconds survivors unwritten bubblewrap_status cpu_seconds peak_memory_bytes",
+    defaults=[(b"", b""), b"", 0.0, 0],
+)
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
 OPTIONS_FD, STATUS_FD = 3, 4
 DESCRIPTORS_MAX = 128
 MEMORY_CHECK_SECONDS = 0.05
+# Without a cap, a command is first looked at after the shorter time, and less often as it goes on.
+SAMPLE_SECONDS_MIN, SAMPLE_SECONDS_MAX = 0.1, 0.5
 KILL_PATIENCE_SECONDS = 30.0
 # Some programs close every possible descriptor, which takes minutes under a container's limit of a billion.
 OPEN_FILES_MAX = 1 << 20
@@ -43,6 +49,7 @@ HELD_OUTPUT_BYTES_MAX = 16 << 20
 _GRACE_CHECK_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 16
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 def send(channel: socket.socket, message: tuple[bytes | float, ...], descriptors: list[int]) -> None:
@@ -93,21 +100,75 @@ def _descendants() -> list[int]:
     return found[1:]
 
 
-def _uses_more_than(limit: int) -> bool:
-    """Says whether the command's processes use more memory than `limit`, not counting mapped files.
+def _sizes(pid: int, file: str, *fields: bytes) -> list[int]:
+    """Reads those fields of one of a process's files in /proc, in bytes."""
+    text = _read(f"/proc/{pid}/{file}")
+    return [1024 * int((text.partition(b"\n" + field)[2].split(None, 1) or [0])[0]) for field in fields]
 
-    The quick figure counts shared pages several times, so the slow and exact one is read to confirm it.
+
+class Meter:
+    """Measures the processor time and the peak memory of a command's processes together.
+
+    The kernel reports on each process that is waited for, which costs nothing, and is all that a short command needs.
+    Samples add what that leaves out: processes that use memory at the same time, and those that die with their sandbox.
     """
 
-    def total(file: str, fields: tuple[bytes, ...]) -> int:
-        lines = (line for pid in pids for line in _read(f"/proc/{pid}/{file}").splitlines())
-        return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(fields))
+    def __init__(self, memory_max: int) -> None:
+        self._memory_max = memory_max
+        self._started = time.monotonic()
+        first_seconds = MEMORY_CHECK_SECONDS if memory_max else SAMPLE_SECONDS_MIN
+        self.sample_at = self._started + first_seconds if sys.platform == "linux" else float("inf")
+        self._reaped_seconds = self._sampled_seconds = 0.0
+        self._sampled_bytes = 0
+        # Of any one process. The kernel's peak includes mapped files, which are taken off as far as samples saw them.
+        self._largest_bytes = self._mapped_bytes = self._bubblewrap_bytes = 0
 
-    pids = _descendants()
-    return (
-        total("status", (b"RssAnon:", b"RssShmem:")) > limit
-        and total("smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) > limit
-    )
+    @property
+    def cpu_seconds(self) -> float:
+        return max(self._reaped_seconds, self._sampled_seconds)
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(self._sampled_bytes, (self._largest_bytes or self._bubblewrap_bytes) - self._mapped_bytes)
+
+    def note_reaped(self, usage: resource.struct_rusage, *, is_bubblewrap: bool) -> None:
+        self._reaped_seconds += usage.ru_utime + usage.ru_stime
+        if is_bubblewrap:
+            # Its peak is the launcher's own, which it inherits, unless it has waited for the sandbox's init process.
+            self._bubblewrap_bytes = usage.ru_maxrss * _MAXRSS_BYTES
+        else:
+            self._largest_bytes = max(self._largest_bytes, usage.ru_maxrss * _MAXRSS_BYTES)
+
+    def sample(self) -> bool:
+        """Looks at the living processes. Returns whether they use more memory than the cap."""
+        now, spent_before = time.monotonic(), time.process_time()
+        pids, ticks, sizes = _descendants(), 0, []
+        for pid in pids:
+            # These are its own user and system time, and those of the children that it has waited for.
+            ticks += sum(map(int, _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15]))
+            private, shared, mapped, peak = _sizes(pid, "status", b"RssAnon:", b"RssShmem:", b"RssFile:", b"VmHWM:")
+            sizes.append(private + shared)
+            self._largest_bytes, self._mapped_bytes = max(self._largest_bytes, peak), max(self._mapped_bytes, mapped)
+        self._sampled_seconds = max(self._sampled_seconds, self._reaped_seconds + ticks / os.sysconf("SC_CLK_TCK"))
+        used, largest, cap = sum(sizes), max(sizes, default=0), self._memory_max or float("inf")
+        # That sum counts shared pages several times. The exact one is slow, so it is read only when it matters.
+        if used > cap or used > 1.05 * max(largest, self._sampled_bytes):
+            used = sum(sum(_sizes(pid, "smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:")) for pid in pids)
+        self._sampled_bytes = max(self._sampled_bytes, used)
+        # However many processes there are, sampling takes at most a tenth of the time, or a fiftieth without a cap.
+        spent = time.process_time() - spent_before
+        if self._memory_max:
+            self.sample_at = now + max(MEMORY_CHECK_SECONDS, 10 * spent)
+        else:
+            pause = min(max(SAMPLE_SECONDS_MIN, (now - self._started) / 20), SAMPLE_SECONDS_MAX)
+            self.sample_at = now + max(pause, 50 * spent)
+        return used > cap
+
+
+def _confine(cores: tuple[int, ...] | set[int]) -> None:
+    """Sets the cores that the launcher runs on, which a command inherits. They may have gone since they were chosen."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cores)
 
 
 def _signal(pid: int, number: int) -> None:
@@ -142,7 +203,7 @@ class _Supervisor:
         self._write_errno: int | None = None
         self._grace_ends_at = 0.0
         self._has_bot_gone = False
-        self._measure_at = time.monotonic() + MEMORY_CHECK_SECONDS
+        self._meter = Meter(request.memory_max)
 
     def run(self, channel: socket.socket) -> Report:
         try:
@@ -155,11 +216,14 @@ class _Supervisor:
                 cause = self._watch(channel, started + self._request.timeout)
                 if cause not in (EXITED, OUT_OF_MEMORY):
                     self._terminate(channel)
+                    self._meter.sample()
             finally:
                 seconds = time.monotonic() - started
                 survivors = not self._kill_all()
             ending = self._drain(cause)
-            return Report(*ending, seconds, survivors, tuple(map(bytes, self._unwritten.values())), self._status())
+            unwritten, meter = tuple(map(bytes, self._unwritten.values())), self._meter
+            usage = meter.cpu_seconds, meter.peak_memory_bytes
+            return Report(*ending, seconds, survivors, unwritten, self._status(), *usage)
         finally:
             for descriptor in (*self._unwritten, *self._files_by_pipe.values(), self._options_pipe, self._status_pipe):
                 if descriptor is not None:
@@ -188,6 +252,9 @@ class _Supervisor:
                 self._send_options(self._options_pipe)
             os.chdir(request.cwd)
             stack.callback(os.chdir, "/")
+            if request.cores:
+                stack.callback(_confine, os.sched_getaffinity(0))
+                _confine(request.cores)
 
             def spawn(program: bytes, arguments: list[bytes]) -> int:
                 ignored = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -221,7 +288,7 @@ class _Supervisor:
 
     def _watch(self, channel: socket.socket, give_up_at: float) -> int:
         while True:
-            is_stopped = self._wait(give_up_at, channel.fileno())
+            is_stopped = self._wait(min(give_up_at, self._meter.sample_at), channel.fileno())
             if self._exit_code is not None:
                 return EXITED
             if self._write_errno is not None:
@@ -237,8 +304,6 @@ class _Supervisor:
 
     def _wait(self, until: float, *others: int) -> bool:
         """Copies output and reaps children, once. Returns whether one of `others` can be read."""
-        if self._request.memory_max:
-            until = min(until, self._measure_at)
         seconds = min(max(until - time.monotonic(), 0), 3600)
         unsent = [] if self._options_pipe is None else [self._options_pipe]
         ready, writable, _ = select.select([*others, self._wakeup, *self._open_pipes], unsent, [], seconds)
@@ -250,12 +315,7 @@ class _Supervisor:
         return any(descriptor in ready for descriptor in others)
 
     def _is_over_memory(self) -> bool:
-        if not self._request.memory_max or (now := time.monotonic()) < self._measure_at:
-            return False
-        is_over = _uses_more_than(self._request.memory_max)
-        # However many processes there are, measuring takes at most a tenth of the time.
-        self._measure_at = now + max(MEMORY_CHECK_SECONDS, 10 * (time.monotonic() - now))
-        return is_over
+        return time.monotonic() >= self._meter.sample_at and self._meter.sample()
 
     def _terminate(self, channel: socket.socket) -> None:
         """Sends SIGTERM, and returns when everything has ended or the grace is over. The memory cap still holds."""
@@ -343,7 +403,9 @@ class _Supervisor:
         with contextlib.suppress(BlockingIOError):
             os.read(self._wakeup, 4096)
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                is_bubblewrap = ended[0] == self._pid and bool(self._request.bubblewrap_options)
+                self._meter.note_reaped(ended[2], is_bubblewrap=is_bubblewrap)
                 if ended[0] == self._pid:
                     code = os.waitstatus_to_exitcode(ended[1])
                     self._exit_code = code if code >= 0 else 128 - code

@@ -7,6 +7,7 @@ import errno
 import os
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...common.errors import BadRequest, MatchyardError, NotReady
@@ -62,9 +63,12 @@ class LaunchingExecutor(Executor):
             grace_min=self.grace_seconds_min,
             memory_max=run.limits.memory_bytes if self.caps_memory else 0,
             output_max=run.limits.output_bytes,
+            cores=run.limits.cores,
         )
         report = self._launchers.run(request, run, control)
         usage = Usage(wall_seconds=report.seconds)
+        if self.is_supervised and report.cause != launcher.UNSTARTED:
+            usage = replace(usage, cpu_seconds=report.cpu_seconds, peak_memory_bytes=report.peak_memory_bytes)
         survivors = not self.is_supervised and report.cause != launcher.EXITED
         try:
             if report.cause == launcher.UNWRITABLE:

@@ -94,6 +94,7 @@ class HeldLease:
         # While the command runs, this holds its start by `time.monotonic` and its grace in seconds.
         self.running: tuple[float, float] | None = None
         self.kept: KeptResult | None = None
+        self._usage: dict[str, str] = {}
         # What the lease waits for, if anything, and how that read in the last update.
         self.holdup = self.told_holdup = ""
         self.on_holdup: Callable[[], None] = lambda: None
@@ -172,8 +173,19 @@ class HeldLease:
         with self._lock:
             self._stop_command = self.running = None
 
+    def note_usage(self, cpu_seconds: float | None, peak_memory_bytes: int | None, killer: str) -> None:
+        """Records what the command used, for the report. `killer` is empty unless it was killed for its memory."""
+        if cpu_seconds is not None:
+            self._usage[dialect.CPU_SECONDS] = f"{cpu_seconds:.6f}"
+        if peak_memory_bytes is not None:
+            self._usage[dialect.PEAK_MEMORY_BYTES] = str(peak_memory_bytes)
+        if killer:
+            self._usage[dialect.MEMORY_KILL] = killer
+
     def finish(self, outcome: status_pb2.Status, result: re_pb.ActionResult | None) -> None:
         report = bots_pb2.Lease(id=self.id, state=bots_pb2.COMPLETED, status=outcome)
+        for key, value in self._usage.items():
+            report.requirements.configs.add(key=key, value=value)
         if result is not None:
             report.result.Pack(result)
             if self._blobs_for_report:

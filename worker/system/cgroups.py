@@ -34,6 +34,19 @@ def memory_limit(process: Path = _THIS_PROCESS) -> int | None:
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
 
+def oom_kill_counter(process: Path = _THIS_PROCESS, of_host: Path = Path("/proc/vmstat")) -> Path | None:
+    """Finds the file that counts the kernel's kills for memory, in the narrowest cgroup that has one."""
+    names = ("memory.events", "memory.oom_control")
+    paths = [*(folder / name for folder in _folders(process, "memory") for name in names), of_host]
+    return next((path for path in paths if oom_kills(os.fsencode(_text(path))) is not None), None)
+
+
+def oom_kills(counter: bytes) -> int | None:
+    """Reads the content of an `oom_kill_counter`."""
+    match = re.search(rb"\noom_kill (\d+)", b"\n" + counter)
+    return int(match[1]) if match else None
+
+
 def _folders(process: Path, controller: str) -> Iterator[Path]:
     """Yields the folder of the process's cgroup, and the folders above it as far as they are mounted."""
     memberships = [line.split(":", 2) for line in _text(process / "cgroup").splitlines()]

@@ -1,5 +1,7 @@
 """The parts of a lease that tell a bot what to run, and how."""
 
+from ....common.needs.comparisons import AMOUNT_SCALE
+from ....common.needs.run_settings import STATED_PREFIX
 from ....common.needs.vocabulary import IMAGE
 from ....protos import bots_pb2, dialect, records_pb2
 from ....protos import remote_execution_pb2 as re_pb
@@ -23,7 +25,12 @@ def add_needs(message: bots_pb2.Lease, lease: Lease) -> None:
     if not runtime.is_current:
         return
     requirements.configs.add(key=dialect.NEEDS_RESOLVED, value="true")
-    for setting in lease.job.demand.needs.settings:
+    needs = lease.job.demand.needs
+    for key, amount in needs.resources:
+        if key not in needs.estimated:
+            whole, thousandths = divmod(amount, AMOUNT_SCALE)
+            requirements.properties.add(key=STATED_PREFIX + key, value=f"{whole}.{thousandths:03}")
+    for setting in needs.settings:
         key, value = runtime.spelling(setting.key, setting.value)
         if value:
             requirements.properties.add(key=setting.key, value=value)
