@@ -93,6 +93,11 @@ def pullers():
     return _prefix("pullers") / "launchers"
 
 
+def catatonit():
+    """What `podman run --init` puts into a container."""
+    return _prefix("catatonit") / "usr/bin/catatonit"
+
+
 def podman_programs():
     """The folder with podman, runc and a recent skopeo."""
     return _prefix("podman") / "bin"

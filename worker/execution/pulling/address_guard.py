@@ -29,8 +29,7 @@ class AddressGuard:
 
     def __init__(self, allows: Callable[[str], bool] = is_public_address) -> None:
         self._allows = allows
-        # Why the last connection that failed did so. The puller itself learns only that the proxy said no.
-        self.failure: MatchyardError | None = None
+        self._failure: MatchyardError | None = None
         control, self._childs_end = socket.socketpair()
         self.descriptor = self._childs_end.fileno()
         script = Path(__file__).with_name("enter_guard.py")
@@ -39,6 +38,13 @@ class AddressGuard:
 
     def close(self) -> None:
         self._childs_end.close()
+
+    def explain(self, printed: str) -> MatchyardError | None:
+        """Says why the process could not connect, if it could not. It has learned only that the proxy said no."""
+        # Go asks no proxy for a loopback address, and so meets the namespace's own, where nothing listens.
+        if re.search(r"dial tcp (127\.|\[::|0\.0\.0\.0)", printed):
+            return NotReady("the registry leads to a loopback address, which --pull-images '*' does not cover")
+        return self._failure
 
     def _serve(self, control: socket.socket) -> None:
         """`control` ends when the guard has been closed and the process has gone."""
@@ -59,7 +65,7 @@ class AddressGuard:
             try:
                 server = self._connect(request)
             except MatchyardError as error:
-                self.failure = error
+                self._failure = error
                 client.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
                 return
             with server:

@@ -19,19 +19,21 @@ _AWAY = re.compile(
     re.IGNORECASE,
 )
 _REFUSAL_CODES = (1, 2)  # A recent skopeo exits with 2 for an image that does not exist.
-_OF_THE_BOT = re.compile(r"^bwrap: |getting (credentials|username and password)|registries\.conf|Traceback")
+_OF_THE_BOT = re.compile(r"^bwrap: |getting (credentials|username and password)|loading registries configuration")
 
 
 def failure(printed: str, exit_code: int, image: ImageName, secrets: list[str], *, is_remote: bool) -> Exception:
     """`is_remote` says that the program talked to the registry."""
-    said = without_secrets(_message(printed), secrets)
+    said = _message(printed)
     # The job chose the name, so no word in it may decide anything.
     telling = re.sub(r"\S*[/@]\S*|manifest \S+ in", " ", said)
     for number in _SHORTAGES:
         if os.strerror(number).lower() in telling.lower():
             return OSError(number, os.strerror(number))
-    said = clip(re.sub(r"^(initializing source \S+|Error parsing image name \S+) ", "", said), 600)
-    if exit_code not in _REFUSAL_CODES or _OF_THE_BOT.search(said):
+    said = re.sub(r"^(initializing source|Error parsing image name) \S+ ", "", said)
+    is_of_the_bot = exit_code not in _REFUSAL_CODES or _OF_THE_BOT.search(said) or "\nTraceback" in f"\n{printed}"
+    said = clip(without_secrets(said, secrets), 600)
+    if is_of_the_bot:
         return MatchyardError(f"the bot failed to pull {image}: {said or f'exit code {exit_code}'}")
     if is_remote and _AWAY.search(telling):
         return Unavailable(said)

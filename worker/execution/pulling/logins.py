@@ -22,7 +22,7 @@ def read_secrets(path: Path) -> list[str]:
         if len(data) > FILE_BYTES_MAX:
             raise ValueError
         config = json.loads(data.decode())
-        if not config.keys() & {"auths", "credHelpers"}:
+        if not config.keys() & {"auths", "credHelpers", "credsStore"}:
             raise ValueError
         secrets = set()
         for entry in config.get("auths", {}).values():

@@ -139,12 +139,12 @@ class Puller:
                     process.wait()
             if not process.returncode:
                 return
-            if guard and isinstance(guard.failure, NotReady):
-                raise NotReady(f"cannot pull the image {image}: {guard.failure}. {_name_it(image)}")
-            if guard and guard.failure:
-                raise guard.failure
             stderr.seek(max(stderr.seek(0, os.SEEK_END) - _PRINTED_BYTES_MAX, 0))
             printed = stderr.read().decode(errors="replace")
+            if guard and (refusal := guard.explain(printed)):
+                cure = f"If the name is right, start a bot with --pull-images {image.registry}"
+                is_final = isinstance(refusal, NotReady)
+                raise NotReady(f"cannot pull the image {image}: {refusal}. {cure}") if is_final else refusal
             raise failure(printed, process.returncode, image, secrets, is_remote=is_remote)
 
     def _watch(
@@ -174,10 +174,6 @@ class Puller:
     def _check_size(self, image: ImageName, size: int) -> None:
         if size > self._bytes_max:
             raise NotReady(f"the image {image} is larger than the bot's {format_size(self._bytes_max)} (--max-storage)")
-
-
-def _name_it(image: ImageName) -> str:
-    return f"If the name is right, start a bot with --pull-images {image.registry}"
 
 
 def _read_layout(image: ImageName, layout: Path) -> tuple[bool, list[str]]:
