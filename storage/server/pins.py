@@ -83,7 +83,8 @@ class Pins:
     def claimed_bytes(self) -> int:
         return self.size + (self._awaited_bytes if time.monotonic() < self._awaited_until else 0)
 
-    async def finish_releasing(self) -> None:
+    async def release_lingering(self) -> None:
+        self._end_lingering()
         if self._releasing:
             await asyncio.wait(self._releasing)
 
@@ -137,10 +138,10 @@ class Pins:
         if self._directories[pin.root].entries < LINGERING_ENTRIES_MIN:
             self._let_go(_Holds([], [pin.root]))
         else:
-            self.release_lingering()
-            self._lingering = pin.root, asyncio.get_running_loop().call_later(LINGER_SECONDS, self.release_lingering)
+            self._end_lingering()
+            self._lingering = pin.root, asyncio.get_running_loop().call_later(LINGER_SECONDS, self._end_lingering)
 
-    def release_lingering(self) -> None:
+    def _end_lingering(self) -> None:
         if self._lingering:
             (root, timer), self._lingering = self._lingering, None
             timer.cancel()
@@ -148,8 +149,7 @@ class Pins:
 
     async def _check_room(self, added: int, bytes_max: int | None) -> None:
         if bytes_max is not None and self.size > bytes_max:
-            self.release_lingering()
-            await self.finish_releasing()
+            await self.release_lingering()
             if self.size > bytes_max and added:
                 raise Exhausted(
                     f"the inputs of this action ({format_size(added)}) and of queued and running actions "

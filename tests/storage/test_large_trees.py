@@ -116,3 +116,14 @@ async def test_every_file_of_a_tree_is_checked_whichever_piece_names_it(storage)
     assert sorted(await missing(tree)) == sorted(absent)
     with pytest.raises(BadRequest, match="not a Tree"):
         await missing(tree[:-1])
+
+
+async def test_an_upload_waits_for_the_release_of_a_tree_whose_room_it_needs(storage, monkeypatch):
+    files = {Digest.of(data := b"%1000d" % number): data for number in range(1000)}
+    await storage.write_verified(files)
+    opened = await action_on(storage, await storage.write(directory((d.hash, d) for d in files), SHA256))
+    storage.release(await storage.pin_inputs(opened))
+    monkeypatch.setattr(pace, "_PAUSE_SECONDS", 0.002)
+    storage._evictor.max_bytes = 2_000_000
+    await storage.write(bytes(1_900_000), SHA256)
+    assert storage.usage().pinned_bytes == 0

@@ -29,7 +29,7 @@ class Claims(Protocol):
     def claimed_bytes(self) -> int:
         """Returns the room that pinned blobs need, including those that are still to be uploaded."""
 
-    def release_lingering(self) -> None:
+    async def release_lingering(self) -> None:
         """Gives up whatever is claimed only in case it is wanted again."""
 
 
@@ -37,7 +37,7 @@ class NoClaims(frozenset[Digest]):
     def claimed_bytes(self) -> int:
         return 0
 
-    def release_lingering(self) -> None:
+    async def release_lingering(self) -> None:
         """There is nothing to give up."""
 
 
@@ -150,7 +150,7 @@ class Evictor:
         A blob that is being read or written just now survives the pass. A later pass can evict it.
         """
         catalog, claims = self._catalog, self._claims
-        claims.release_lingering()
+        await claims.release_lingering()
         if await self._is_hopeless(wanted):
             return False
         target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self._arriving)
