@@ -9,10 +9,12 @@ import time
 import uuid
 
 from benchmarks import servers
+from benchmarks.calls import digest_of
 from benchmarks.rows import Bound, interleaved
 from matchyard.common.limits import JOBS_PER_REQUEST_MAX as JOBS
 from matchyard.protos import jobs_pb2
-from tests.server.wire import Wire
+from matchyard.protos import remote_execution_pb2 as re_pb
+from tests.server.wire import Wire, platform
 
 STALL_MS_MAX = 100
 
@@ -29,6 +31,16 @@ def _probe(address, pipe, commits):
                 pipe.recv()
                 pipe.send(longest)
                 longest = 0.0
+
+
+def _distinct_actions(wire, number):
+    command, root = wire.upload(re_pb.Command(arguments=["true"])), wire.upload(b"")
+    for start in range(0, number, 500):
+        needs = [platform({"device:phone:model": f"m{i}"}) for i in range(start, min(start + 500, number))]
+        actions = [re_pb.Action(command_digest=command, input_root_digest=root, platform=one) for one in needs]
+        blobs = [{"digest": digest_of(data := action.SerializeToString()), "data": data} for action in actions]
+        wire.BatchUpdateBlobs(requests=blobs)
+        yield from (blob["digest"] for blob in blobs)
 
 
 def _work(wire, jobs):
@@ -71,6 +83,11 @@ def _work(wire, jobs):
     yield "All passing their deadline"
     assert wire.PruneJobs().pruned == 3 * jobs + 2
     yield "Pruning three times as many"
+    wire.SubmitJobs(jobs=[{"action_digest": digest} for digest in _distinct_actions(wire, jobs)])
+    yield "Uploading and submitting them, each with needs of its own"
+    for _ in range(5):
+        submit()
+    yield "Submitting five times as many, while the garbage collector runs"
 
 
 @contextlib.contextmanager
