@@ -215,6 +215,7 @@ class Bot(_message.Message):
     RESERVATION_FIELD_NUMBER: _builtins.int
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
     CLASHED_AT_FIELD_NUMBER: _builtins.int
+    PULL_IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     instance_name: _builtins.str
     """The instance that it serves; empty for all."""
@@ -236,6 +237,10 @@ class Bot(_message.Message):
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bot.Resource]: ...
+    @_builtins.property
+    def pull_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its --pull-images."""
+
     def __init__(
         self,
         *,
@@ -253,10 +258,11 @@ class Bot(_message.Message):
         reservation: _builtins.str = ...,
         reserved_until: _builtins.float = ...,
         clashed_at: _builtins.float = ...,
+        pull_images: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "pull_images", b"pull_images", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -83,3 +83,10 @@ def test_the_server_acts_on_it(farm):
         assert wire.job(name).reason == jobs_pb2.WaitingForScheduling
         assert "started on demand" in wire.Explain(needs=platform({"os": "macos"})).summary
         assert "limit of 2" in refusal(Code.RESOURCE_EXHAUSTED, wire.Execute, action_digest=wire.action())
+
+
+def test_an_on_demand_bot_may_pull_images(tmp_path):
+    ((_, offer),) = read(tmp_path, "[on-demand.cloud]\npull-images = ['a.example/team']").on_demand.values()
+    assert offer.runtime.pulls("docker://a.example/team/gcc:13") and not offer.runtime.pulls("a.example/gcc")
+    with pytest.raises(SetupError, match=r"on-demand.cloud: 'team' is not REGISTRY"):
+        read(tmp_path, "[on-demand.cloud]\npull-images = ['team']")

@@ -47,6 +47,7 @@ def bot_view(bot: Bot, now: float, sight: Sight) -> fleet_pb2.Bot:
         job_ids=[lease.job.id for lease in bot.leases.values() if sight.sees(lease.job.instance)],
         last_seen_at=bot.last_seen,
         version=bot.version,
+        pull_images=sorted(bot.offer.runtime.pulled_prefixes),
         clashed_at=bot.clashed_at if bot.has_clash(now) else 0,
     )
     for key, total in bot.offer.resources.items():
