@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ..common.errors import BadRequest
+from ..common.limits import SLOTS_MAX
 from ..common.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
@@ -131,6 +132,15 @@ registry_auth_option = click.option(
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     metavar="FILE",
     help="A Docker config.json with the logins for --pull-images.",
+)
+
+
+persistent_workers_option = click.option(
+    "--persistent-workers",
+    type=click.IntRange(0, SLOTS_MAX),
+    default=0,
+    metavar="N",
+    help="Keep up to this many of Bazel's persistent workers alive between actions.  [default: none]",
 )
 
 

@@ -41,6 +41,10 @@ SUBMITTED = "submitted"  # This is "true" for a job from SubmitJobs, which sees 
 NEEDS_RESOLVED = "needs-resolved"
 STORE_BYTES = "store-bytes"  # The size of the whole store, for a bot that uploads to this server.
 IMAGE_KEY = "image-key"  # The key under which this bot reported the image, if that was an alias.
+# A job that has this may run in a persistent worker, but only in one that has served no other key. The key differs
+# between instances and between users. A bot that keeps such a worker reports the key as WARM.
+WORKER_KEY = "worker-key"
+WORKER_PROTOCOL = "worker-protocol"  # The action's persistentWorkerProtocol, which may be empty.
 
 # A bot sends these in the Lease.requirements.configs of a lease that has ended, however it did.
 CPU_SECONDS = "cpu-seconds"

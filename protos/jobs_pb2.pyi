@@ -382,6 +382,32 @@ class PulledImage(_message.Message):
 Global___PulledImage: _TypeAlias = PulledImage  # noqa: Y015
 
 @_typing.final
+class WorkerUse(_message.Message):
+    """In the `auxiliary_metadata` of a result, if the action could use a persistent worker and the bot keeps some."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_NUMBER_FIELD_NUMBER: _builtins.int
+    WHY_NOT_FIELD_NUMBER: _builtins.int
+    request_number: _builtins.int
+    """1 if the worker was started for this action, and 0 if the action ran without one."""
+    why_not: _builtins.str
+    """Why it ran without one."""
+    def __init__(
+        self,
+        *,
+        request_number: _builtins.int = ...,
+        why_not: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_number", b"request_number", "why_not", b"why_not"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerUse: _TypeAlias = WorkerUse  # noqa: Y015
+
+@_typing.final
 class JobIds(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -50,7 +50,9 @@ PARTS_MAY_IMPORT = {
         "secret_variables": {"devices"},
         "checked_action": {"system", "outputs"},
         "self_test": {"system", "session", "execution"},
+        "persistent": {"settings", "system", "session", "inputs", "execution", "outputs", "checked_action"},
         "runner": {
+            "persistent",
             "self_test",
             "settings",
             "system",
@@ -63,6 +65,7 @@ PARTS_MAY_IMPORT = {
             "checked_action",
         },
         "bot": {
+            "persistent",
             "self_test",
             "settings",
             "system",

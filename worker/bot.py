@@ -15,6 +15,7 @@ from .devices.probes import check_pairs
 from .execution.selection import Executors
 from .inputs.disk_budget import DiskBudget
 from .outputs.live_logs import LiveLogs
+from .persistent.pool import CHECK_SECONDS
 from .runner import Runner
 from .secret_variables import read_secret
 from .self_test import REPEAT_SECONDS
@@ -49,7 +50,7 @@ class Bot:
         """Returns when the bot has left the server. Call it on the main thread, because it handles signals."""
         settings = self._settings
         os.umask(0o022)
-        _allow_open_files(256 + _FILES_PER_SLOT * settings.slots)
+        _allow_open_files(256 + _FILES_PER_SLOT * (settings.slots + settings.persistent_workers))
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(
                 Connection(
@@ -69,8 +70,19 @@ class Bot:
             executors = Executors(settings, work_dir, disk_budget, session.describe_again)
             stack.callback(executors.close)
             runner = Runner(
-                settings, work_dir, disk_budget, cas, executors, self._devices, LiveLogs(connection), self._health
+                settings,
+                work_dir,
+                disk_budget,
+                cas,
+                executors,
+                self._devices,
+                LiveLogs(connection),
+                self._health,
+                session.describe_again,
             )
+            if runner.workers:
+                stack.callback(runner.workers.close)
+                self._every(CHECK_SECONDS, runner.workers.retire_unused)
             describer = Describer(settings, self._host, executors.default.name)
             slots = stack.enter_context(started_threads(settings.slots, "slot"))
             self._start_periodic_checks()
@@ -82,7 +94,7 @@ class Bot:
             how = "running nothing (--dummy)" if settings.dummy else f"sandbox {executors.default.name}"
             log.info("starting with %s, %s", count(settings.slots, "slot"), how)
             session.run(
-                lambda: describer.describe(self._devices.reported(), self._health.complaint, executors.warm_keys()),
+                lambda: describer.describe(self._devices.reported(), self._health.complaint, runner.warm_keys()),
                 runner.run,
                 slots,
             )

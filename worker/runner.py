@@ -13,7 +13,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from google.rpc import status_pb2
 
@@ -34,7 +34,7 @@ from .execution.kernel_kills import KernelKills
 from .execution.selection import Executors
 from .execution.xcode import Xcodes
 from .inputs.blob_cache import BlobCache
-from .inputs.directories import DirectoryCache
+from .inputs.directories import DirectoryCache, InputTree
 from .inputs.disk_budget import DiskBudget
 from .inputs.kept_trees import KeptTrees
 from .inputs.lease_blobs import LeaseBlobs
@@ -42,6 +42,9 @@ from .outputs.collector import Printed
 from .outputs.declared import declared_outputs, make_folder, make_parents
 from .outputs.delivery import Delivery, Produced
 from .outputs.live_logs import LiveLogs
+from .persistent.failures import NeedsPlainRun
+from .persistent.pool import WorkerPool
+from .persistent.worker import Worker
 from .secret_variables import secret_variables
 from .self_test import SelfTest
 from .session.health import Health
@@ -61,6 +64,17 @@ OUTAGE_SECONDS_MAX = 600.0
 _FINAL_CODES = (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION)
 
 
+class _Task(NamedTuple):
+    """A lease whose action has been read and admitted. `result` is filled in as the work goes on."""
+
+    lease: HeldLease
+    action: CheckedAction
+    inputs: InputTree
+    blobs: Blobs
+    executor: Executor
+    result: re_pb.ActionResult
+
+
 class Runner:
     """One runner serves all slots. Each slot's thread calls `run`."""
 
@@ -74,6 +88,7 @@ class Runner:
         devices: AttachedDevices,
         live_logs: LiveLogs,
         health: Health,
+        on_warmth_change: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._work_dir = work_dir
@@ -88,7 +103,13 @@ class Runner:
         self._xcodes = Xcodes()
         self._cores = Cores()
         self._kernel_kills = KernelKills()
+        self.workers: WorkerPool | None = None
+        if settings.persistent_workers:
+            self.workers = WorkerPool(settings, work_dir, disk_budget, self._kept_trees, executors, on_warmth_change)
         self.self_test = SelfTest(work_dir, executors.default, self._disk_budget.free_disk, health)
+
+    def warm_keys(self) -> list[str]:
+        return self._executors.warm_keys() + (self.workers.warm_keys() if self.workers else [])
 
     def run(self, lease: HeldLease) -> None:
         """Works on the lease, and always ends by giving it a report."""
@@ -157,15 +178,29 @@ class Runner:
         if image := executor.image:
             action = dataclasses.replace(action, env=image.env | action.env)
             times.auxiliary_metadata.add().Pack(jobs_pb2.PulledImage(name=image.name, tag=image.tag))
+        task = _Task(lease, action, inputs, blobs, executor, result)
+        if self.workers and lease.worker_key:
+            try:
+                with self.workers.lend(lease, action, inputs, executor) as worker, contextlib.ExitStack() as stack:
+                    return self._run_task(task, worker, stack)
+            except NeedsPlainRun as reason:
+                lease.has_started = False
+                times.auxiliary_metadata.add().Pack(jobs_pb2.WorkerUse(why_not=clip(str(reason), 500)))
+        return self._run_task(task, None, cleanup)
 
+    def _run_task(self, task: _Task, worker: Worker | None, cleanup: contextlib.ExitStack) -> status_pb2.Status:
+        """Stages the inputs, runs the command by itself or in the worker, and delivers the outputs."""
+        lease, action, inputs, blobs, executor, result = task
+        times = result.execution_metadata
         try:
-            tree = _fetch(lease, lambda: self._kept_trees.stage(inputs, blobs, lease.check))
+            tree = _fetch(lease, lambda: (worker or self._kept_trees).stage(inputs, blobs, lease.check))
         except (MatchyardError, OSError) as error:
             if shortage_behind(error) == DISK_FULL and inputs.disk_bytes > shutil.disk_usage(self._work_dir.run).total:
                 size = format_size(inputs.disk_bytes)
                 raise MatchyardError(f"the bot's disk is full: the inputs ({size}) are larger than all of it") from None
             raise
-        cleanup.callback(self._kept_trees.put_back, tree)
+        if not worker:
+            cleanup.callback(self._kept_trees.put_back, tree)
         scratch = self._work_dir.new_path()
         cleanup.callback(files.remove, scratch)
         os.mkdir(scratch, 0o700)
@@ -196,7 +231,7 @@ class Runner:
             tree.is_reusable = False
             kernel_kills = self._kernel_kills.count()
             with self._live_logs.following(lease, run.stdout, run.stderr):
-                ending = executor.execute(run, lease)
+                ending = worker.execute(action, run, lease) if worker else executor.execute(run, lease)
             tree.is_reusable, lease.has_started = not ending.may_have_survivors, ending.has_started
             self._note_usage(lease, run, ending, kernel_kills)
             self._explain(run, ending)
@@ -205,7 +240,11 @@ class Runner:
                 self._devices.stop_if_device_vanished(lease)
         times.virtual_execution_duration.FromNanoseconds(int(ending.usage.wall_seconds * 1e9))
         result.exit_code = ending.exit_code
-        return self._deliver(lease, action, run, ending, blobs, result)
+        if worker:
+            times.auxiliary_metadata.add().Pack(jobs_pb2.WorkerUse(request_number=worker.requests))
+        # A worker lives on, and may write to an output that it has left open.
+        delivery = Delivery(lease, blobs, result, self._work_dir, None if worker else self._cache)
+        return self._deliver(lease, action, run, ending, delivery, result)
 
     def _open_executor(self, lease: HeldLease, image: str, cleanup: contextlib.ExitStack) -> Executor:
         def attempt() -> Executor:
@@ -268,7 +307,7 @@ class Runner:
         action: CheckedAction,
         run: Run,
         ending: Ending,
-        blobs: Blobs,
+        delivery: Delivery,
         result: re_pb.ActionResult,
     ) -> status_pb2.Status:
         """Collects and uploads what the command produced, and returns the lease's status."""
@@ -278,7 +317,7 @@ class Runner:
         if ending.cause == Cause.TIMED_OUT:
             outcome = status(Code.DEADLINE_EXCEEDED, f"the command timed out after {format_duration(action.timeout)}")
         stdout, stderr = map(Printed, (run.stdout, run.stderr), ending.unwritten)
-        outcome = Delivery(lease, blobs, result, self._work_dir, self._cache).deliver(
+        outcome = delivery.deliver(
             lease.stop_status or outcome,
             Produced(stdout, stderr, run.view, action.outputs),
             action.command,

@@ -37,6 +37,11 @@ class Settings:
     registry_auth: Path | None = None
     secrets: Mapping[str, Path] = field(default_factory=dict)
 
+    persistent_workers: int = 0
+    persistent_worker_idle: float = 600.0
+    # None stands for a quarter of the host's memory.
+    persistent_worker_memory: int | None = None
+
     devices: Sequence[tuple[str, Pairs]] = ()
     device_probes: Sequence[str] = ()
     probe_period: float = 10.0

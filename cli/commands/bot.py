@@ -22,6 +22,7 @@ from ..options import (
     connection_options,
     connection_value,
     log_format_option,
+    persistent_workers_option,
     pull_images_option,
     registry_auth_option,
     remote,
@@ -144,6 +145,15 @@ _isolation_options = combine_options(
         help="Give this file's text to jobs that need secret=NAME.",
     ),
 )
+_worker_options = combine_options(
+    persistent_workers_option,
+    _duration_option("--persistent-worker-idle", "10m", "How long an unused persistent worker stays alive."),
+    click.option(
+        "--persistent-worker-memory",
+        type=SIZE,
+        help="The most memory that idle persistent workers hold together.  [default: a quarter of the host's]",
+    ),
+)
 _device_options = combine_options(
     _repeated_option(
         "--device",
@@ -186,6 +196,7 @@ def _work_dir_for(bot_id: str) -> Path:
 @click.command()
 @_identity_options
 @_isolation_options
+@_worker_options
 @_device_options
 @connection_options
 @_cas_options

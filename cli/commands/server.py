@@ -14,6 +14,7 @@ from ..options import (
     Parsed,
     check_registry_auth,
     log_format_option,
+    persistent_workers_option,
     pull_images_option,
     registry_auth_option,
     sandbox_option,
@@ -136,12 +137,14 @@ def server(log_format: str, **given: Any) -> None:
 @sandbox_option
 @pull_images_option
 @registry_auth_option
+@persistent_workers_option
 def up(
     log_format: str,
     slots: int | None,
     sandbox: str,
     pull_images: tuple[str, ...],
     registry_auth: Path | None,
+    persistent_workers: int,
     **given: Any,
 ) -> None:
     """Start a server and one local bot: all that a build needs."""
@@ -155,4 +158,5 @@ def up(
     check_registry_auth(pull_images, registry_auth)
     flags += [f"--pull-images={prefix}" for prefix in pull_images]
     flags += [f"--registry-auth={registry_auth}"] if registry_auth else []
+    flags += [f"--persistent-workers={persistent_workers}"] if persistent_workers else []
     serve(settings, LocalBot(settings, flags).run)

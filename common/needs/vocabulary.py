@@ -9,8 +9,11 @@ POOL = "pool"
 CPU, MEMORY = "resources:cpu", "resources:memory"
 IMAGE, SECRET = "container-image", "secret"
 GRACE = "termination-grace-period"
+WORKER_KEY, WORKER_PROTOCOL = "persistentWorkerKey", "persistentWorkerProtocol"
 
-PASS_THROUGH = frozenset({"unixUID", "unixGID", "network", "dockerNetwork", "recycle-runner", "persistentWorkerKey"})
+PASS_THROUGH = frozenset(
+    {"unixUID", "unixGID", "network", "dockerNetwork", "recycle-runner", WORKER_KEY, WORKER_PROTOCOL}
+)
 # Image names contain operator characters.
 LITERAL_KEYS = frozenset({IMAGE})
 # Repeating one of these offers alternatives. Repeating any other key, `ISA` too, asks for all.

@@ -191,6 +191,7 @@ class Job:
     submitted: bool = False  # It came by SubmitJobs, so it needs no watcher, and waits even if no bot fits.
     target: str = ""  # With `mnemonic`, what run times and affinity are learned from.
     mnemonic: str = ""
+    worker_key: str = ""  # Names the persistent worker that it could use, if any.
     merge_key: str = ""  # Equal for Executes that may share one run.
     attempts_max: int = 0  # 0 stands for the policy's number.
     deadline: float = 0.0

@@ -12,6 +12,7 @@ import psutil
 from matchyard.client import Client
 from matchyard.client.blobs import Blobs
 from matchyard.common.errors import Code
+from matchyard.protos import dialect
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.storage.digests import SHA256, Digest
 from tests.harness import MATCHYARD, Process, lacking, program, wait_until
@@ -25,6 +26,12 @@ class Link(NamedTuple):
 
 
 class Program(NamedTuple):
+    data: bytes | str
+
+
+class Tool(NamedTuple):
+    """A program that is marked as Bazel marks the files of a persistent worker."""
+
     data: bytes | str
 
 
@@ -128,7 +135,20 @@ class Yard:
         bot.id, self.bot = bot_id, bot
         return bot
 
-    def start(self, script, inputs=None, *, needs=(), env=(), timeout=None, function=SHA256, bot=None, **fields):
+    def start(
+        self,
+        script,
+        inputs=None,
+        *,
+        needs=(),
+        env=(),
+        timeout=None,
+        function=SHA256,
+        bot=None,
+        instance="",
+        user="",
+        **fields,
+    ):
         """Returns a function that waits for the end. `script` is a shell's line, or the arguments themselves."""
         sources = {}
 
@@ -146,6 +166,9 @@ class Yard:
                     directory.symlinks.add(name=name, target=entry.target)
                 elif isinstance(entry, Program):
                     directory.files.add(name=name, digest=add(entry.data), is_executable=True)
+                elif isinstance(entry, Tool):
+                    node = directory.files.add(name=name, digest=add(entry.data), is_executable=True)
+                    node.node_properties.properties.add(name="bazel_tool_input")
                 elif isinstance(entry, re_pb.FileNode):
                     directory.files.append(entry)
                 else:
@@ -165,10 +188,14 @@ class Yard:
         )
         if timeout:
             action.timeout.FromMilliseconds(int(timeout * 1000))
-        request = re_pb.ExecuteRequest(action_digest=add(action.SerializeToString()), digest_function=function)
-        blobs = Blobs(self.client.connection, function=function)
+        request = re_pb.ExecuteRequest(
+            action_digest=add(action.SerializeToString()), digest_function=function, instance_name=instance
+        )
+        blobs = Blobs(self.client.connection, instance, function)
         blobs.upload(sources)
-        operations = self.client.connection.method(_EXECUTION, "Execute")(request, timeout=100)
+        operations = self.client.connection.method(_EXECUTION, "Execute")(
+            request, timeout=100, metadata=[(dialect.USER_HEADER, user.encode())] if user else None
+        )
         first = next(operations)
 
         def wait():

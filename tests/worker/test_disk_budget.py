@@ -11,6 +11,10 @@ class Stores:
         for store in Store:
             self.budget.register(store, lambda store=store: self._evict_oldest(store))
 
+    @property
+    def held(self):
+        return {store: items for store, items in self.items.items() if items}
+
     def _evict_oldest(self, store):
         if not self.items[store]:
             return False
@@ -34,14 +38,14 @@ def test_blobs_give_way_to_the_other_stores_up_to_half_of_the_budget():
     assert not stores.add(Store.KEPT_TREES, 51)
     assert stores.add(Store.KEPT_TREES, 50)
     stores.add_blobs(20)
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [50], Store.BLOB_CACHE: [25, 20], Store.IMAGES: []}
+    assert stores.held == {Store.KEPT_TREES: [50], Store.BLOB_CACHE: [25, 20]}
 
 
 def test_spares_give_way_to_trees_and_never_the_reverse():
     stores = Stores(100)
     assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARES, 20) and stores.add(Store.KEPT_TREES, 25)
     assert not stores.add(Store.SPARES, 10)
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [20, 25], Store.BLOB_CACHE: [], Store.IMAGES: []}
+    assert stores.held == {Store.KEPT_TREES: [20, 25]}
     assert stores.add(Store.KEPT_TREES, 10)
     assert stores.items[Store.KEPT_TREES] == [25, 10]
 
@@ -51,7 +55,7 @@ def test_a_full_disk_costs_half_of_the_blobs_and_all_else():
     stores.add_blobs(10, 10, 10, 10)
     assert stores.add(Store.KEPT_TREES, 20) and stores.add(Store.SPARES, 20)
     stores.budget.free_disk()
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [], Store.BLOB_CACHE: [10, 10], Store.IMAGES: []}
+    assert stores.held == {Store.BLOB_CACHE: [10, 10]}
 
 
 def test_images_push_out_the_other_stores_and_never_the_reverse():
@@ -60,6 +64,16 @@ def test_images_push_out_the_other_stores_and_never_the_reverse():
     stores.items[Store.IMAGES].append(60)
     stores.budget.charge(Store.IMAGES, 60)
     stores.budget.give_way_to_images()
-    assert stores.items == {Store.SPARES: [], Store.KEPT_TREES: [15], Store.BLOB_CACHE: [], Store.IMAGES: [60]}
+    assert stores.held == {Store.KEPT_TREES: [15], Store.IMAGES: [60]}
     assert not stores.add(Store.KEPT_TREES, 21)
     assert stores.items[Store.IMAGES] == [60]
+
+
+def test_kept_trees_give_way_to_those_of_workers_and_those_to_images():
+    stores = Stores(100)
+    assert stores.add(Store.KEPT_TREES, 30) and stores.add(Store.WORKER_TREES, 30)
+    assert not stores.add(Store.KEPT_TREES, 30)
+    assert stores.held == {Store.WORKER_TREES: [30]}
+    stores.budget.charge(Store.IMAGES, 60)
+    stores.budget.give_way_to_images()
+    assert stores.held == {}

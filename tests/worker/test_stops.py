@@ -53,7 +53,7 @@ class Slot:
         self.executors = Executors(settings, self.work_dir, budget, lambda: None)
         live_logs, health = LiveLogs(self.connection), Health(settings, threading.Event(), lambda: None)
         self.runner = Runner(
-            settings, self.work_dir, budget, self.connection, self.executors, devices, live_logs, health
+            settings, self.work_dir, budget, self.connection, self.executors, devices, live_logs, health, lambda: None
         )
 
     def stop(self, script, needs=()):

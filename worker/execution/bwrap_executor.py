@@ -41,6 +41,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
     """
 
     name = "bwrap"
+    keeps_workers = True
 
     def __init__(
         self,

@@ -21,9 +21,12 @@ from collections import namedtuple
 
 # A limit of 0 is no limit, and no `cores` means all. If there are `bubblewrap_options`, the program is bubblewrap, and
 # the command is its grandchild. It then reads them from OPTIONS_FD, and writes its status to STATUS_FD.
+# With `has_streams`, two descriptors come with the request, and become the command's stdin and stdout.
 Request = namedtuple(
     "Request",
-    "program arguments env cwd stdout stderr bubblewrap_options timeout grace grace_min memory_max output_max cores",
+    "program arguments env cwd stdout stderr bubblewrap_options timeout grace grace_min memory_max output_max cores "
+    "has_streams",
+    defaults=[False],
 )
 # Stops the command that is running, if there is one, and leaves it at most `grace_max` more seconds.
 Stop = namedtuple("Stop", "grace_max")
@@ -36,6 +39,7 @@ Report = namedtuple(
 )
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
+ADOPTS_ORPHANS = sys.platform == "linux"
 OPTIONS_FD, STATUS_FD = 3, 4
 DESCRIPTORS_MAX = 128
 MEMORY_CHECK_SECONDS = 0.05
@@ -187,8 +191,9 @@ def _groups_of(pids: list[int]) -> list[int]:
 class _Supervisor:
     """Starts one command, saves what it prints, enforces its limits, and kills what it leaves behind."""
 
-    def __init__(self, request: Request, wakeup: int) -> None:
+    def __init__(self, request: Request, descriptors: list[int], wakeup: int) -> None:
         self._request = request
+        self._streams = descriptors if request.has_streams else []
         self._wakeup = wakeup
         self._pid = 0
         self._exit_code: int | None = None
@@ -241,6 +246,7 @@ class _Supervisor:
                 self._files_by_pipe[pipe] = os.open(path, os.O_WRONLY | os.O_APPEND)
                 self._open_pipes.append(pipe)
                 actions.append((os.POSIX_SPAWN_DUP2, theirs, number))
+            actions += [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(self._streams)]
             if request.bubblewrap_options:
                 options, self._options_pipe = os.pipe()
                 stack.callback(os.close, options)
@@ -461,14 +467,14 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            message, locks = receive(channel)
+            message, descriptors = receive(channel)
             # A Stop that is read here came too late for its command.
             if len(message) == len(Request._fields):
-                for lock in locks:
-                    os.set_inheritable(lock, False)
-                report = _Supervisor(Request(*message), wakeup).run(channel)
-                for lock in locks:
-                    os.close(lock)
+                for descriptor in descriptors:
+                    os.set_inheritable(descriptor, False)
+                report = _Supervisor(Request(*message), descriptors, wakeup).run(channel)
+                for descriptor in descriptors:
+                    os.close(descriptor)
                 send(channel, report, [])
 
 

@@ -1,4 +1,4 @@
-"""The bot's side of its launcher processes, of which there is at most one for each slot."""
+"""The bot's side of its launcher processes, of which there is at most one for each slot and persistent worker."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class LauncherLost(MatchyardError):
     pass
 
 
-class _Launcher:
+class Launcher:
     """The bot's connection to one `launcher.py` process, which is started when it is first needed."""
 
     def __init__(self, run_folder: Path) -> None:
@@ -29,8 +29,13 @@ class _Launcher:
         self._channel: socket.socket | None = None
         self._sending = threading.Lock()
 
-    def start(self, request: Request, locks: list[int]) -> None:
-        """The launcher holds the open files `locks` until the command's last process has gone."""
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    def start(self, request: Request, descriptors: list[int]) -> None:
+        """The launcher holds the open files `descriptors` until the command's last process has gone."""
         if self._process and self._process.poll() is not None:
             self.close()
         with self._sending:
@@ -44,7 +49,7 @@ class _Launcher:
                 self._channel = ours
             # If the launcher has just died, `wait` reports that.
             with contextlib.suppress(ConnectionError):
-                launcher.send(self._channel, request, locks)
+                launcher.send(self._channel, request, descriptors)
 
     def wait(self) -> Report:
         assert self._channel is not None
@@ -73,9 +78,9 @@ class LauncherPool:
 
     def __init__(self, size: int, run_folder: Path) -> None:
         # The launcher that was used last is used next, so a bot that is seldom busy starts few processes.
-        self._idle: queue.LifoQueue[_Launcher] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[Launcher] = queue.LifoQueue()
         for _ in range(size):
-            self._idle.put(_Launcher(run_folder))
+            self._idle.put(Launcher(run_folder))
 
     def run(self, request: Request, run: Run, control: RunControl) -> Report:
         """Returns once all of the request's processes have gone, and raises if one may be left."""
@@ -88,14 +93,14 @@ class LauncherPool:
                 process.close()
                 raise MatchyardError("a process that the command started cannot be killed")
         except LauncherLost:
-            _kill_strays_of(run)
+            kill_strays_of(run)
             raise
         finally:
             control.end_command()
             self._idle.put(process)
-        if sys.platform != "linux":
+        if not launcher.ADOPTS_ORPHANS:
             # Only on Linux can the launcher adopt a process that has left its process group.
-            _kill_strays_of(run)
+            kill_strays_of(run)
         return report
 
     def close(self) -> None:
@@ -103,5 +108,5 @@ class LauncherPool:
             self._idle.get().close()
 
 
-def _kill_strays_of(run: Run) -> None:
+def kill_strays_of(run: Run) -> None:
     kill_strays([Path(os.fsdecode(folder)) for folder in (run.view.root, run.scratch)])

@@ -41,6 +41,8 @@ class LaunchingExecutor(Executor):
     # Whether the command is a descendant of the launcher, which can then make sure that it has gone.
     is_supervised = True
     grace_seconds_min = 0.0
+    # Whether a command can stay alive while its input tree is changed for the next action.
+    keeps_workers = False
 
     def __init__(self, launchers: LauncherPool) -> None:
         self._launchers = launchers
@@ -53,8 +55,8 @@ class LaunchingExecutor(Executor):
     def conclude(self, run: Run, report: launcher.Report) -> None:
         """Raises if the report shows that the command never ran."""
 
-    def execute(self, run: Run, control: RunControl) -> Ending:
-        request = launcher.Request(
+    def request_for(self, run: Run) -> launcher.Request:
+        return launcher.Request(
             **self.prepare(run)._asdict(),
             stdout=run.stdout,
             stderr=run.stderr,
@@ -65,7 +67,9 @@ class LaunchingExecutor(Executor):
             output_max=run.limits.output_bytes,
             cores=run.limits.cores,
         )
-        report = self._launchers.run(request, run, control)
+
+    def execute(self, run: Run, control: RunControl) -> Ending:
+        report = self._launchers.run(self.request_for(run), run, control)
         usage = Usage(wall_seconds=report.seconds)
         if self.is_supervised and report.cause != launcher.UNSTARTED:
             usage = replace(usage, cpu_seconds=report.cpu_seconds, peak_memory_bytes=report.peak_memory_bytes)

@@ -13,6 +13,7 @@ _NO_SANDBOX = "this bot has no sandbox: start it with --sandbox bwrap, or remove
 
 class PlainExecutor(LaunchingExecutor):
     name = "none"
+    keeps_workers = True
 
     def admit(self, settings: RunSettings) -> None:
         if settings.root_path:

@@ -22,6 +22,9 @@ MTIMES_NS = range(-62_135_596_800 * 10**9, 253_402_300_800 * 10**9)
 # An input that states no mtime gets the start of 2000. It is not 1970 because a zip file cannot hold a time before
 # 1980.
 FIXED_MTIME_NS = 946_684_800 * 10**9
+# Bazel gives this property to the files of a tool that can be a persistent worker.
+TOOL_PROPERTY = "bazel_tool_input"
+_NO_TOOLS: frozenset[bytes] = frozenset()
 
 
 class InputFile(NamedTuple):
@@ -37,6 +40,8 @@ class ParsedDirectory(NamedTuple):
     # This holds the mtime of each symlink, and under "." the mtime of the folder itself.
     mtimes_ns: dict[bytes, int]
     disk_bytes: int
+    # These are the names of the files and symlinks that have TOOL_PROPERTY.
+    tools: frozenset[bytes]
 
     @property
     def entries(self) -> int:
@@ -87,6 +92,14 @@ def _parse(data: bytes, path: str, function: Function) -> ParsedDirectory:
         {b".": _mtime_ns(directory.node_properties, path or ".")}
         | {node.name.encode(): _mtime_ns(node.node_properties, node.name) for node in directory.symlinks},
         footprint(1) + sum(footprint(file.digest.size) for file in files.values()),
+        _tools_in(directory) if TOOL_PROPERTY.encode() in data else _NO_TOOLS,
+    )
+
+
+def _tools_in(directory: re_pb.Directory) -> frozenset[bytes]:
+    nodes: list[re_pb.FileNode | re_pb.SymlinkNode] = [*directory.files, *directory.symlinks]
+    return frozenset(
+        node.name.encode() for node in nodes for one in node.node_properties.properties if one.name == TOOL_PROPERTY
     )
 
 

@@ -4,7 +4,8 @@ Each store tells the budget what it holds and how to evict its oldest item. The 
 
 - The blob cache may use all the space that the other stores leave, and is trimmed when they grow.
 - Pulled images may take three quarters of the space. Their store evicts them, and nothing else pushes them out.
-- Spares and kept trees share at most half of what the images leave. Within that, spares give way to kept trees.
+- Spares, kept trees and the trees of idle persistent workers share at most half of what the images leave. Within that,
+  they give way in this order.
 
 Neither the tree of a running action nor an image that is still being pulled is counted.
 """
@@ -19,8 +20,12 @@ class Store(enum.IntEnum):
 
     SPARES = enum.auto()
     KEPT_TREES = enum.auto()
+    WORKER_TREES = enum.auto()
     BLOB_CACHE = enum.auto()
     IMAGES = enum.auto()
+
+
+_IN_HALF = (Store.SPARES, Store.KEPT_TREES, Store.WORKER_TREES)
 
 
 class DiskBudget:
@@ -41,7 +46,7 @@ class DiskBudget:
         return size <= self._bytes_max // 2
 
     def reserve(self, store: Store, size: int) -> bool:
-        """Finds room for a spare or a kept tree, by evicting others. Returns whether it did."""
+        """Finds room for a spare or a tree, by evicting others. Returns whether it did."""
         if not self.allows(size):
             return False
         while not self._charge_within_half(store, size):
@@ -71,7 +76,7 @@ class DiskBudget:
 
     def give_way_to_images(self) -> None:
         """Evicts from the other stores, after the images have grown."""
-        while self._room_in_half() < 0 and (self._evictors[Store.SPARES]() or self._evictors[Store.KEPT_TREES]()):
+        while self._room_in_half() < 0 and any(self._evictors[store]() for store in _IN_HALF):
             pass
         self.trim()
 
@@ -84,7 +89,7 @@ class DiskBudget:
 
     def _room_in_half(self) -> int:
         used = self._used
-        return (self._bytes_max - used[Store.IMAGES]) // 2 - used[Store.SPARES] - used[Store.KEPT_TREES]
+        return (self._bytes_max - used[Store.IMAGES]) // 2 - sum(used[store] for store in _IN_HALF)
 
     def _charge_within_half(self, store: Store, size: int) -> bool:
         with self._lock:

@@ -63,6 +63,11 @@ class KeptTrees:
                 log.debug("cannot use a staged tree again: %s", error)
         return staged(None, with_spare_folders=False)
 
+    def new_private_tree(self) -> StagedTree:
+        """Returns an empty tree that gives no file or folder to any other. The caller keeps and removes it."""
+        no_spares = Spares(self._work_dir, DiskBudget(0), self._watcher)
+        return StagedTree(self._work_dir.new_path(), self._cache, no_spares, self._watcher)
+
     def put_back(self, tree: StagedTree) -> None:
         """Keeps the tree for a later action, or removes it. It never raises."""
         assert tree.inputs is not None

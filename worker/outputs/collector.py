@@ -99,7 +99,7 @@ class OutputCollector:
             else:
                 raise _wrong_kind(output, status.st_mode)
 
-    def set_aside(self, new_path: Callable[[], bytes], cache: BlobCache) -> bool:
+    def set_aside(self, new_path: Callable[[], bytes], cache: BlobCache | None) -> bool:
         """Moves the files among `sources` to new paths, where they outlast the job's folders until `release`.
 
         Returns whether there are any. The other output files, whose bytes are in memory, go to the cache at once.
@@ -119,17 +119,17 @@ class OutputCollector:
         self._files = later
         return bool(self._set_aside)
 
-    def release(self, cache: BlobCache) -> None:
+    def release(self, cache: BlobCache | None) -> None:
         self._offer_to(cache)
         for path in self._set_aside:
             remove(path)
 
-    def _offer_to(self, cache: BlobCache) -> None:
+    def _offer_to(self, cache: BlobCache | None) -> None:
         """Moves the output files into the cache, because the next action often reads what this one wrote."""
         for digest, (path, stamp) in self._files.items():
             # Something outside the action, such as a container's daemon, may have gone on writing.
             with contextlib.suppress(OSError):
-                if cache.wants(digest) and stamp_of(os.lstat(path)) == stamp:
+                if cache and cache.wants(digest) and stamp_of(os.lstat(path)) == stamp:
                     cache.adopt(digest, path)
 
     def _add_link(self, view: TreeView, output: Output, path: bytes, result: re_pb.ActionResult) -> None:

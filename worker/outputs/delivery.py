@@ -51,8 +51,9 @@ class Delivery:
     """Fills in and uploads one result. It is the lease's `KeptResult` until the server has accepted that."""
 
     def __init__(
-        self, lease: HeldLease, blobs: Blobs, result: re_pb.ActionResult, work_dir: WorkDir, cache: BlobCache
+        self, lease: HeldLease, blobs: Blobs, result: re_pb.ActionResult, work_dir: WorkDir, cache: BlobCache | None
     ) -> None:
+        """The output files end up in `cache`. Give none if a living process may still have them open."""
         self._lease, self._result, self._work_dir, self._cache = lease, result, work_dir, cache
         header = (dialect.RESULT_HEADER, f"{lease.session_name} {lease.id}".encode())
         self._blobs = Blobs(blobs.connection, blobs.instance_name, blobs.function, headers=(header,))

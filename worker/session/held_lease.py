@@ -73,6 +73,8 @@ class HeldLease:
             else None
         )
         self.image_key = configs.get(dialect.IMAGE_KEY, IMAGE)
+        self.worker_key = configs.get(dialect.WORKER_KEY, "")
+        self.worker_protocol = configs.get(dialect.WORKER_PROTOCOL, "")
         # This maps the job's label for each device to the device's handle.
         self.devices = {
             device.handle: entry.value

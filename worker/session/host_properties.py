@@ -51,7 +51,7 @@ def cores() -> int:
     return min(usable, math.ceil(cgroups.cpu_limit() or usable))
 
 
-def _memory_bytes() -> int:
+def memory_bytes() -> int:
     """Returns the machine's memory, or the cgroup's limit if that is less."""
     total = int(psutil.virtual_memory().total)
     return min(total, cgroups.memory_limit() or total)
@@ -76,7 +76,7 @@ def host_properties(settings: Settings) -> Pairs:
         "os": [_SYSTEMS.get(system, system)],
         "isa": [_MACHINES.get(machine, machine), *extensions],
         CPU: [str(cores())],
-        MEMORY: [str(_memory_bytes())],
+        MEMORY: [str(memory_bytes())],
         IMAGE: [*settings.image_folders, *settings.image_wrappers],
         SECRET: list(settings.secrets),
     }

@@ -1,4 +1,4 @@
-"""Prefers a bot that has something warm for a job, such as its image.
+"""Prefers a bot that has something warm for a job, such as its image or a persistent worker.
 
 A bot reports a key for each thing that it keeps, and `wanted_keys` gives those of a job. Warmth only chooses among
 bots that could all start the job now. It makes no job wait, and is no part of any shape or class.
@@ -20,7 +20,8 @@ WARM_BOTS_TRIED_MAX = 32
 def wanted_keys(job: Job) -> list[str]:
     """What would let the job start sooner, with the greatest help first."""
     names = (parse_image_name(setting.value) for setting in job.demand.needs.settings if setting.key == IMAGE)
-    return [image_key(name) for name in names if name]
+    images = [image_key(name) for name in names if name]
+    return [job.worker_key, *images] if job.worker_key else images
 
 
 def warmer_bots(job: Job, chosen: Bot, fleet: Fleet, vacancies: Vacancies) -> Iterator[Bot]:

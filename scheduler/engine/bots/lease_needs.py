@@ -3,10 +3,13 @@
 from ....common.needs.comparisons import AMOUNT_SCALE
 from ....common.needs.run_settings import STATED_PREFIX
 from ....common.needs.vocabulary import IMAGE
+from ....common.text import clip
 from ....protos import bots_pb2, dialect, records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ...core.model import Lease
+from ..state.encoding import origin_of
 from ..state.masking import is_masked
+from ..state.worker_keys import worker_protocol
 
 _ACTION_URL = f"type.googleapis.com/{re_pb.Action.DESCRIPTOR.full_name}"
 
@@ -25,6 +28,9 @@ def add_needs(message: bots_pb2.Lease, lease: Lease) -> None:
     if not runtime.is_current:
         return
     requirements.configs.add(key=dialect.NEEDS_RESOLVED, value="true")
+    if lease.job.worker_key:
+        requirements.configs.add(key=dialect.WORKER_KEY, value=lease.job.worker_key)
+        requirements.configs.add(key=dialect.WORKER_PROTOCOL, value=clip(worker_protocol(origin_of(lease.job))))
     needs = lease.job.demand.needs
     for key, amount in needs.resources:
         if key not in needs.estimated:

@@ -27,6 +27,7 @@ from ...core.model import (
 from ...core.offers import Offer, parse_offer
 from ...database.history import JobRow
 from .job_record import AnyJob, JobRecord
+from .worker_keys import worker_key
 
 
 def merge_key(instance: str, action: Digest) -> str:
@@ -75,8 +76,9 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         job.deadline = _deadline(origin)
         job.after, job.after_any, job.follows = tuple(spec.after), tuple(spec.after_any), spec.follows
         job.batch_id, job.stop_after_failures, job.rollout = origin.batch_id, spec.stop_after_failures, spec.line
-    elif request.cacheable:
-        job.merge_key = merge_key(instance, request.action)
+    else:
+        job.merge_key = merge_key(instance, request.action) if request.cacheable else ""
+        job.worker_key = worker_key(origin, needs)
     return job
 
 

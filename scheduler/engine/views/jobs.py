@@ -4,6 +4,7 @@ from ....common.text import natural_key
 from ....common.units import format_duration
 from ....protos import jobs_pb2
 from ....protos.pulled_image import image_warning, pulled_image
+from ....protos.worker_use import worker_note
 from ...core.explain import Explanation
 from ...core.model import Job, State
 from ..state.encoding import origin_of, progress_of
@@ -44,6 +45,7 @@ def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = Fal
             if image := pulled_image(outcome.result):
                 view.image = image.name
                 view.notes.extend(filter(None, [image_warning(outcome.result)]))
+            view.notes.extend(filter(None, [worker_note(outcome.result)]))
         elif outcome.result is not None and with_timings:
             view.result.execution_metadata.CopyFrom(outcome.result.execution_metadata)
     return view
