@@ -1,5 +1,6 @@
 """Gathers jobs for one SubmitJobs call, which the server accepts whole or not at all."""
 
+import secrets
 from collections.abc import Iterable
 from hashlib import sha256
 from typing import TypedDict
@@ -69,6 +70,11 @@ def check_job_count(number: int) -> None:
         raise BadRequest(f"that makes {number:,} jobs; one submission holds at most {JOBS_PER_REQUEST_MAX:,}")
 
 
+def new_group(prefix: str, request_id: str = "") -> str:
+    """Makes up a name, which is the same for the same request."""
+    return f"{prefix}-{sha256(request_id.encode()).hexdigest()[:8] if request_id else secrets.token_hex(4)}"
+
+
 def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
     check_keywords(options, JobOptions.__annotations__)
     deadline, max_attempts = options.get("deadline"), options.get("max_attempts")
@@ -98,8 +104,7 @@ class Submission:
         )
 
     def group_name(self, prefix: str) -> str:
-        """Makes up a name, which is the same when the request is repeated."""
-        return f"{prefix}-{sha256(self._request.request_id.encode()).hexdigest()[:8]}"
+        return new_group(prefix, self._request.request_id)
 
     def template(self, command: Command, options: jobs_pb2.JobSpec) -> jobs_pb2.JobSpec:
         """Returns a copy of `options` that runs `command`, ready for `add`."""

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ...common.errors import BadRequest
-from ...common.limits import MIB, SLOTS_MAX
+from ...common.limits import KIB, MIB, SLOTS_MAX
 from ...common.paths import user_data_dir
 from ...common.units import parse_duration, parse_size
 from ..flags import combine_options
@@ -35,6 +35,12 @@ def _parse_timeout(text: str) -> float:
 def _parse_storage(text: str) -> int:
     if (size := parse_size(text)) < STORAGE_BYTES_MIN:
         raise BadRequest("it has to be at least 1MiB")
+    return size
+
+
+def _parse_window(text: str) -> int:
+    if not 256 * KIB <= (size := parse_size(text)) <= 64 * MIB:
+        raise BadRequest("it has to be from 256KiB to 64MiB")
     return size
 
 
@@ -84,6 +90,12 @@ _server_options = combine_options(
         "[env: MATCHYARD_TRANSPORT]",
         type=click.Choice(["auto", "grpcio", "h2corn"]),
         envvar="MATCHYARD_TRANSPORT",
+    ),
+    _with_default(
+        "--receive-window",
+        "1MiB",
+        "How much of an upload may be on its way. Raise it for callers that are far away.",
+        type=Parsed("size", _parse_window),
     ),
     _with_default("--http", "127.0.0.1:8980", "The address for the dashboard and metrics.", metavar="HOST:PORT|off"),
     click.option("--public-url", default="", metavar="URL", help="The dashboard as users reach it, if not at --http."),

@@ -15,6 +15,7 @@ from ..database.postgres import Postgres
 from ..engine import Resources
 from ..transport.addresses import Address, parse_listen
 from ..transport.grpcio_server import GrpcioTransport
+from ..transport.interface import Tuning
 from ..transport.routes import routes_of
 from .election import Election, ElectionState, ReplicaContact, own_host
 from .gateway import Gateway, LocalTarget, Target
@@ -225,10 +226,10 @@ async def open_replica(
     credentials = new_credentials()
     wanted = parse_listen(peer_listen, "--peer-listen") if peer_listen else default
     wanted.check_allows_tls()
-    server = GrpcioTransport(PEER_HEADER_BYTES_MAX)
+    server = GrpcioTransport(Tuning(), PEER_HEADER_BYTES_MAX)
     bound = server.listen(wanted, credentials)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(server.stop, 0)
+        stack.push_async_callback(server.stop)
         advertised = await _advertised(advertise, bound, database)
         contact = ReplicaContact(str(advertised), credentials.chain, secrets.token_hex(32), blobs)
         # Its own connection, so that no query can make a renewal late.

@@ -31,7 +31,7 @@ from ..services.reapi.cas import CasService
 from ..services.reflection import ReflectionService
 from ..transport.addresses import Address, parse_listen
 from ..transport.call import Service
-from ..transport.interface import Tls
+from ..transport.interface import Tls, Tuning
 from ..transport.routes import routes_of
 from ..transport.selection import new_transport, resolve_transport
 from ..web.serving import open_web
@@ -72,7 +72,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
         # The port is bound first, so that callers wait for a server that is starting, and are not refused.
-        server = new_transport(transport, STOP_GRACE_SECONDS)
+        server = new_transport(transport, Tuning(STOP_GRACE_SECONDS, settings.receive_window))
         address = server.listen(address, credentials)
         stack.push_async_callback(server.stop)
         bot_address = address._replace(host="localhost") if address.is_wildcard else address

@@ -10,6 +10,7 @@ class Settings:
 
     listen: str
     transport: str
+    receive_window: int
     http: str
     public_url: str
     data_dir: Path

@@ -14,7 +14,7 @@ from ...common.limits import MESSAGE_BYTES_MAX, MIB
 from .addresses import Address
 from .call import Call, CallerGone
 from .grpcio_reading import ReadTurns, wait_for_room
-from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls
+from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls, Tuning
 from .routes import Route
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -41,18 +41,19 @@ _OPTIONS = [
     ("grpc.enable_channelz", 0),
     # A fixed window. grpcio's own grows to 4 MiB and beyond, which each call that waits would then hold in memory.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", MIB),
 ]
 # An upload keeps room for its next message as long as that may take to arrive: this long, plus its size at this speed.
 _EXPECTED_SECONDS, _EXPECTED_BYTES_PER_SECOND = 0.2, 20 * MIB
 
 
 class GrpcioTransport:
-    def __init__(self, header_bytes_max: int = HEADER_BYTES_MAX, *, grace_seconds: float = 0) -> None:
-        self._grace_seconds = grace_seconds
+    def __init__(self, tuning: Tuning, header_bytes_max: int = HEADER_BYTES_MAX) -> None:
+        self._grace_seconds = tuning.grace_seconds
         soft, hard = header_bytes_max, header_bytes_max + 1
         headers = [("grpc.max_metadata_size", soft), ("grpc.absolute_max_metadata_size", hard)]
-        self._server = grpc.aio.server(options=_OPTIONS + headers)
+        self._server = grpc.aio.server(
+            options=[*_OPTIONS, *headers, ("grpc.http2.lookahead_bytes", tuning.window_bytes)]
+        )
 
     def listen(self, address: Address, tls: Tls | None) -> Address:
         address.check_free()
@@ -78,7 +79,7 @@ class GrpcioTransport:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in handlers.items()])
         await self._server.start()
 
-    async def stop(self, *_: object) -> None:
+    async def stop(self) -> None:
         await self._server.stop(self._grace_seconds)
 
 

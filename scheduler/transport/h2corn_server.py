@@ -18,10 +18,10 @@ from h2corn._lib import _PreparedTls, prepare_tls
 from h2corn._server import TlsMaterial
 
 from ...common.errors import SetupError
-from ...common.limits import GIB, KIB, MIB
+from ...common.limits import GIB, KIB
 from .addresses import Address
 from .asgi import GrpcApp
-from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls
+from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls, Tuning
 from .routes import Route
 
 _CONFIG = h2corn.Config(
@@ -36,7 +36,6 @@ _CONFIG = h2corn.Config(
     limit_request_fields=0,
     h2_max_header_list_size=HEADER_BYTES_MAX,
     h2_max_inbound_frame_size=64 * KIB,
-    h2_initial_stream_window_size=MIB,
     # Bytes that one call has not taken yet must not hold up the others on its connection.
     h2_initial_connection_window_size=GIB,
     timeout_handshake=VANISHED_AFTER_SECONDS,
@@ -47,9 +46,13 @@ _CONFIG = h2corn.Config(
 
 
 class H2cornTransport:
-    def __init__(self, grace_seconds: float = 0) -> None:
+    def __init__(self, tuning: Tuning) -> None:
         # h2corn gives cancelled calls the same time again to end, so it cannot be none.
-        self._config = replace(_CONFIG, timeout_graceful_shutdown=max(grace_seconds, 0.1))
+        self._config = replace(
+            _CONFIG,
+            timeout_graceful_shutdown=max(tuning.grace_seconds, 0.1),
+            h2_initial_stream_window_size=tuning.window_bytes,
+        )
         self._closing = contextlib.ExitStack()
         self._listening: list[tuple[list[socket.socket], h2corn.Config, _PreparedTls]] = []
         self._serving: dict[h2corn.Server, asyncio.Task[None]] = {}

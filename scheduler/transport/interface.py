@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from ...common.limits import KIB
+from ...common.limits import KIB, MIB
 from .addresses import Address
 from .routes import Route
 
@@ -21,6 +21,11 @@ class Tls(NamedTuple):
     client_roots: bytes | None = None
 
 
+class Tuning(NamedTuple):
+    grace_seconds: float = 0  # Calls that are running at the stop get this long to end.
+    window_bytes: int = MIB  # A caller may send this much of a call ahead of what the server has read.
+
+
 class Transport(Protocol):
     def listen(self, address: Address, tls: Tls | None) -> Address:
         """Binds the address, and returns it with any port 0 filled in. Callers wait there until the start."""
@@ -28,4 +33,4 @@ class Transport(Protocol):
     async def start(self, routes: Iterable[Route]) -> None: ...
 
     async def stop(self) -> None:
-        """Refuses new calls, and cancels those that are still running after the grace that it was made with."""
+        """Refuses new calls, and cancels those that are still running after the grace."""

@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 
 from ...common.errors import SetupError
-from .interface import Tls, Transport
+from .interface import Tls, Transport, Tuning
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,11 @@ def resolve_transport(wanted: str, tls: Tls | None) -> str:
     return "h2corn"
 
 
-def new_transport(name: str, grace_seconds: float = 0) -> Transport:
-    """Calls that are running when it stops get `grace_seconds` to end."""
+def new_transport(name: str, tuning: Tuning) -> Transport:
     if name == "h2corn":
         from .h2corn_server import H2cornTransport
 
-        return H2cornTransport(grace_seconds)
+        return H2cornTransport(tuning)
     from .grpcio_server import GrpcioTransport
 
-    return GrpcioTransport(grace_seconds=grace_seconds)
+    return GrpcioTransport(tuning)

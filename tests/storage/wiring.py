@@ -19,6 +19,7 @@ from matchyard.scheduler.services.reapi.bytestream import ByteStreamService
 from matchyard.scheduler.services.reapi.capabilities import CapabilitiesService
 from matchyard.scheduler.services.reapi.cas import CasService
 from matchyard.scheduler.transport.addresses import Address
+from matchyard.scheduler.transport.interface import Tuning
 from matchyard.scheduler.transport.routes import routes_of
 from matchyard.scheduler.transport.selection import new_transport, resolve_transport
 from matchyard.storage.digests import SHA256, Digest
@@ -131,7 +132,7 @@ async def serve(folder, max_bytes=1024 * MIB, evicting=True, fsync=False, **wher
     async with open_storage(folder, max_bytes=max_bytes, fsync=fsync, **where) as storage:
         if evicting:
             storage.start_evicting()
-        server = new_transport(resolve_transport(TRANSPORT, None))
+        server = new_transport(resolve_transport(TRANSPORT, None), Tuning())
         port = server.listen(Address("127.0.0.1", 0, "--listen"), None).port
         writers = ResultWriters()
         services = (

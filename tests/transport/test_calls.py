@@ -12,6 +12,7 @@ from matchyard.common.errors import NotFound, SetupError
 from matchyard.common.limits import MESSAGE_BYTES_MAX
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.scheduler.transport.addresses import parse_listen
+from matchyard.scheduler.transport.interface import Tuning
 from matchyard.scheduler.transport.routes import routes_of
 from matchyard.scheduler.transport.selection import new_transport
 from tests.storage.wiring import MIB, eventually, noise, refused
@@ -94,8 +95,8 @@ def transport(request):
 
 
 @contextlib.asynccontextmanager
-async def serving(transport, listen="127.0.0.1:0"):
-    server, probe = new_transport(transport), Probe()
+async def serving(transport, listen="127.0.0.1:0", **tuning):
+    server, probe = new_transport(transport, Tuning(**tuning)), Probe()
     try:
         probe.address = server.listen(parse_listen(listen, "--listen"), None)
         await server.start(routes_of([probe]))
@@ -266,6 +267,19 @@ async def test_a_service_that_does_not_read_holds_the_caller_back_and_no_other_c
     assert (await caller.query("a")).committed_size == 1
     probe.go_on.set()
     assert (await writing).committed_size == 100
+
+
+async def test_a_wider_window_lets_a_caller_send_further_ahead(transport):
+    async def sent_ahead(window_bytes):
+        taken = []
+        async with serving(transport, window_bytes=window_bytes) as probe, calling(probe.address) as caller:
+            writing = caller.write((taken.append(number) or bytes(MIB) for number in range(100)), "wait")
+            ahead = await settled(lambda: len(taken))
+            probe.go_on.set()
+            await writing
+        return ahead
+
+    assert await sent_ahead(16 * MIB) > await sent_ahead(MIB) + 10
 
 
 async def test_a_unix_socket_replaces_a_stale_one_but_not_a_live_one(transport, tmp_path):
