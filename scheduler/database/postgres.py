@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from ...common.errors import SetupError
 from ...common.sql.postgres import CLOSE_SECONDS, PostgresConnection, in_transaction, set_up
 from ...common.sql.threads import ConnectionThreads
 from . import schema
@@ -30,6 +31,8 @@ _LEADERSHIP = """CREATE TABLE leadership (
 )"""
 _HOLDS_FENCE = "FROM leadership WHERE fence = ? FOR KEY SHARE"
 _UPGRADE_LOCK = 0x6D61746368
+# The first release's claim to schedule lasts this long, and another replica takes a free one within the second time.
+_CLAIM_SECONDS, _TAKEOVER_SECONDS = 4.0, 1.0
 
 
 def writer_name(fence: int) -> str:
@@ -45,6 +48,22 @@ def _connection(url: str, fence: int | None = None) -> PostgresConnection:
     return PostgresConnection(url, prepared="INSERT", name=writer_name(fence), idle_seconds=120)
 
 
+def _check_unused(session: Session, found: int) -> None:
+    """An older replica would go on reading the new tables, and take a large cached result for an empty one.
+
+    If any is running, it renews its claim to schedule, or takes over from a claim that has run out.
+    """
+    left = "SELECT least(greatest(extract(epoch FROM expires_at) - extract(epoch FROM clock_timestamp()), 0), ?)"
+    claim = "SELECT fence, expires_at::text FROM leadership"
+    before = session.execute(claim)
+    session.execute(f"SELECT pg_sleep(({left} FROM leadership)::float + ?)", [_CLAIM_SECONDS, _TAKEOVER_SECONDS])
+    if session.execute(claim) != before:
+        raise SetupError(
+            f"an older server is running on the PostgreSQL database, which has format {found} and needs an upgrade: "
+            "stop every replica, and then start them again. Nothing was changed"
+        )
+
+
 def _upgrade(session: Session, *, may_upgrade: bool) -> None:
     session.execute(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})")
     if session.execute("SELECT to_regclass('store_format')") == [(None,)]:
@@ -54,6 +73,8 @@ def _upgrade(session: Session, *, may_upgrade: bool) -> None:
     [(found,)] = session.execute("SELECT version FROM store_format")
     schema.check_version(found, "the PostgreSQL database")
     if found < schema.VERSION and (may_upgrade or not found):
+        if found:
+            _check_unused(session, found)
         schema.upgrade(session, found, _TYPES)
         session.execute("UPDATE store_format SET version = ?", [schema.VERSION])
 

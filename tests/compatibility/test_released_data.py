@@ -130,6 +130,18 @@ def test_large_results_of_the_released_server_are_served_and_can_be_pruned(flags
         assert stored_bytes(server, flags) < 4 * MIB
 
 
+@pytest.mark.slow
+def test_the_format_is_not_upgraded_under_a_released_replica(farm, postgres, s3, released):
+    flags = ["--store", postgres.new_database(), "--blobs", s3.new_bucket()]
+    old = farm.start_server(*flags, env=released | s3.env)
+    new = farm.start_server(*flags, name="new", env=s3.env, wait=False)
+    wait_until(lambda: new.popen.poll(), "today's server to give up", seconds=30)
+    assert "stop every replica" in new.log
+    old.restart()  # It would refuse a newer format.
+    old.kill()
+    new.start()
+
+
 def test_todays_bot_takes_over_the_released_ones_work_folder(farm, released, tmp_path):
     farm.start_server()
     bot = farm.start_bot("one", env=released)
