@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -104,6 +105,24 @@ def test_a_job_that_fills_the_disk_harms_neither_its_neighbour_nor_the_queue(yar
     assert jobs.output(ids[1]) == (b"before\n" + bytes(100_000), b"after\n")
     go.touch()
     assert {job.state.name for job in jobs.wait_many(ids, 60)} == {"COMPLETED"}
+
+
+def test_a_command_that_prints_more_than_the_bot_holds_waits_for_room(yard, tmp_path):
+    with SmallDisk(tmp_path / "disk", 160 * MIB) as disk:
+        yard.start_bot("--work-dir", disk.path / "work")
+        jobs, started, full, held = yard.client.jobs, tmp_path / "started", tmp_path / "full", tmp_path / "held"
+        zeros = "head -c {}M /dev/zero".format
+        script = f"{zeros(17)}; touch {started}; until [ -e {full} ]; do sleep 0.02; done; {zeros(16)}; touch {held}"
+        [job] = submit(yard, [f"{script}; {zeros(20)}; echo end"])
+        wait_until(started.exists)
+        disk.fill()
+        full.touch()
+        wait_until(held.exists, "16 MiB to be held", seconds=20)
+        time.sleep(0.5)  # Nothing is to happen, so there is only time to wait for.
+        assert jobs.get(job).state.name == "RUNNING"
+        disk.free()
+        assert jobs.wait(job, 60).state.name == "COMPLETED"
+        assert jobs.output(job)[0] == bytes(53 * MIB) + b"end\n"
 
 
 def test_a_job_that_fills_the_disk_each_time_ends(yard, disk, tmp_path):

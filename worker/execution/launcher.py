@@ -48,8 +48,11 @@ SAMPLE_SECONDS_MIN, SAMPLE_SECONDS_MAX = 0.1, 0.5
 KILL_PATIENCE_SECONDS = 30.0
 # Some programs close every possible descriptor, which takes minutes under a container's limit of a billion.
 OPEN_FILES_MAX = 1 << 20
-# A full disk does not disturb a command until it has printed this much. What cannot be written stays in memory.
+# Output for which the disk has no room stays in memory. Past this much, the command's writes wait for room.
 HELD_OUTPUT_BYTES_MAX = 16 << 20
+# Those waits are limited, because the room may be what the command itself holds.
+BLOCKED_SECONDS_MAX = 120.0
+_ROOM_CHECK_SECONDS = 0.1
 _GRACE_CHECK_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 16
@@ -107,7 +110,7 @@ def _descendants() -> list[int]:
 def _sizes(pid: int, file: str, *fields: bytes) -> list[int]:
     """Reads those fields of one of a process's files in /proc, in bytes."""
     text = _read(f"/proc/{pid}/{file}")
-    return [1024 * int((text.partition(b"\n" + field)[2].split(None, 1) or [0])[0]) for field in fields]
+    return [1024 * int((text.partition(b"\n" + field)[2].split(None, 1) or [b"0"])[0]) for field in fields]
 
 
 class Meter:
@@ -206,6 +209,7 @@ class _Supervisor:
         self._status_pipe: int | None = None
         self._unsent_options = memoryview(request.bubblewrap_options)
         self._write_errno: int | None = None
+        self._blocked_seconds = 0.0
         self._grace_ends_at = 0.0
         self._has_bot_gone = False
         self._meter = Meter(request.memory_max)
@@ -294,7 +298,8 @@ class _Supervisor:
 
     def _watch(self, channel: socket.socket, give_up_at: float) -> int:
         while True:
-            is_stopped = self._wait(min(give_up_at, self._meter.sample_at), channel.fileno())
+            wait = self._wait_for_room if self._held_bytes() > HELD_OUTPUT_BYTES_MAX else self._wait
+            is_stopped = wait(min(give_up_at, self._meter.sample_at), channel.fileno())
             if self._exit_code is not None:
                 return EXITED
             if self._write_errno is not None:
@@ -303,7 +308,11 @@ class _Supervisor:
                 return STOPPED
             if self._output_bytes > self._request.output_max:
                 return TOO_MUCH_OUTPUT
-            if time.monotonic() >= give_up_at:
+            is_late = time.monotonic() >= give_up_at
+            if self._blocked_seconds > (0 if is_late else BLOCKED_SECONDS_MAX):
+                self._write_errno = errno.ENOSPC
+                return UNWRITABLE
+            if is_late:
                 return TIMED_OUT
             if self._is_over_memory():
                 return OUT_OF_MEMORY
@@ -319,6 +328,20 @@ class _Supervisor:
         if self._wakeup in ready:
             self._reap()
         return any(descriptor in ready for descriptor in others)
+
+    def _wait_for_room(self, until: float, channel: int) -> bool:
+        """Like `_wait`, but it reads no output, so that the command blocks when it prints."""
+        started = time.monotonic()
+        ready, _, _ = select.select([channel, self._wakeup], [], [], min(max(until - started, 0), _ROOM_CHECK_SECONDS))
+        self._blocked_seconds += time.monotonic() - started
+        for pipe in self._unwritten:
+            self._save(pipe)
+        if self._wakeup in ready:
+            self._reap()
+        return channel in ready
+
+    def _held_bytes(self) -> int:
+        return sum(map(len, self._unwritten.values()))
 
     def _is_over_memory(self) -> bool:
         return time.monotonic() >= self._meter.sample_at and self._meter.sample()
@@ -379,15 +402,25 @@ class _Supervisor:
         data = os.read(pipe, _PIPE_BYTES)
         is_kept = self._write_errno is None and self._output_bytes <= self._request.output_max
         self._output_bytes += len(data)
-        rest = self._unwritten[pipe]
-        rest += data if is_kept else b""
-        try:
-            while rest and is_kept:
-                del rest[: os.write(self._files_by_pipe[pipe], rest)]
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self._output_bytes > HELD_OUTPUT_BYTES_MAX:
-                self._write_errno = error.errno or 0
+        if is_kept:
+            self._unwritten[pipe] += data
+            self._save(pipe)
         return bool(data)
+
+    def _save(self, pipe: int) -> None:
+        rest, file = self._unwritten[pipe], self._files_by_pipe[pipe]
+        try:
+            while rest:
+                del rest[: os.write(file, rest)]
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._can_wait_for_room(file):
+                self._write_errno = error.errno or 0
+
+    def _can_wait_for_room(self, file: int) -> bool:
+        """Not if this output is what fills the disk. A command in its grace is never blocked, so it may hold more."""
+        disk = os.fstatvfs(file)
+        is_cause = self._output_bytes > max(HELD_OUTPUT_BYTES_MAX, disk.f_blocks * disk.f_frsize // 2)
+        return not is_cause and self._held_bytes() <= 2 * HELD_OUTPUT_BYTES_MAX
 
     def _drain(self, cause: int) -> tuple[int, int]:
         """Saves the rest of the output, and returns the report's cause and number."""
