@@ -192,7 +192,8 @@ class Journal:
             await write
         except Exhausted as error:
             # A database that reports a full disk has stored nothing. Callers try again only after UNAVAILABLE.
-            self._for_current.wake(Unavailable(str(error)))
+            self.end(error, refusal := Unavailable(str(error)))
+            self._for_current.wake(refusal)
             raise
         finally:
             self._writing_since = math.inf

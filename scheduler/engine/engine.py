@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 
 from ..database.connections import Database
@@ -38,11 +39,13 @@ class Engine:
         new_id: Callable[[], str] = random_id,
     ) -> None:
         self._recovery = Recovery(resources, database, clock or Clock(), new_id)
-        self._trusted_until = math.inf
+        self._trusted_until, self._is_deposed = math.inf, False
+        self.starts = 0  # How often the parts have been made.
         self._adopt(self._recovery.new_state())
 
     def _adopt(self, state: EngineState) -> None:
         self._state = state
+        self.starts += 1
         state.trust_until(self._trusted_until)
         self.operations = Operations(state)
         self.executions = Executions(state, self.operations)
@@ -95,6 +98,10 @@ class Engine:
         """Whether commits fail in a way that may not hit another replica."""
         return self._recovery.is_cut_off
 
+    def is_worth_waiting_for(self) -> bool:
+        """Whether a caller that meets trouble here would do no better at another replica."""
+        return not (self._is_deposed or self.is_cut_off()) and time.monotonic() <= self._trusted_until
+
     def trust_until(self, monotonic_time: float) -> None:
         """After that time another replica may be scheduling, so this engine answers nothing."""
         self._trusted_until = monotonic_time
@@ -102,6 +109,7 @@ class Engine:
 
     def depose(self) -> None:
         """Another replica has taken over."""
+        self._is_deposed = True
         self._state.close(Deposed("this server has stopped scheduling: try again"))
 
     async def drain(self) -> None:

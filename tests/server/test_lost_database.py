@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import time
 import urllib.error
 import urllib.request
 from contextlib import closing
@@ -194,6 +195,47 @@ def test_a_request_that_is_refused_for_a_full_disk_changes_nothing(farm):
         assert [event.kind for event in wire.GetHistory(bot=bot.id).events] == ["registered"]
         assert [told.id for told in bot.update([active(lease)], deadline=1)] == [lease.id]
         farm.server.kill()
+
+
+def test_callers_that_wait_for_a_job_keep_their_streams_while_the_disk_is_full(farm):
+    with SmallDisk(farm.folder / "server") as disk, Wire(farm.start_server().address) as wire:
+        bot, (execution, name) = wire.bot(), wire.start()
+        lease = bot.take()
+        waiting, watching = wire.WaitExecution(name=name), wire.WatchJobs(ids=[1])
+        assert not next(waiting).done and next(watching).jobs[0].state == jobs_pb2.RUNNING
+        wire.ListJobs()  # No fold is left to meet the full disk before the result does.
+        disk.fill()
+        assert "disk is full" in refusal(Code.UNAVAILABLE, bot.update, [completed(lease, exit_code=1)])
+        assert not next(waiting).done and not next(watching).jobs, "each gets a heartbeat, and no unstored result"
+        disk.free()
+        wait_until(farm.server.is_serving)
+        bot.update([completed(lease, exit_code=2)])
+        assert [response(stream).result.exit_code for stream in (execution, waiting)] == [2, 2]
+        assert [job.state for reply in watching for job in reply.jobs][-1] == jobs_pb2.FAILED
+        farm.server.kill()
+
+
+@pytest.mark.slow
+def test_a_write_that_stalls_costs_no_bot_its_job_and_its_request_is_safe_to_repeat(farm):
+    server = farm.start_server("--bot-timeout", "2s")
+    with Wire(server.address) as wire:
+        jobs = [{"action_digest": wire.action({"kind": "absent"}, do_not_cache=True)}]
+        stream, name = wire.start()
+        wire.ListJobs()
+        lease = (bot := wire.bot()).take()
+        wire.ListJobs()
+        with closing(sqlite3.connect(server.data_dir / "matchyard.sqlite", isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            cause = refusal(Code.UNAVAILABLE, wire.SubmitJobs, jobs=jobs, request_id="one")
+            assert "has not finished a write" in cause and "not known whether" in cause
+            assert "has not finished a write" in refusal(Code.UNAVAILABLE, wire.SubmitJobs, jobs=jobs)
+            assert not server.is_serving()
+            time.sleep(2.5)  # The bot is silent for longer than its timeout.
+        wait_until(server.is_serving)
+        bot.update([completed(lease, exit_code=3)])
+        assert response(stream).result.exit_code == 3 and len(wire.job(name).attempts) == 1
+        assert wire.SubmitJobs(jobs=jobs, request_id="one").ids == [2]
+        assert [job.id for job in wire.ListJobs().jobs] == [2, 1]
 
 
 def test_nothing_is_acknowledged_while_the_database_is_not_in_its_place(farm):

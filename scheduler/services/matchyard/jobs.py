@@ -10,6 +10,7 @@ from ....protos import jobs_pb2
 from ...engine import Engine
 from ...transport.call import Call
 from ...transport.heartbeats import with_heartbeats
+from ..holding import held_through_trouble
 
 VALUES_PER_FILTER_MAX = 1000
 TAGS_PER_FILTER_MAX = 64
@@ -41,7 +42,11 @@ class JobsService:
     def WatchJobs(self, request: jobs_pb2.JobIds, call: Call) -> AsyncGenerator[jobs_pb2.JobList]:
         ids = list(dict.fromkeys(request.ids))
         _check_count(len(ids), "job ids", JOBS_PER_REQUEST_MAX)
-        return with_heartbeats(self._engine.jobs.watch(ids, call), jobs_pb2.JobList)
+
+        def watch(*_: object) -> AsyncGenerator[jobs_pb2.JobList]:
+            return with_heartbeats(self._engine.jobs.watch(ids, call), jobs_pb2.JobList)
+
+        return held_through_trouble(self._engine, watch(), watch, lambda _: jobs_pb2.JobList())
 
     async def ExplainJob(self, request: jobs_pb2.ExplainJobRequest, call: Call) -> jobs_pb2.Explanation:
         return await self._engine.jobs.explain(request, call)

@@ -13,6 +13,7 @@ from ....storage.digests import Digest, digest_function
 from ....storage.resource_names import check_instance_name
 from ...engine import LABEL_CHARS_MAX, Engine
 from ...transport.call import Call
+from ..holding import held_through_trouble
 
 INLINE_FILES_MAX = 1000
 # The limit on their paths together, which are stored with each change to the job.
@@ -29,7 +30,7 @@ class ExecutionService:
         check_instance_name(request.instance_name)
         call.check_instance(request.instance_name)
         digest = Digest.from_proto(request.action_digest, digest_function(request.digest_function))
-        return self._engine.executions.execute(
+        operations = self._engine.executions.execute(
             _origin(request, digest, call),
             digest,
             call,
@@ -38,9 +39,18 @@ class ExecutionService:
             is_first_try=bool(call.header(dialect.FIRST_TRY_HEADER)),
             inline=_inlining(request),
         )
+        return self._held(operations, call)
 
     def WaitExecution(self, request: re_pb.WaitExecutionRequest, call: Call) -> AsyncGenerator[operations_pb.Operation]:
-        return self._engine.operations.follow(request.name, call)
+        return self._held(self._engine.operations.follow(request.name, call), call)
+
+    def _held(
+        self, operations: AsyncGenerator[operations_pb.Operation], call: Call
+    ) -> AsyncGenerator[operations_pb.Operation]:
+        engine = self._engine
+        return held_through_trouble(
+            engine, operations, lambda latest: engine.operations.follow(latest.name, call), lambda latest: latest
+        )
 
 
 def _inlining(request: re_pb.ExecuteRequest) -> bytes:
