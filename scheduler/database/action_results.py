@@ -59,16 +59,19 @@ class ActionResults:
         rows = await self._database.read(lambda session: session.execute(select, keys))
         now = time.time()
         for key, _, _ in rows:
-            self._uses[key] = now
-            self._uses.move_to_end(key)
-            if len(self._uses) > USES_REMEMBERED_MAX:
-                self._uses.popitem(last=False)
+            self.note_use(key)
         if stale := [key for key, used_at, _ in rows if used_at < now - USE_NOTED_EVERY_SECONDS]:
             update = f"UPDATE action_cache SET used_at = ? WHERE {_among(stale)}"
             # A hit neither waits for this write nor fails with it.
             noted = self._database.write(lambda session: session.execute(update, [now, *stale]))
             noted.add_done_callback(lambda done: done.exception())
         return {key: result for key, _, result in rows}
+
+    def note_use(self, key: bytes) -> None:
+        self._uses[key] = time.time()
+        self._uses.move_to_end(key)
+        if len(self._uses) > USES_REMEMBERED_MAX:
+            self._uses.popitem(last=False)
 
     async def stored_after(self, key: bytes, moment: float) -> bytes | None:
         select = f"SELECT {RESULT} FROM action_cache WHERE key = ? AND {_STORED_AT} > ? AND {_STORED_AT} <= ?"

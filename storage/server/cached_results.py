@@ -7,9 +7,13 @@ from typing import Protocol
 
 from ...common.batching import Batcher
 from ...common.errors import MatchyardError
+from ...common.limits import MIB
+from ...common.lru import LruCache
 from .bloom_filter import BloomFilter
 
 KEYS_PER_QUERY_MAX = 256
+RECENT_BYTES_MAX = 16 * MIB
+_RECENT_OVERHEAD_BYTES = 250
 
 
 class ResultTable(Protocol):
@@ -17,6 +21,9 @@ class ResultTable(Protocol):
 
     async def look_up(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """Returns the entries that exist. This counts as a use of them."""
+
+    def note_use(self, key: bytes) -> None:
+        """Counts a use of an entry that was not looked up."""
 
     async def stored_after(self, key: bytes, moment: float) -> bytes | None:
         """Returns the entry if it is newer than a result of that moment, and so will outlast it."""
@@ -37,6 +44,9 @@ class CachedResults:
         self._table = table
         self._unfolded: dict[bytes, tuple[bytes, float]] = {}  # Journalled at that time, and not yet in the table.
         self._filter = BloomFilter()
+        # Copies of the table's entries, which spare a hit its query. They are kept only while this process is alone.
+        self._recent: LruCache[bytes, bytes] = LruCache(RECENT_BYTES_MAX)
+        self._changes = 0  # What a query found is not kept if this has moved meanwhile.
         # Lookups that arrive together share one query.
         self._lookups: Batcher[tuple[bytes], dict[bytes, bytes]] = Batcher(self._look_up_all, KEYS_PER_QUERY_MAX)
 
@@ -53,13 +63,22 @@ class CachedResults:
         """Serves these entries from memory until `note_folded` is called."""
         for key, result in results.items():
             self._unfolded[key] = result, time.time()
+            self._forget(key)
         self._filter.add(results)
 
     def note_folded(self) -> None:
         """Says that every journalled entry is now in the table."""
         self._unfolded.clear()
 
+    def note_deleted(self) -> None:
+        """Says that entries may have been deleted from the table."""
+        self._changes += 1
+        self._recent.clear()
+
     async def get(self, key: bytes) -> bytes | None:
+        if (recent := self._recent.get(key)) is not None:
+            self._table.note_use(key)
+            return recent
         if self._filter.rules_out(key):
             return None
         if unfolded := self._unfolded.get(key):
@@ -71,11 +90,27 @@ class CachedResults:
 
     async def put(self, key: bytes, result: bytes) -> None:
         self._filter.add([key])
+        self._forget(key)
         await self._table.store(key, result)
         self._unfolded.pop(key, None)
+        self._changes += 1
+        self._remember(key, result)
 
     async def store_uses(self) -> None:
         await self._table.store_uses()
 
     async def _look_up_all(self, requests: list[tuple[bytes]]) -> dict[bytes, bytes]:
-        return await self._table.look_up([key for (key,) in requests])
+        changes = self._changes
+        found = await self._table.look_up([key for (key,) in requests])
+        if changes == self._changes:
+            for key in found.keys() - self._unfolded.keys():
+                self._remember(key, found[key])
+        return found
+
+    def _remember(self, key: bytes, result: bytes) -> None:
+        if self._filter.is_complete:
+            self._recent.put(key, result, len(result) + _RECENT_OVERHEAD_BYTES)
+
+    def _forget(self, key: bytes) -> None:
+        self._changes += 1
+        self._recent.discard(key)

@@ -36,6 +36,8 @@ T = TypeVar("T")
 OUTPUTS_KEPT_SECONDS = 15 * 60
 # Pins may fill this share of the store. The rest is left for outputs and uploads.
 PINNED_SHARE_MAX = 0.9
+# Most results have no more than this, and checking those in steps would take twice as long.
+_FEW_FILES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,14 @@ class Usage:
 def _stored(digests: Iterable[Digest]) -> list[Digest]:
     """Leaves out the empty blob, which is never stored."""
     return [digest for digest in digests if digest.size or not digest.is_empty]
+
+
+def _end_of_range(digest: Digest, offset: int, limit: int) -> int:
+    if not 0 <= offset <= digest.size:
+        raise OutOfRange(f"offset {offset} is outside blob {digest}")
+    if limit < 0:
+        raise BadRequest(f"the read limit is {limit}; it is 0 for no limit, or more")
+    return min(digest.size, offset + limit) if limit else digest.size
 
 
 def _parse_action(digest: Digest, data: bytes) -> tuple[re_pb.Action, bytes]:
@@ -138,29 +148,26 @@ class Storage:
         found = await self._store.get(stored)
         return found | dict.fromkeys(EMPTY.values(), b"") if len(stored) < len(digests) else found
 
-    async def read(self, digest: Digest) -> bytes:
-        if (data := (await self.read_many([digest])).get(digest)) is None:
+    async def read(self, digest: Digest, offset: int = 0, limit: int = 0) -> bytes:
+        """Like `stream`, for a blob that is small enough to hold whole."""
+        end = _end_of_range(digest, offset, limit)
+        if digest.is_empty:
+            return b""
+        if not (found := await self._store.get([digest])):
             raise MissingBlobs([digest])
-        return data
+        return found[digest][offset:end]
 
     async def stream(
         self, digest: Digest, offset: int = 0, limit: int = 0, has_room: HasRoom = any_room
     ) -> AsyncGenerator[bytes]:
         """Yields at most `limit` bytes from `offset` on, or raises `MissingBlobs`. A limit of 0 means all."""
-        if not 0 <= offset <= digest.size:
-            raise OutOfRange(f"offset {offset} is outside blob {digest}")
-        if limit < 0:
-            raise BadRequest(f"the read limit is {limit}; it is 0 for no limit, or more")
-        end = min(digest.size, offset + limit) if limit else digest.size
         if digest.size > SMALL_BYTES_MAX:
+            end = _end_of_range(digest, offset, limit)
             async with contextlib.aclosing(self._store.stream(digest, offset, end, has_room)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-        elif not digest.is_empty:
-            if not (found := await self._store.get([digest])):
-                raise MissingBlobs([digest])
-            if offset < end:
-                yield found[digest][offset:end]
+        elif data := await self.read(digest, offset, limit):
+            yield data
 
     # Writing
 
@@ -265,8 +272,12 @@ class Storage:
 
     async def missing_outputs(self, result: re_pb.ActionResult, function: Function) -> list[Digest]:
         """Returns the blobs that `result` refers to and the store lacks. The rest are kept for OUTPUTS_KEPT_SECONDS."""
-        pace, files = Pace(self._turns), result.output_files
+        files = result.output_files
         named = [digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes]
+        if len(files) <= _FEW_FILES and not result.output_directories:
+            few = {Digest.from_proto(digest, function): None for digest in named + [file.digest for file in files]}
+            return await self._catalog.missing(_stored(few), OUTPUTS_KEPT_SECONDS)
+        pace = Pace(self._turns)
         needed: list[Iterable[Digest]] = [[Digest.from_proto(digest, function) for digest in named]]
         for start in range(0, len(files), STEP_ENTRIES):
             needed.append(

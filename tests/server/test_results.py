@@ -32,3 +32,26 @@ async def test_an_entry_that_a_wrong_clock_dated_ahead_is_replaced(tmp_path):
         await database.write(lambda session: store_results(session, [(b"key", 4e9, b"old")]))
         await database.write(lambda session: store_late_results(session, [(b"key", 2e9, b"new")]))
         assert await ActionResults(database).look_up([b"key"]) == {b"key": b"new"}
+
+
+async def test_hits_come_from_memory_only_while_the_table_says_the_same(tmp_path):
+    key = cache_key("key")
+    async with open_database(tmp_path) as database:
+        results, replica = CachedResults(ActionResults(database)), CachedResults(ActionResults(database))
+        await results.load_keys()
+        await results.put(key, b"first")
+        assert await results.get(key) == await replica.get(key) == b"first"
+
+        results.note_journalled({key: b"second"})
+        assert await results.get(key) == b"second"
+        await database.write(lambda session: store_late_results(session, [(key, 4e9, b"second")]))
+        await results.put(key, b"third")
+        results.note_folded()
+        assert await results.get(key) == await replica.get(key) == b"third"
+
+        await database.write(lambda session: session.execute("DELETE FROM action_cache"))
+        results.note_deleted()
+        assert await results.get(key) is None
+        await results.put(key, b"last")
+    # The database is closed, so this could not be answered by a query.
+    assert await results.get(key) == b"last"

@@ -77,7 +77,11 @@ class Retention:
         return await self._delete(partial(trimming.delete_jobs, before=ended_before), size_wanted)
 
     async def _delete_entries(self, unused_since: float, size_wanted: float = math.inf) -> int:
-        return await self._delete(partial(trimming.delete_entries, before=unused_since), size_wanted)
+        try:
+            return await self._delete(partial(trimming.delete_entries, before=unused_since), size_wanted)
+        finally:
+            # This also sends each entry's next hit to the table, which keeps its time of last use from going stale.
+            self._state.resources.cache.results.note_deleted()
 
     async def _delete(self, step: Callable[..., Deleted], size_wanted: float = math.inf) -> int:
         """Repeats the step until that much is gone, or nothing is left for it. Returns the number of rows."""

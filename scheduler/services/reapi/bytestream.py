@@ -77,7 +77,7 @@ class ByteStreamService:
         digest, offset = resource.digest, request.read_offset
         try:
             if digest.size <= SMALL_BYTES_MAX:
-                data = b"".join([chunk async for chunk in self._storage.stream(digest, offset, request.read_limit)])
+                data = await self._storage.read(digest, offset, request.read_limit)
                 if resource.compressed:
                     data = compression.compressor().compress(data)
                 if data:

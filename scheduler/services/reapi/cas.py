@@ -7,7 +7,7 @@ import asyncio
 import functools
 import io
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
@@ -145,7 +145,10 @@ class CasService:
             digests = [_asked_digest(message, function) for message in messages]
         if not (missing := await self._storage.missing(digests)):
             return b""
-        absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
+        # A build asks about all of an action's inputs, of which few are missing.
+        absent: Iterable[re_pb.Digest] = map(Digest.to_proto, dict.fromkeys(missing))
+        if 4 * len(missing) > len(digests):
+            absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
         return re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString()
 
     async def BatchUpdateBlobs(self, request: re_pb.BatchUpdateBlobsRequest, call: Call) -> bytes:
