@@ -18,6 +18,7 @@ from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
 
+from benchmarks import hungry_actions
 from benchmarks.core import NO_REQUEST
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
@@ -199,6 +200,13 @@ def measure(fleet: str, off: Collection[str], seeds: int) -> dict[str, float]:
     }
 
 
+def _print_table(title: str, rows: Iterator[tuple[str, dict[str, float]]]) -> None:
+    for row, (name, figures) in enumerate(rows):
+        if not row:
+            print(f"\n{title:32}" + "".join(f"{column:>16}" for column in figures))
+        print(f"{name:32}" + "".join(f"{figure:16.2f}" for figure in figures.values()), flush=True)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=5, help="how many simulated hours")
@@ -206,11 +214,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     variants = {"first fit": POLICIES, "Matchyard": [], **{f"  without {name}": [name] for name in POLICIES}}
     print("Simulated seconds: a build's mean total time, and an action's wait in the queue.")
     for fleet in FLEETS:
-        for row, (name, off) in enumerate(variants.items()):
-            figures = measure(fleet, off, seeds)
-            if not row:
-                print(f"\n{fleet:32}" + "".join(f"{column:>16}" for column in figures))
-            print(f"{name:32}" + "".join(f"{figure:16.2f}" for figure in figures.values()), flush=True)
+        _print_table(fleet, ((name, measure(fleet, off, seeds)) for name, off in variants.items()))
+    rows = ((name, hungry_actions.measure(off, seeds)) for name, off in hungry_actions.VARIANTS.items())
+    print("\nWith a few actions that need much memory: the kernel's kills, failed actions and seconds in each build.")
+    _print_table(hungry_actions.TITLE, rows)
 
 
 if __name__ == "__main__":

@@ -89,6 +89,12 @@ def print_outputs(outputs: Iterable["Output"], indent: str = "") -> None:
     print_table(("OUTPUT", "KIND", "DIGEST"), map(_output, outputs), indent=indent)
 
 
+def _usage(attempt: "Attempt") -> tuple[str, str]:
+    seconds, peak, expected = attempt.cpu_seconds, attempt.peak_memory_bytes, attempt.expected_memory_bytes
+    memory = ["" if peak is None else format_size(peak), f"({format_size(expected)} expected)" if expected else ""]
+    return "" if seconds is None else format_duration(seconds), " ".join(memory).strip()
+
+
 def print_job(job: "Job") -> None:
     fields = {
         "State": f"{job.state} ({job.reason})" if job.reason else job.state,
@@ -132,10 +138,11 @@ def print_job(job: "Job") -> None:
                     attempt.bot,
                     leased_devices(attempt),
                     *times,
+                    *_usage(attempt),
                     attempt.cause or ("" if attempt.ended_at else "running"),
                 )
             )
-        print_table(("ATTEMPT", "BOT", "DEVICES", "STARTED", "TIME", "CAUSE"), rows, indent="  ")
+        print_table(("ATTEMPT", "BOT", "DEVICES", "STARTED", "TIME", "CPU", "MEMORY", "CAUSE"), rows, indent="  ")
     if job.outputs:
         say("")
         print_outputs(job.outputs, indent="  ")

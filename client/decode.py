@@ -76,6 +76,10 @@ def _attempt(message: jobs_pb2.Attempt) -> Attempt:
         cause=message.cause,
         devices=dict(sorted(message.devices.items())),
         handed_back=message.handed_back,
+        cpu_seconds=message.cpu_seconds if message.HasField("cpu_seconds") else None,
+        peak_memory_bytes=message.peak_memory_bytes if message.HasField("peak_memory_bytes") else None,
+        killed_for_memory=bool(message.memory_kill),
+        expected_memory_bytes=message.expected_memory_bytes or None,
     )
 
 

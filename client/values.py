@@ -109,6 +109,13 @@ class Attempt:
     cause: str
     devices: Mapping[str, str]
     handed_back: bool
+    # These two cover all of its processes. They are None until it has ended, and if the bot did not measure it.
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    # If this is true, `cause` says whether it passed its own cap or the bot ran out.
+    killed_for_memory: bool = False
+    # If it stated no memory, this is how much was kept for it because of earlier runs.
+    expected_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -218,6 +218,10 @@ class Attempt(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     HANDED_BACK_FIELD_NUMBER: _builtins.int
     LAUNCH_FAILED_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_KILL_FIELD_NUMBER: _builtins.int
+    EXPECTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     bot: _builtins.str
     lease_id: _builtins.str
     started_at: _builtins.float
@@ -228,6 +232,13 @@ class Attempt(_message.Message):
     """The bot gave it back unstarted, so it does not count."""
     launch_failed: _builtins.bool
     """The bot could not get the command to run."""
+    cpu_seconds: _builtins.float
+    """What all of its processes used together. They are absent until it has ended, and if the bot did not say."""
+    peak_memory_bytes: _builtins.int
+    memory_kill: _builtins.str
+    """Who killed it for its memory, if anyone: "bot", at the cap that it stated, or "kernel"."""
+    expected_memory_bytes: _builtins.int
+    """If it stated no memory: how much it was expected to use, from earlier runs."""
     @_builtins.property
     def devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Device handles by the job's label."""
@@ -243,12 +254,23 @@ class Attempt(_message.Message):
         devices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         handed_back: _builtins.bool = ...,
         launch_failed: _builtins.bool = ...,
+        cpu_seconds: _builtins.float | None = ...,
+        peak_memory_bytes: _builtins.int | None = ...,
+        memory_kill: _builtins.str = ...,
+        expected_memory_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "cause", b"cause", "devices", b"devices", "ended_at", b"ended_at", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
+    _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__peak_memory_bytes: _TypeAlias = _typing.Literal["peak_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__peak_memory_bytes: _TypeAlias = _typing.Literal["_peak_memory_bytes", b"_peak_memory_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_seconds) -> _WhichOneofReturnType__cpu_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_memory_bytes) -> _WhichOneofReturnType__peak_memory_bytes | None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 
@@ -310,7 +332,9 @@ class Job(_message.Message):
 
     @_builtins.property
     def status(self) -> _status_pb2.Status:
-        """Not OK if the system failed to run the command, stopped it, or the job was cancelled."""
+        """Not OK if the system failed to run the command, stopped it, or the job was cancelled.
+        After a kill for memory it is OK, with a message that says so.
+        """
 
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]: ...

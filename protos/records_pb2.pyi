@@ -306,6 +306,42 @@ class Holds(_message.Message):
 Global___Holds: _TypeAlias = Holds  # noqa: Y015
 
 @_typing.final
+class Estimate(_message.Message):
+    """What earlier runs of a target and mnemonic took."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_NAME_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    MNEMONIC_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    LEARNED_AT_FIELD_NUMBER: _builtins.int
+    instance_name: _builtins.str
+    target: _builtins.str
+    mnemonic: _builtins.str
+    seconds: _builtins.float
+    memory_bytes: _builtins.int
+    learned_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        instance_name: _builtins.str = ...,
+        target: _builtins.str = ...,
+        mnemonic: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+        memory_bytes: _builtins.int = ...,
+        learned_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_name", b"instance_name", "learned_at", b"learned_at", "memory_bytes", b"memory_bytes", "mnemonic", b"mnemonic", "seconds", b"seconds", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Estimate: _TypeAlias = Estimate  # noqa: Y015
+
+@_typing.final
 class JournalEntry(_message.Message):
     """One group commit."""
 
@@ -363,6 +399,8 @@ class JournalEntry(_message.Message):
             """The key and the value are decimal numbers."""
             LAST_CLOCK_JUMP: JournalEntry.Fact._Kind.ValueType  # 4
             """The key is empty. The value names the last jump of the clock for which dates were moved."""
+            ESTIMATE: JournalEntry.Fact._Kind.ValueType  # 5
+            """The key is a hash of the Estimate's names, which together may be too long for an index."""
 
         class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
         LAST_JOB_ID: JournalEntry.Fact.Kind.ValueType  # 0
@@ -373,6 +411,8 @@ class JournalEntry(_message.Message):
         """The key and the value are decimal numbers."""
         LAST_CLOCK_JUMP: JournalEntry.Fact.Kind.ValueType  # 4
         """The key is empty. The value names the last jump of the clock for which dates were moved."""
+        ESTIMATE: JournalEntry.Fact.Kind.ValueType  # 5
+        """The key is a hash of the Estimate's names, which together may be too long for an index."""
 
         KIND_FIELD_NUMBER: _builtins.int
         KEY_FIELD_NUMBER: _builtins.int

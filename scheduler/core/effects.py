@@ -5,7 +5,7 @@ The core never stores, sends or waits. Each decision becomes an effect, and the 
 
 from dataclasses import dataclass
 
-from .model import Attempt, Batch, Bot, Holds, Job
+from .model import Attempt, Batch, Bot, Estimate, EstimateKey, Holds, Job
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class JobEnded:
 
 @dataclass(slots=True)
 class ResultAdded:
-    """A cancelled job has gained what its command wrote before it was gone."""
+    """A cancelled job has gained what its command wrote and used before it was gone."""
 
     job: Job
 
@@ -58,6 +58,12 @@ class BotChanged:
 class HoldsChanged:
     bot_id: str
     holds: Holds | None  # None if nothing is held any more.
+
+
+@dataclass(slots=True)
+class EstimateChanged:
+    key: EstimateKey
+    estimate: Estimate | None  # None once it is forgotten.
 
 
 @dataclass(slots=True)
@@ -87,6 +93,7 @@ Effect = (
     | BatchChanged
     | BotChanged
     | HoldsChanged
+    | EstimateChanged
     | BotEvent
     | AnswerBot
 )

@@ -7,8 +7,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ...common.errors import Code, Exhausted
+from ...common.needs.comparisons import AMOUNT_SCALE
+from ...common.needs.vocabulary import MEMORY
 from ...common.text import clip, count
-from ...common.units import format_duration
+from ...common.units import format_duration, format_size
+from ...protos.dialect import KILLED_BY_KERNEL
 from .agenda import Agenda
 from .back_off import back_off_seconds
 from .backlog import Backlog, Work
@@ -16,7 +19,7 @@ from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded,
 from .explain import Explanation, explain
 from .matching.fleet_dependent_needs import interpret, may_be_stale
 from .matching.refusals import is_available
-from .model import Attempt, Batch, Bot, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State
+from .model import Attempt, Batch, Bot, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State, Usage
 from .placement.job_pairs import can_follow
 from .placement.placement import Placement
 from .rollout_order import RolloutOrder
@@ -51,6 +54,17 @@ def ending_of(outcome: Outcome) -> tuple[State, Reason]:
     if outcome.code == Code.OK:
         return (State.FAILED, Reason.NonZeroExitCode) if outcome.exit_code else (State.COMPLETED, Reason.NoReason)
     return State.FAILED, Reason.Timeout if outcome.code == Code.DEADLINE_EXCEEDED else Reason.JobLaunchFailure
+
+
+def _cause(job: Job, outcome: Outcome) -> str:
+    """How the job's last attempt ended, for one that is not the bot's fault."""
+    killer = job.attempts[-1].usage.killer
+    if outcome.code or not killer:
+        return outcome.message if outcome.code else f"exit code {outcome.exit_code or 0}"
+    if killer == KILLED_BY_KERNEL:
+        return "killed by the kernel, because the bot ran out of memory"
+    stated = dict(job.demand.needs.resources).get(MEMORY, 0) // AMOUNT_SCALE
+    return f"killed for using more than its {format_size(stated)} of memory" if stated else "killed for its memory"
 
 
 class Jobs:
@@ -226,14 +240,17 @@ class Jobs:
         if job.is_set_aside:
             return
         demand = job.demand = interpret(self._placement.fleet, job.demand, now)
-        if demand.needs.foreign and demand.needs.has_estimates and not self._is_checking_estimates:
-            self._is_checking_estimates = True
-            self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
         if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
             elsewhere = demand._replace(avoid=failed_on)
             if self._has_other_bot(self._placement.fleet.shape(elsewhere, now)):
                 demand = elsewhere
                 self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job.id)
+        expected_memory = self._placement.expected_memory
+        demand = expected_memory.added_to(demand, job, now)
+        has_foreign_estimates = demand.needs.foreign and demand.needs.has_estimates
+        if (expected_memory.decided or has_foreign_estimates) and not self._is_checking_estimates:
+            self._is_checking_estimates = True
+            self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
         if not self._placement.enqueue(job, demand, now).witness:
             self.time_unmatched(job, now)
 
@@ -247,7 +264,7 @@ class Jobs:
 
     def _interpret_again(self, shapes: Iterable[Shape], now: float) -> None:
         for shape in list(shapes):
-            demand = shape.demand._replace(avoid=frozenset())
+            demand = shape.demand._replace(avoid=frozenset(), expected_memory=0, takes_small_bot=False)
             if shape.jobs and interpret(self._placement.fleet, demand, now) != demand:
                 self.backlog.add(self._requeue_all(shape))
 
@@ -260,8 +277,10 @@ class Jobs:
     def _check_estimates(self, _: None, now: float) -> None:
         """Whether an estimate is above every bot also changes as bots are held, reserved or lost."""
         shapes = [shape for shape in self._placement.fleet.foreign if shape.jobs and shape.demand.needs.has_estimates]
-        self._is_checking_estimates = bool(shapes)
-        if shapes:
+        for shape in self._placement.expected_memory.stale_shapes(now):
+            self.backlog.add(self._requeue_all(shape))
+        self._is_checking_estimates = bool(shapes or self._placement.expected_memory.decided)
+        if self._is_checking_estimates:
             self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
             self._interpret_again(shapes, now)
 
@@ -391,10 +410,10 @@ class Jobs:
         if job := self.stopping.pop(job_id, None):
             job.is_stopping = False
 
-    def add_result(self, job: Job, result: "ActionResult") -> None:
-        """Adds what an ended job's command wrote before it was gone. How the job ended stays as it is."""
+    def add_result(self, job: Job, result: "ActionResult | None", usage: Usage) -> None:
+        """Adds what an ended job's command wrote and used before it was gone. How the job ended stays as it is."""
         assert job.outcome
-        job.outcome = job.outcome._replace(result=result)
+        job.outcome, job.attempts[-1].usage = job.outcome._replace(result=result), usage
         self._agenda.emit(ResultAdded(job))
 
     def finish(self, lease: Lease, outcome: Outcome, handed_back: bool, now: float) -> None:
@@ -409,10 +428,13 @@ class Jobs:
             self._close_attempt(job, cause, now).launch_failed = not handed_back
             self._retry(job, Reason.JobLaunchFailure, outcome, now, lease.bot)
         else:
-            attempt = self._close_attempt(job, outcome.message if code else f"exit code {outcome.exit_code or 0}", now)
+            attempt = self._close_attempt(job, _cause(job, outcome), now)
             if code in _RAN_CODES:
-                self._placement.run_history.learn(job, attempt)
-            self._end_with(job, outcome, now, lease)
+                self._placement.run_history.learn(job, attempt, has_succeeded=not (code or outcome.exit_code))
+            if outcome.exit_code and self._placement.expected_memory.may_run_again(lease, now):
+                self._retry(job, Reason.NonZeroExitCode, outcome, now)
+            else:
+                self._end_with(job, outcome, now, lease)
 
     def lose(self, lease: Lease, why: str, now: float) -> None:
         """The lease's process is gone, or has to be taken as gone, with no result."""

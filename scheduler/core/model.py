@@ -86,6 +86,27 @@ class Demand(NamedTuple):
     exclusive: bool = False
     reservation: str = ""
     avoid: frozenset[str] = frozenset()  # Bots that have failed to launch this job.
+    # Like `avoid`, these two are set only in the demand that a job is queued with. See `placement/expected_memory.py`.
+    expected_memory: int = 0  # In bytes, and one of the steps of `matching/memory_steps.py`.
+    takes_small_bot: bool = False  # Even one with less memory than that.
+
+
+class Usage(NamedTuple):
+    """What the processes of one attempt used together, as far as its bot has said."""
+
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    killer: str = ""  # Who killed it for its memory, in the words of `dialect.MEMORY_KILL`.
+
+
+UNMEASURED = Usage()
+EstimateKey = tuple[str, str, str]  # An instance, a target and a mnemonic.
+
+
+class Estimate(NamedTuple):
+    seconds: float = 0.0
+    memory_bytes: int = 0
+    learned_at: float = 0.0
 
 
 class Outcome(NamedTuple):
@@ -121,6 +142,7 @@ class Report(NamedTuple):
     is_put_off: bool = False  # The command has ended, and its result waits for the storage.
     lacks_outputs: bool = False  # It was put off until the bot has uploaded its outputs again.
     holdup: str = ""  # What the lease waits for.
+    usage: Usage = UNMEASURED
 
 
 class Hold(NamedTuple):
@@ -156,6 +178,8 @@ class Attempt:
     cause: str = ""
     handed_back: bool = False
     launch_failed: bool = False
+    usage: Usage = UNMEASURED
+    expected_memory: int = 0  # The estimate that it was placed by.
 
 
 @dataclass(slots=True, eq=False)
@@ -189,7 +213,7 @@ class Job:
     group: str = ""
     priority: int = 0
     submitted: bool = False  # It came by SubmitJobs, so it needs no watcher, and waits even if no bot fits.
-    target: str = ""  # With `mnemonic`, what run times and affinity are learned from.
+    target: str = ""  # With `mnemonic`, what estimates and affinity are learned from.
     mnemonic: str = ""
     worker_key: str = ""  # Names the persistent worker that it could use, if any.
     merge_key: str = ""  # Equal for Executes that may share one run.
@@ -272,6 +296,8 @@ class Lease:
     job: Job
     bot: "Bot"
     devices: Mapping[str, str]
+    resources: tuple[tuple[str, int], ...]  # Those that the job stated, and the memory that it is expected to use.
+    is_exclusive: bool
     state: LeaseState = LeaseState.PENDING
     told: LeaseState | None = None  # The state in our last reply.
     omitted: bool = False  # The bot's last update left it out.

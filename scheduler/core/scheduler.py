@@ -11,7 +11,7 @@ from .agenda import Agenda
 from .effects import Effect
 from .holds import HoldBook
 from .jobs import Jobs
-from .model import Batch, Bot, Holds, Job, LeaseState, Policy, State
+from .model import Batch, Bot, Estimate, EstimateKey, Holds, Job, LeaseState, Policy, State
 from .placement.placement import Placement
 from .sessions import Sessions
 
@@ -32,6 +32,7 @@ class Snapshot:
     holds: Mapping[str, Holds] = field(default_factory=dict)
     batch_failures: Mapping[int, int] = field(default_factory=dict)
     ended: Mapping[int, State] = field(default_factory=dict)  # The ended jobs that the unfinished ones need to succeed.
+    estimates: Mapping[EstimateKey, Estimate] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -50,6 +51,7 @@ class Scheduler:
 
     def restore(self, snapshot: Snapshot, now: float) -> None:
         """Picks up where an earlier scheduler left off. Every timeout starts afresh."""
+        self.placement.run_history.adopt(snapshot.estimates)
         for bot_id, holds in snapshot.holds.items():
             self.holds.adopt(bot_id, holds)
         for bot in snapshot.bots:

@@ -213,6 +213,7 @@ class Sessions:
             elif lease.state == LeaseState.CANCELLED or report.state == LeaseState.CANCELLED:
                 self._jobs.lose(lease, "the bot dropped the lease", now)
             else:
+                lease.job.attempts[-1].usage = report.usage
                 self._jobs.finish(lease, report.outcome, report.handed_back, now)
                 if report.outcome.code == Code.OK and not report.handed_back:
                     self._judge_bots(lease.job, bot, now)

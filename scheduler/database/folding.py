@@ -95,6 +95,7 @@ class Stored(NamedTuple):
     holds: list[tuple[str, bytes]]
     batch_failures: dict[int, int]
     last_job_id: int
+    estimates: list[bytes]
 
 
 def load(session: Session) -> Stored:
@@ -111,4 +112,5 @@ def load(session: Session) -> Stored:
         facts(_Fact.HOLDS),
         {int(batch_id): int(value) for batch_id, value in facts(_Fact.BATCH_FAILURES)},
         _last_job_id(session),
+        [value for _, value in facts(_Fact.ESTIMATE)],
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import cache
 
+from matchyard.common.needs.vocabulary import MEMORY
 from matchyard.scheduler.core.model import BotStatus, LeaseState, Reason, State
 from tests.core import naive
 from tests.core.rig import pairs
@@ -18,6 +19,15 @@ def fits(needs, bot_id, hardware, unusable=frozenset(), used=()):
 @cache
 def resources(text):
     return naive.resources(pairs(text))
+
+
+def memory_of(bot):
+    return resources(HARDWARE_BY_SOURCE[bot.offer.source].host).get(MEMORY, 0)
+
+
+def expected_memory(job, bot):
+    """What the job's estimate holds on that bot."""
+    return min(job.shape.demand.expected_memory if job.shape else job.attempts[-1].expected_memory, memory_of(bot))
 
 
 def is_watched(job):
@@ -124,6 +134,7 @@ class Invariants:
         used = Counter()
         for lease in leases:
             used.update(resources(self.requests[lease.job.id][0]))
+            used[MEMORY] += expected_memory(lease.job, bot)
         return frozenset(unusable), tuple(sorted(used.items()))
 
     def _admits(self, bot, job, others, now):
@@ -136,6 +147,10 @@ class Invariants:
             if (bot.id, "") in self.held or bot.holds.bot or spec.reservation != (name if until > now else ""):
                 return False, unusable
         is_exclusive = spec.exclusive or any(self.requests[lease.job.id][1].exclusive for lease in others)
+        if memory_of(bot):
+            is_exclusive |= any(expected_memory(one, bot) == memory_of(bot) for one in (job, *(x.job for x in others)))
+            if expected_memory(job, bot) and dict(used).get(MEMORY, 0) + expected_memory(job, bot) > memory_of(bot):
+                return False, unusable
         has_slot = len(others) < (1 if is_exclusive else HARDWARE_BY_SOURCE[bot.offer.source].slots)
         return has_slot and bot.status == BotStatus.OK and self._fits(job, bot, unusable, used), unusable
 
@@ -174,5 +189,7 @@ class Invariants:
         for job in jobs:
             has_failed_here = any(one.launch_failed and one.bot_id == bot.id for one in job.attempts)
             is_held_back = bot.saving_for and job.priority >= bot.saving_priority
-            if not (has_failed_here or is_held_back) and self._fits(job, bot):
+            wanted = job.shape.demand
+            wants_larger = 0 < memory_of(bot) < wanted.expected_memory and not wanted.takes_small_bot
+            if not (has_failed_here or is_held_back or wants_larger) and self._fits(job, bot):
                 assert not self._admits(bot, job, leases, now)[0], f"job {job.id} waits while {bot.id} could start it"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matchyard.common.errors import Code
 from matchyard.protos import bots_pb2, dialect
-from matchyard.scheduler.core.model import BotStatus, LeaseState, Outcome, Report
+from matchyard.scheduler.core.model import UNMEASURED, BotStatus, LeaseState, Outcome, Report
 from matchyard.scheduler.engine.state.encoding import read_offer
 from tests.core.rig import VOCABULARY, pairs
 
@@ -110,14 +110,14 @@ class SimulatedBot:
         fetching_seconds = 25 if job_id % 3 == 0 else 0
         self.processes[lease.id] = Process(job_id, devices, self.clock() + fetching_seconds)
 
-    def end_process(self, lease_id, code=Code.OK, exit_code=0, handed_back=False):
+    def end_process(self, lease_id, code=Code.OK, exit_code=0, handed_back=False, usage=UNMEASURED):
         process = self.processes.pop(lease_id)
         if process.is_dying:
-            self.results[lease_id] = Report(lease_id, LeaseState.CANCELLED)
+            self.results[lease_id] = Report(lease_id, LeaseState.CANCELLED, usage=usage)
             return
         if not process.devices <= dict(self.hardware.devices).keys():
             code = Code.UNAVAILABLE
         if code == Code.OK and not exit_code:
             self.succeeded.add(lease_id)
         outcome = Outcome(code, "mishap") if code else Outcome(exit_code=exit_code)
-        self.results[lease_id] = Report(lease_id, LeaseState.COMPLETED, outcome, handed_back)
+        self.results[lease_id] = Report(lease_id, LeaseState.COMPLETED, outcome, handed_back, usage=usage)

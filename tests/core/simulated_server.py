@@ -7,7 +7,7 @@ from itertools import count
 from types import SimpleNamespace
 
 from matchyard.common.errors import Aborted, BadRequest, Code, MatchyardError
-from matchyard.protos import bots_pb2, jobs_pb2, records_pb2, reports_pb2
+from matchyard.protos import bots_pb2, dialect, jobs_pb2, records_pb2, reports_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.duplicate_bot_ids import Claim
 from matchyard.scheduler.core.effects import JobAccepted, JobEnded
@@ -134,7 +134,7 @@ class SimulatedServer:
             retention_seconds=1e9,
             storage=self.actions,
             cache=SimpleNamespace(results=CachedResults(None)),
-            live_logs=SimpleNamespace(discard=lambda _: None),
+            live_logs=SimpleNamespace(size=lambda *_: 0, discard=lambda _: None),
             counters=Counters(),
         )
         self.engine = Engine(resources, self.tables, lambda: self.now, lambda: f"id-{next(self._numbers)}")
@@ -312,6 +312,10 @@ def _worker(hardware):
 
 def _lease(report):
     lease, outcome = bots_pb2.Lease(id=report.lease_id, state=report.state), report.outcome
+    keys = (dialect.CPU_SECONDS, dialect.PEAK_MEMORY_BYTES, dialect.MEMORY_KILL)
+    for key, value in zip(keys, report.usage, strict=True):
+        if value:
+            lease.requirements.configs.add(key=key, value=str(value))
     if report.state == LeaseState.ACTIVE:
         running = reports_pb2.Running(seconds=report.running_seconds, grace_seconds=report.grace_seconds)
         lease.inline_assignment.Pack(running)

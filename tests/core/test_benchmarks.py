@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from benchmarks import core, policy, small_calls
+from benchmarks import core, hungry_actions, policy, small_calls
 from tests.worker.rig import need_bwrap
 
 
@@ -15,6 +15,14 @@ def test_the_core_benchmark_keeps_its_farms_steady():
         queued = farm.core.queue.size
         assert farm.seconds_per_decision() > 0
         assert farm.core.queue.size == queued >= size.jobs
+
+
+def test_learning_memory_spares_kills_and_time():
+    unknown, ours = (
+        hungry_actions.measure(hungry_actions.VARIANTS[name], 1) for name in ("memory unknown", "Matchyard")
+    )
+    assert ours["first failures"] == ours["later kills"] == 0 < unknown["later kills"]
+    assert ours["later seconds"] < unknown["later seconds"]
 
 
 def test_the_policies_beat_first_fit():

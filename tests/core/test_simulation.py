@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from matchyard.common.errors import Code, NotFound, NotReady
+from matchyard.common.limits import MIB
 from matchyard.protos import fleet_pb2, jobs_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.duplicate_bot_ids import ANSWER_SECONDS, Claim
@@ -18,6 +19,7 @@ from matchyard.scheduler.core.model import (
     Reason,
     Reservation,
     State,
+    Usage,
     UserLimits,
 )
 from tests.core.invariants import Invariants, fits, picture
@@ -30,12 +32,12 @@ STEPS = 500
 
 PHONES = (("p1", "model=pixel api=34"), ("p2", "model=pixel api=33"), ("g1", "model=galaxy api=34"))
 HARDWARE = [
-    Hardware("os=linux resources:cpu=4", 4),
-    Hardware("os=linux resources:cpu=4 gpu=a100", 3),
+    Hardware("os=linux resources:cpu=4 resources:memory=4GiB", 4),
+    Hardware("os=linux resources:cpu=4 gpu=a100 resources:memory=8GiB", 3),
     Hardware("os=linux", 1, holds_while_busy=False, is_current=False),
     Hardware("os=darwin xcode=15.4 resources:cpu=2", 2, is_current=False),
     Hardware("os=linux resources:cpu=4", 4, PHONES),
-    Hardware("os=linux", 2, PHONES[:2], holds_while_busy=False, is_current=False),
+    Hardware("os=linux resources:memory=2GiB", 2, PHONES[:2], holds_while_busy=False, is_current=False),
 ]
 NEEDS = [
     "",
@@ -49,6 +51,7 @@ NEEDS = [
     "resources:cpu=1",
     "resources:cpu=2 os=linux",
     "resources:cpu=4",
+    "resources:memory=2GiB",
     "device:d:model=pixel",
     "device:d:api=>=34 resources:cpu=1",
     "device:d:id=p2",
@@ -284,12 +287,15 @@ class Farm:
             bot, lease_id = self.random.choice(processes)
             endings = [{}] * 8 + [
                 {"exit_code": 1},
+                {"exit_code": 137},
                 {"code": Code.DEADLINE_EXCEEDED},
                 {"code": Code.FAILED_PRECONDITION},
                 {"code": Code.UNAVAILABLE, "handed_back": True},
                 *[{"code": Code.INTERNAL}] * (12 if bot.id == "b1" else 1),
             ]
-            bot.end_process(lease_id, **self.random.choice(endings))
+            ending, peak = self.random.choice(endings), self.random.choice([10, 200, 900, 1900, 5000]) * MIB
+            usage = Usage(0.5, peak, "kernel" if ending.get("exit_code") == 137 else "")
+            bot.end_process(lease_id, usage=usage, **ending)
 
     def crash(self):
         bot = self.random.choice(self.bots)
@@ -396,7 +402,7 @@ def test_a_farm_with_faults(seed):
 def test_the_farms_meet_every_ending_and_mishap():
     reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
     mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}
-    mishaps |= {"back-off", "twin", "our bot overran", "other bot overran"}
+    mishaps |= {"back-off", "twin", "our bot overran", "other bot overran", "estimate", "run again after a kill"}
     kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "reserved", "merged"}
     seen = Counter()
     for seed in range(100):
@@ -408,6 +414,8 @@ def test_the_farms_meet_every_ending_and_mishap():
             seen["pair"] += bool(job.follows and job.attempts)
             seen["dependent"] += bool(job.after and job.attempts)
             seen["reserved"] += bool(job.demand.reservation and job.attempts)
+            seen["estimate"] += any(attempt.expected_memory for attempt in job.attempts)
+            seen["run again after a kill"] += any(attempt.usage.killer for attempt in job.attempts[:-1])
             seen["merged"] += len(job.callers) > 1
         if set(+seen) == reasons | mishaps | kinds:
             break

@@ -318,7 +318,8 @@ def _new_shape(number: int, demand: Demand) -> Shape:
 
 def _is_selective(demand: Demand) -> bool:
     needs = demand.needs
-    return bool(needs.devices or needs.resources or needs.identity or demand.reservation or demand.exclusive)
+    takes_room = needs.devices or needs.resources or demand.expected_memory or demand.exclusive
+    return bool(takes_room or needs.identity or demand.reservation)
 
 
 def _has_twin(bot: Bot) -> bool:

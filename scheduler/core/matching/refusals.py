@@ -16,8 +16,10 @@ from ....common.needs.run_settings import with_likely_unit
 from ....common.needs.vocabulary import DEVICE_PREFIX, ID, IMAGE, MEMORY, SECRET
 from ....common.text import clip
 from ....common.text import count as counted
+from ....common.units import format_size
 from ..model import Bot, BotClass, BotStatus, Demand, Shape
 from ..offers import Device, Runtime
+from .memory_steps import amount_held, fills, is_too_small
 
 
 class Refusal(NamedTuple):
@@ -138,6 +140,8 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
         return Refusal(f"fit but are not in the reservation '{clip(demand.reservation)}'")
     if bot.id in demand.avoid:
         return AVOIDED
+    if demand.expected_memory and is_too_small(bot, demand):
+        return Refusal(f"fit but have less memory than {_expected(demand)}, so it waits for a larger bot", MEMORY)
     devices = _NO_DEVICES
     if needs.devices:
         found = assign_devices(needs, free_devices(bot))
@@ -160,7 +164,17 @@ def room_refusal(demand: Demand, bot: Bot) -> Refusal | None:
         # An estimate asks nothing of a bot that does not count that resource.
         if bot.used.get(key, 0) + wanted > totals.get(key, 0) and (key in totals or key not in needs.estimated):
             return Refusal(f"fit and are busy: too little {clip(key)} is free", key, for_room=True)
+    if (step := demand.expected_memory) and bot.leases:
+        if fills(step, bot):
+            return Refusal(f"fit and are busy, and it needs a whole bot for {_expected(demand)}", MEMORY, for_room=True)
+        if (held := amount_held(step, bot)) and bot.used.get(MEMORY, 0) + held > totals[MEMORY]:
+            text = f"fit and are busy: too little memory is free for {_expected(demand)}"
+            return Refusal(text, MEMORY, for_room=True)
     return None
+
+
+def _expected(demand: Demand) -> str:
+    return f"the {format_size(demand.expected_memory)} that earlier runs suggest"
 
 
 def usable_devices(bot: Bot) -> list[Device]:
@@ -179,6 +193,7 @@ def is_available(demand: Demand, bot: Bot) -> bool:
     return (
         bot.in_service
         and bot.id not in demand.avoid
+        and not is_too_small(bot, demand)
         and demand.reservation == (reservation.name if reservation else "")
         and has_working_devices(demand.needs, bot)
     )

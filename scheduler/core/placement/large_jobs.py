@@ -13,6 +13,8 @@ The bot stops saving when the large job starts or leaves the queue, and when the
 
 from collections.abc import Callable, Mapping
 
+from ....common.needs.vocabulary import MEMORY
+from ..matching.memory_steps import amount_held, fills
 from ..matching.refusals import Refusal, admit, bot_refusal, free_devices, suits
 from ..model import Bot, Demand, Job, Shape
 from .queue import Queue
@@ -39,9 +41,21 @@ def _would_delay(demand: Demand, priority: int, bot: Bot, large: Shape) -> bool:
         return True
     if not dict(saved.needs.resources).keys().isdisjoint(key for key, _ in demand.needs.resources):
         return True
+    if (saved.expected_memory or demand.expected_memory) and _would_take_memory(demand, saved, bot):
+        return True
     return bool(demand.needs.devices) and any(
         suits(saved.needs, device) and suits(demand.needs, device) for device in free_devices(bot)
     )
+
+
+def _would_take_memory(demand: Demand, saved: Demand, bot: Bot) -> bool:
+    """Nearly every job has an estimate. So one may pass if the large job would fit with its like in all other slots."""
+    if fills(saved.expected_memory, bot) or fills(demand.expected_memory, bot):
+        return True
+    small, large = (
+        amount_held(one.expected_memory, bot) or dict(one.needs.resources).get(MEMORY, 0) for one in (demand, saved)
+    )
+    return bool(small and large) and small * (bot.offer.slots - 1) + large > bot.offer.resources.get(MEMORY, 0)
 
 
 class RoomSaving:

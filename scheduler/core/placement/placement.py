@@ -7,11 +7,14 @@ and a bot that gains room only has to look for a job.
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
+from ....common.needs.vocabulary import MEMORY
 from ..agenda import Agenda
 from ..effects import AnswerBot, LeaseGranted
 from ..matching.fleet import Fleet
+from ..matching.memory_steps import amount_held, fills
 from ..matching.refusals import Refusal, class_refusal
 from ..model import Attempt, Bot, Demand, Job, Lease, Policy, Shape, State
+from .expected_memory import ExpectedMemory
 from .large_jobs import RoomSaving, try_start
 from .queue import Queue
 from .run_history import RunHistory
@@ -33,7 +36,8 @@ class Placement:
         self.fleet = Fleet(self.vacancies.refresh)
         self.queue = Queue(policy)
         self.room_saving = RoomSaving(self.queue, self.stir)
-        self.run_history = RunHistory()
+        self.run_history = RunHistory(agenda.emit)
+        self.expected_memory = ExpectedMemory(policy, self.fleet, self.run_history)
         self.running: Counter[str] = Counter()  # Jobs that have a lease, by instance.
         self._shortlists = Shortlists(self.fleet)
         self._agenda = agenda
@@ -79,6 +83,7 @@ class Placement:
 
     def start(self, job: Job, bot: Bot, devices: Mapping[str, str], now: float) -> None:
         attempt = Attempt(bot.id, self._new_id(), now, devices)
+        attempt.expected_memory = job.shape.demand.expected_memory if job.shape else 0
         previous = job.attempts[-1] if job.attempts else None
         job.move(State.RUNNING)
         job.attempts += (attempt,)
@@ -91,12 +96,16 @@ class Placement:
         self._agenda.emit(AnswerBot(bot.id))
 
     def hold(self, job: Job, bot: Bot, attempt: Attempt) -> Lease:
-        lease = job.lease = bot.leases[attempt.lease_id] = Lease(attempt.lease_id, job, bot, attempt.devices)
-        for key, amount in job.demand.needs.resources:
+        resources, is_exclusive = job.demand.needs.resources, job.demand.exclusive
+        if (step := attempt.expected_memory) and (held := amount_held(step, bot)):
+            resources, is_exclusive = (*resources, (MEMORY, held)), is_exclusive or fills(step, bot)
+        lease = Lease(attempt.lease_id, job, bot, attempt.devices, resources, is_exclusive)
+        job.lease = bot.leases[lease.id] = lease
+        for key, amount in resources:
             bot.used[key] = bot.used.get(key, 0) + amount
         for handle in attempt.devices.values():
             bot.busy_devices[handle] = lease
-        bot.exclusive = bot.exclusive or job.demand.exclusive
+        bot.exclusive = bot.exclusive or is_exclusive
         self.queue.count_running(job, 1)
         self.running[job.demand.instance] += 1
         return lease
@@ -111,11 +120,11 @@ class Placement:
     def release(self, lease: Lease) -> None:
         bot, job = lease.bot, lease.job
         del bot.leases[lease.id]
-        for key, amount in job.demand.needs.resources:
+        for key, amount in lease.resources:
             bot.used[key] -= amount
         for handle in lease.devices.values():
             del bot.busy_devices[handle]
-        bot.exclusive = bot.exclusive and not job.demand.exclusive
+        bot.exclusive = bot.exclusive and not lease.is_exclusive
         if self._is_capped(job.user):
             self._uncapped_users[job.user] = None
         self.queue.count_running(job, -1)

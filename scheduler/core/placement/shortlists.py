@@ -78,7 +78,7 @@ class Shortlists:
 
     def _room(self, bot: Bot) -> Hashable:
         name = bot.id if bot.id in self._fleet.pinned else ""
-        in_use = frozenset(bot.busy_devices), frozenset(bot.used.items()), bool(bot.leases)
+        in_use = frozenset(bot.busy_devices), frozenset(bot.used.items()), bool(bot.leases), bot.offer.slots
         return _kit(bot), name, in_use, bot.saving_for, bot.saving_priority
 
     def _get(self, key: Hashable, source: Collection[Shape], bot: Bot) -> set[Shape]:

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+from ....common.needs.vocabulary import MEMORY
 from ..matching.refusals import free_devices
 from ..model import Bot, BotClass, Shape
 
@@ -20,9 +21,10 @@ def _room_key(bot: Bot) -> RoomKey:
         bot.rarity,
         bool(bot.leases),
         reservation.name if reservation else "",
-        (saved.number, bot.saving_priority, bot.id if saved.by_identity else "") if saved else (),
+        (saved.number, bot.saving_priority, offer.slots, bot.id if saved.by_identity else "") if saved else (),
         tuple([(key, total - bot.used.get(key, 0)) for key, total in offer.resources.items()]),
         tuple([device.kind for device in free_devices(bot)]) if offer.devices else (),
+        offer.resources.get(MEMORY, 0),
     )
 
 

@@ -8,12 +8,12 @@ from google.rpc import status_pb2
 from ....common.errors import BadRequest, Code
 from ....common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX
 from ....common.text import clip
-from ....common.units import format_size
+from ....common.units import DURATION_MAX_SECONDS, SIZE_MAX, format_size
 from ....protos import bots_pb2, dialect, reports_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, MissingBlobs
 from ....storage.server import Purpose
-from ...core.model import Bot, Lease, LeaseState, Outcome, Report
+from ...core.model import Bot, Lease, LeaseState, Outcome, Report, Usage
 from ..state.encoding import origin_of
 from ..state.job_record import AnyJob
 from ..state.resources import StorageCalls
@@ -101,6 +101,19 @@ def read_progress(reported: bots_pb2.Lease) -> Report:
         grace_seconds=running.grace_seconds,
         holdup=clip(running.holdup, 1000) if running.holdup else "",
     )
+
+
+def read_usage(reported: bots_pb2.Lease) -> Usage:
+    """Figures that cannot be right are left out, since the result is good without them."""
+    said = {config.key: config.value for config in reported.requirements.configs}
+    if (killer := said.get(dialect.MEMORY_KILL, "")) not in (dialect.KILLED_BY_BOT, dialect.KILLED_BY_KERNEL):
+        killer = ""
+    try:
+        seconds, size = float(said[dialect.CPU_SECONDS]), int(said[dialect.PEAK_MEMORY_BYTES])
+    except (KeyError, ValueError):
+        return Usage(killer=killer)
+    is_possible = 0 <= seconds <= DURATION_MAX_SECONDS and 0 <= size <= SIZE_MAX
+    return Usage(seconds, size, killer) if is_possible else Usage(killer=killer)
 
 
 def reported_job_id(reported: bots_pb2.Lease) -> int:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from ....common.errors import Exhausted, Unavailable
 from ....common.tasks import detach
-from ....protos import bots_pb2
+from ....protos import bots_pb2, dialect
 from ...core.jobs import RETRIED_CODES
 from ...core.model import Bot, LeaseState, Report
 from ..state.state import EngineState
-from .reports import read_completion, read_progress
+from .reports import read_completion, read_progress, read_usage
 from .stopped_output import complete_live_log, keep_late_result
 
 PATIENCE_SECONDS_MAX = 5.0
@@ -84,9 +84,11 @@ class ResultChecks:
             await keep_late_result(state, reported, bot)
         elif reported.state == bots_pb2.COMPLETED:
             report = await read_completion(reported, lease, state.storage, state.clock())
-            if report.outcome.code in RETRIED_CODES and report.outcome.result is not None:
+            usage = read_usage(reported)
+            may_run_again = report.outcome.code in RETRIED_CODES or usage.killer == dialect.KILLED_BY_KERNEL
+            if may_run_again and report.outcome.result is not None:
                 await complete_live_log(state, lease, report.outcome.result)
-            return report
+            return report._replace(usage=usage)
         return Report(reported.id, reported.state)
 
     def _remember(self, session: str, checks: dict[str, _Check]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps what a stopped command wrote, where the job's own ending does not bring it."""
+"""Keeps what a stopped command wrote and used, where the job's own ending does not bring it."""
 
 import contextlib
 import dataclasses
@@ -7,15 +7,16 @@ from ....common.errors import NotFound
 from ....protos import bots_pb2, jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, MissingBlobs
-from ...core.model import Bot, Lease
+from ...core.model import UNMEASURED, Bot, Lease
 from ..state.job_record import JobRecord
 from ..state.state import EngineState
-from .reports import read_partial_result, reported_job_id
+from .reports import read_partial_result, read_usage, reported_job_id
 
 
 async def keep_late_result(state: EngineState, reported: bots_pb2.Lease, bot: Bot) -> None:
     """For a lease that has outlived its job, as a cancelled one does while its command uses its grace."""
-    if not reported.result.value:
+    usage = read_usage(reported)
+    if not reported.result.value and usage == UNMEASURED:
         return
     lease = bot.leases.get(reported.id)
     job_id = lease.job.id if lease else reported_job_id(reported)
@@ -25,14 +26,16 @@ async def keep_late_result(state: EngineState, reported: bots_pb2.Lease, bot: Bo
     if [(last.bot_id, last.lease_id) for last in job.attempts[-1:]] != [(bot.id, reported.id)]:
         return
     result = await read_partial_result(reported, job, bot, state.storage, state.clock())
-    if result is None:
+    if result is None and usage == job.attempts[-1].usage:
         return
     if isinstance(job, JobRecord):
-        amended = dataclasses.replace(job, outcome=job.outcome._replace(result=result))
+        attempts = (*job.attempts[:-1], dataclasses.replace(job.attempts[-1], usage=usage))
+        amended = dataclasses.replace(job, attempts=attempts, outcome=job.outcome._replace(result=result))
         state.apply(lambda _: state.amend(amended))
     else:
-        state.apply(lambda _: state.core.jobs.add_result(job, result))
-    state.resources.live_logs.discard(reported.id)
+        state.apply(lambda _: state.core.jobs.add_result(job, result, usage))
+    if result is not None:
+        state.resources.live_logs.discard(reported.id)
 
 
 async def complete_live_log(state: EngineState, lease: Lease, result: re_pb.ActionResult) -> None:

@@ -10,6 +10,7 @@ from ...core.effects import (
     BotChanged,
     BotEvent,
     Effect,
+    EstimateChanged,
     HoldsChanged,
     JobAccepted,
     JobChanged,
@@ -17,9 +18,9 @@ from ...core.effects import (
     LeaseGranted,
     ResultAdded,
 )
-from ...core.model import Batch, Bot, Holds
+from ...core.model import Batch, Bot, Estimate, EstimateKey, Holds
 from ...database.folding import ENTRY_BYTES
-from .encoding import encode_bot, encode_holds, progress_of
+from .encoding import encode_bot, encode_estimate, encode_holds, estimate_name, progress_of
 from .job_record import AnyJob
 
 # Changes to more jobs than this are encoded before their commit begins, which would otherwise hold up the event loop.
@@ -39,10 +40,11 @@ class Changes:
     bots: dict[str, Bot | None] = field(default_factory=dict)
     holds: dict[str, Holds | None] = field(default_factory=dict)
     batches: dict[int, Batch | None] = field(default_factory=dict)
+    estimates: dict[EstimateKey, Estimate | None] = field(default_factory=dict)
     events: list[BotEvent] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.bots or self.holds or self.batches or self.events)
+        return bool(self.jobs or self.bots or self.holds or self.batches or self.estimates or self.events)
 
     def add(self, effect: Effect) -> None:
         match effect:
@@ -60,6 +62,8 @@ class Changes:
                 self.holds[effect.bot_id] = effect.holds
             case BatchChanged():
                 self.batches[effect.batch_id] = effect.batch
+            case EstimateChanged():
+                self.estimates[effect.key] = effect.estimate
             case BotEvent():
                 self.events.append(effect)
 
@@ -87,6 +91,9 @@ class Changes:
         for batch_id, batch in self.batches.items():
             failures = b"%d" % batch.failures if batch else None
             entry.facts.add(kind=_Fact.BATCH_FAILURES, key=str(batch_id), value=failures)
+        for key, estimate in self.estimates.items():
+            value = encode_estimate(key, estimate) if estimate else None
+            entry.facts.add(kind=_Fact.ESTIMATE, key=estimate_name(key), value=value)
         for event in self.events:
             entry.events.add(
                 bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail, instance_name=event.instance

@@ -1,10 +1,11 @@
 """Turns the core's objects into the messages that are stored, and back."""
 
+import hashlib
 from functools import lru_cache
 
 from ....common.needs.language import Needs
 from ....common.needs.vocabulary import Vocabulary
-from ....protos import bots_pb2, records_pb2
+from ....protos import bots_pb2, jobs_pb2, records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import FUNCTION_NAMES, Digest, digest_function
 from ...core.model import (
@@ -14,6 +15,8 @@ from ...core.model import (
     BotStatus,
     Caller,
     Demand,
+    Estimate,
+    EstimateKey,
     Hold,
     Holds,
     Job,
@@ -22,6 +25,7 @@ from ...core.model import (
     Request,
     Reservation,
     State,
+    Usage,
     start_by,
 )
 from ...core.offers import Offer, parse_offer
@@ -85,6 +89,7 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
 def progress_of(job: AnyJob) -> records_pb2.JobProgress:
     progress = records_pb2.JobProgress(state=job.state, priority=job.priority, notes=job.notes)
     for attempt in job.attempts:
+        cpu_seconds, peak_memory_bytes, killer = attempt.usage
         progress.attempts.add(
             bot=attempt.bot_id,
             lease_id=attempt.lease_id,
@@ -94,6 +99,10 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
             devices=attempt.devices or None,
             handed_back=attempt.handed_back,
             launch_failed=attempt.launch_failed,
+            cpu_seconds=cpu_seconds,
+            peak_memory_bytes=peak_memory_bytes,
+            memory_kill=killer or None,
+            expected_memory_bytes=attempt.expected_memory or None,
         )
     for caller in job.callers:
         progress.callers.add(
@@ -117,11 +126,28 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
     return progress
 
 
-def _attempts(stored: records_pb2.JobProgress) -> tuple[Attempt, ...]:
-    return tuple(
-        Attempt(a.bot, a.lease_id, a.started_at, dict(a.devices), a.ended_at, a.cause, a.handed_back, a.launch_failed)
-        for a in stored.attempts
+def _attempt(stored: jobs_pb2.Attempt) -> Attempt:
+    usage = Usage(
+        stored.cpu_seconds if stored.HasField("cpu_seconds") else None,
+        stored.peak_memory_bytes if stored.HasField("peak_memory_bytes") else None,
+        stored.memory_kill,
     )
+    return Attempt(
+        stored.bot,
+        stored.lease_id,
+        stored.started_at,
+        dict(stored.devices),
+        stored.ended_at,
+        stored.cause,
+        stored.handed_back,
+        stored.launch_failed,
+        usage,
+        stored.expected_memory_bytes,
+    )
+
+
+def _attempts(stored: records_pb2.JobProgress) -> tuple[Attempt, ...]:
+    return tuple(map(_attempt, stored.attempts))
 
 
 def _callers(stored: records_pb2.JobProgress) -> tuple[Caller, ...]:
@@ -196,6 +222,22 @@ def decode_bot(bot_id: str, data: bytes, vocabulary: Vocabulary) -> Bot:
     bot = Bot(bot_id, stored.instance_name, offer, stored.session, status, stored.version, stored.owner)
     bot.last_seen, bot.clashed_at = stored.last_seen, stored.clashed_at
     return bot
+
+
+def estimate_name(key: EstimateKey) -> str:
+    return hashlib.blake2b("\0".join(key).encode(), digest_size=16).hexdigest()
+
+
+def encode_estimate(key: EstimateKey, estimate: Estimate) -> bytes:
+    instance, target, mnemonic = key
+    stored = records_pb2.Estimate(instance_name=instance, target=target, mnemonic=mnemonic, **estimate._asdict())
+    return stored.SerializeToString()
+
+
+def decode_estimate(data: bytes) -> tuple[EstimateKey, Estimate]:
+    stored = records_pb2.Estimate.FromString(data)
+    key = stored.instance_name, stored.target, stored.mnemonic
+    return key, Estimate(stored.seconds, stored.memory_bytes, stored.learned_at)
 
 
 def encode_holds(holds: Holds) -> bytes:

@@ -14,7 +14,7 @@ from ...core.model import Job, State
 from ...core.scheduler import Snapshot
 from ...database import folding, history
 from ...database.connections import Session
-from .encoding import decode_bot, decode_holds, decode_job
+from .encoding import decode_bot, decode_estimate, decode_holds, decode_job
 from .masking import is_masked
 from .state import EngineState
 
@@ -41,6 +41,7 @@ class _Reading:
             bots=[decode_bot(bot_id, data, state.resources.vocabulary) for bot_id, data in stored.bots],
             holds={bot_id: decode_holds(data) for bot_id, data in stored.holds},
             batch_failures=stored.batch_failures,
+            estimates=dict(map(decode_estimate, stored.estimates)),
         )
 
     def _job(self, state: EngineState, job_id: int, origin_data: bytes, progress: bytes) -> Job:

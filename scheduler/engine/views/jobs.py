@@ -38,6 +38,8 @@ def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = Fal
         view.cached = outcome.cached
         if outcome.code:
             view.status.code, view.status.message = outcome.code, outcome.message
+        elif job.attempts and job.attempts[-1].usage.killer:
+            view.status.message = job.attempts[-1].cause
         if outcome.exit_code is not None:
             view.exit_code = outcome.exit_code
         if outcome.result is not None and with_result:
@@ -70,4 +72,6 @@ def standing(job: AnyJob, now: float) -> str:
         return f"{running}; {holdup}" if holdup else running
     if outcome.cached:
         return "it was answered from the cache"
+    if (last := job.attempts[-1]).usage.killer:
+        return f"it ran on {last.bot_id} and was {last.cause}"
     return f"it ran on {job.attempts[-1].bot_id} and exited with code {outcome.exit_code}"
