@@ -1,7 +1,8 @@
 """A real farm under a stream of jobs with side effects, while faults of every kind overlap.
 
 $MATCHYARD_FAULT_SEEDS says how many seeds to run; replay one as test_jobs_ride_out_mixed_faults[SEED]. A seed fixes
-the jobs and the timetable of the faults, but not how the processes interleave.
+the jobs and the timetable of the faults, but not how the processes interleave. An odd seed takes a minute longer, since
+it also freezes a bot until the server has given it up.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from matchyard.client import Client, Command
 from matchyard.common.errors import MatchyardError
 from matchyard.common.limits import MIB
 from tests.cutting_proxy import CuttingProxy
+from tests.harness import wait_until
 from tests.small_disk import SmallDisk
 
 SEEDS = int(os.environ.get("MATCHYARD_FAULT_SEEDS") or 1)
@@ -35,7 +37,7 @@ class Machine:
 
     def __init__(self, process, disk, proxies):
         self.process, self.disk, self.proxies = process, disk, proxies
-        self.killed_at = []
+        self.killed_at, self.given_up_at = [], []
         self.fills = 0
 
     def kill(self):
@@ -53,6 +55,17 @@ class Machine:
         popen.send_signal(signal.SIGSTOP)
         yield
         popen.send_signal(signal.SIGCONT)
+
+    def freeze_until_given_up(self, client, name):
+        """Its commands end meanwhile, so it wakes with results of jobs that have gone to others."""
+        jobs = client.jobs
+        wait_until(lambda: any(job.attempts[-1].bot == name for job in jobs.list(state="RUNNING")), "a job on it")
+        self.given_up_at.append(time.time())
+        frozen = self.freeze()
+        next(frozen)
+        yield
+        wait_until(lambda: client.fleet.history(name).events[-1].kind == "lost", "it to be given up", seconds=120)
+        next(frozen, None)
 
     def swallow(self):
         for proxy in self.proxies:
@@ -126,8 +139,13 @@ def test_jobs_ride_out_mixed_faults(farm, seed):
             time.sleep(max(started + at - time.monotonic(), 0))
             print(time.strftime("%H:%M:%S"), name)
             next(fault, None)
+        if seed % 2:
+            name = chance.choice(BOTS)
+            next(long_freeze := bots[name].freeze_until_given_up(client, name))
         done.set()
         acknowledged = stream.result()
+        if seed % 2:
+            next(long_freeze, None)
 
         assert len(acknowledged) > 10
         unexplained = defaultdict(list)
@@ -140,7 +158,8 @@ def test_jobs_ride_out_mixed_faults(farm, seed):
             runs = [line.split() for line in (farm.folder / "runs" / str(number)).read_text().splitlines()]
             for (bot, at), (_, again_at) in itertools.pairwise(runs):
                 # A command that was being launched at the kill may note its run a moment after it.
-                if not any(float(at) - 1 < killed_at < float(again_at) for killed_at in bots[bot].killed_at):
+                gone_at = bots[bot].killed_at + bots[bot].given_up_at
+                if not any(float(at) - 1 < moment < float(again_at) for moment in gone_at):
                     unexplained[job.id].append(job.attempts)
         assert not unexplained, "these jobs ran again, although their bot was there"
         assert [machine.process.popen.poll() for machine in (server, *bots.values())] == [None] * 4
