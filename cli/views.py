@@ -202,6 +202,7 @@ def print_bot(bot: "Bot") -> None:
         "Properties": _pairs(bot.properties),
         "Instance": bot.instance_name,
         "Last seen": local_time(bot.last_seen_at),
+        "Pulls images": list(bot.pull_images),
         "Version": bot.version,
     }
     print_record(f"Bot {bot.id}", fields)

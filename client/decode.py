@@ -171,6 +171,7 @@ def bot(message: fleet_pb2.Bot) -> Bot:
         last_seen_at=_time(message.last_seen_at),
         version=message.version,
         clashed_at=_time(message.clashed_at),
+        pull_images=tuple(message.pull_images),
     )
 
 

@@ -293,6 +293,8 @@ class Bot:
     version: str
     # This is when another bot with this id was last refused, if that was in the last 15 minutes.
     clashed_at: datetime | None = None
+    # These are the values of its `--pull-images`.
+    pull_images: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import tarfile
 import urllib.request
 from pathlib import Path
@@ -379,8 +380,14 @@ def test_up_pulls_too_and_the_page_shows_the_image(farm, registry):
     wait_until(lambda: "registered" in up.log, "the local bot")
     need = ["-p", "container-image", f"{registry.address}/up:1"]
     assert farm.cli("--remote", address, "execute", "command", *need, "--", "cat", "/mark").stdout == "up"
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{http}/jobs/1") as reply:
-        page = reply.read().decode()
+
+    def read(route):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{http}{route}") as reply:
+            return reply.read().decode()
+
+    bot_id, page = socket.gethostname(), read("/jobs/1")
+    assert f"<dd>{registry.address}</dd>" in read(f"/fleet/bot?id={bot_id}")
+    assert registry.address in farm.cli("--remote", address, "fleet", "show", bot_id).stdout
     assert f"<code>{name.removeprefix('docker://')}</code>" in page and "will not follow a tag" in page
 
 
