@@ -8,7 +8,19 @@ import resource
 import sys
 from functools import partial
 
-from benchmarks import blobs, builds, contenders, cpp, footprint, large_trees, memory, scheduling, small_calls, stalls
+from benchmarks import (
+    blobs,
+    builds,
+    contenders,
+    cpp,
+    footprint,
+    javac,
+    large_trees,
+    memory,
+    scheduling,
+    small_calls,
+    stalls,
+)
 from benchmarks.rows import table
 
 SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENARIOS} | {
@@ -16,6 +28,7 @@ SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENA
     "scheduling": scheduling.rows,
     "blobs": blobs.rows,
     "builds": builds.rows,
+    "javac": javac.rows,
     "footprint": footprint.rows,
     "memory": memory.rows,
     "stalls": stalls.rows,

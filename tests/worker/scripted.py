@@ -8,6 +8,9 @@ import psutil
 from tests.worker.rig import Tool
 
 SOURCE = "#!/usr/bin/python3 -IS\n" + (Path(__file__).parent / "programs" / "scripted_worker.py").read_text()
+# This one needs only busybox. It speaks JSON, and answers with the file /name and its count of requests.
+SHELL_WORKER = """#!/bin/sh
+n=0; while read -r line; do n=$((n + 1)); echo "{\\"output\\": \\"$(cat /name) $n\\"}"; done"""
 
 
 def start(yard, code="", inputs=None, *, key="k", arguments=(), needs=(), tool=SOURCE, **options):

@@ -10,11 +10,9 @@ from matchyard.common.errors import Code
 from matchyard.protos.worker_use import worker_note
 from tests.harness import wait_until
 from tests.worker.rig import Tool, Yard, busybox_image, need_bwrap, sleepers, unique_sleep
-from tests.worker.scripted import SOURCE, ask, report_of, start, workers_of
+from tests.worker.scripted import SHELL_WORKER, SOURCE, ask, report_of, start, workers_of
 
 JSON = {"arguments": ["--json"], "needs": [("persistentWorkerProtocol", "json")]}
-SHELL_WORKER = """#!/bin/sh
-n=0; while read -r line; do n=$((n + 1)); echo "{\\"output\\": \\"$(cat /name) $n\\"}"; done"""
 
 
 @pytest.fixture(scope="module", params=["none", "bwrap"])
