@@ -2,7 +2,8 @@
 
 The budget has one pool for each stage of a call. A call waits for them only in the order requests, replies, windows,
 and gives up what it has of a pool before it waits for more of the same. Nothing waits for `streams` or `parked`: a
-call that gets no room there takes a slower way. So calls cannot wait for each other in a circle.
+call that gets no room there takes a slower way. A download waits for its turn before it holds anything. So calls
+cannot wait for each other in a circle.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from .limits import GIB, KIB, MIB
 SMALL_MESSAGE_BYTES_MAX = 128 * KIB
 # A stream that has no room moves this much at a time.
 SMALL_PIECE_BYTES = 64 * KIB
+DOWNLOADS_MAX = 1800
 
 # A stream asks this whether it may hold so many bytes. If not, it moves small pieces.
 HasRoom = Callable[[int], bool]
@@ -141,6 +143,11 @@ class Budget:
         self.windows = Pool(128 * MIB)  # The zstd windows of uploads that are decoded after their last byte.
         self.parked = Pool(4 * GIB)  # Requests that wait in files, in `folder`.
         self.folder = folder
+        # This counts downloads and not bytes. Each holds a file and some buffers even if `streams` has no room for it.
+        self.downloads = Pool(DOWNLOADS_MAX)
 
     def pools(self) -> dict[str, Pool]:
-        return {name: pool for name, pool in vars(self).items() if isinstance(pool, Pool)}
+        """Those that count bytes."""
+        return {
+            name: pool for name, pool in vars(self).items() if isinstance(pool, Pool) and pool is not self.downloads
+        }

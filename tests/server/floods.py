@@ -177,6 +177,16 @@ async def stalled_zstd_reads(server):
     await _stalled_reads(server, compressed=True)
 
 
+@flood("2,500 stalled reads")
+async def countless_reads(server):
+    async with Caller(server) as caller:
+        name = read_name("", await caller.put(random.randbytes(8 * MIB)))
+        _calls = [caller.open("Read", resource_name=name) for _ in range(2500)]
+        await until(lambda: _open_files(server) >= 450)
+        await others_are_served(server)
+        assert _open_files(server) < 550
+
+
 @flood("300 unread batch reads of 3 MiB")
 async def unread_batches(server):
     async with Caller(server) as caller:

@@ -83,8 +83,10 @@ class ByteStreamService:
                 if data:
                     yield encode_field(_DATA, data)
                 return
-            # A download never waits for room, since its client may need it before it reads the ones that have the room.
             assert call.budget
+            turn = Room(call.budget.downloads, call.holder)
+            await turn.wait(1)
+            # It never waits for bytes, since its client may need it before it reads the ones that have the room.
             pieces, encoder = Room(call.budget.streams, call.holder), Room(call.budget.streams, call.holder)
             stream = self._storage.stream(digest, offset, request.read_limit, pieces.take)
             try:
@@ -102,6 +104,7 @@ class ByteStreamService:
             finally:
                 pieces.set(0)
                 encoder.set(0)
+                turn.set(0)
         except MissingBlobs:
             raise NotFound(f"blob {digest} is not in the store") from None
 
