@@ -10,20 +10,19 @@ from ...common.errors import Code, Exhausted
 from ...common.needs.comparisons import AMOUNT_SCALE
 from ...common.needs.vocabulary import MEMORY
 from ...common.text import clip, count
-from ...common.units import format_duration, format_size
+from ...common.units import format_size
 from ...protos.dialect import KILLED_BY_KERNEL
 from .agenda import Agenda
 from .back_off import back_off_seconds
 from .backlog import Backlog, Work
 from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
-from .explain import Explanation, explain
-from .matching.fleet_dependent_needs import interpret, may_be_stale
-from .matching.refusals import is_available
-from .model import Attempt, Batch, Bot, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, Shape, State, Usage
+from .matching.fleet_dependent_needs import interpret
+from .model import Attempt, Batch, Bot, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, State, Usage
 from .placement.job_pairs import can_follow
 from .placement.placement import Placement
+from .queueing import Queueing
 from .rollout_order import RolloutOrder
-from .sight import EVERYTHING, Sight
+from .waits import Waits
 from .watchers import Watchers
 
 if TYPE_CHECKING:
@@ -31,9 +30,7 @@ if TYPE_CHECKING:
 
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
-STALE_DEADLINES_KEPT = 1000
 STEPS_PER_SETTLE_MAX = 32  # Of the backlog.
-RECHECK_SECONDS = 5.0  # How often a job that holds out for a better bot asks whether there still is one.
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
 # A bot reports these codes when the fault is its own, so another bot may do better.
 RETRIED_CODES = frozenset(
@@ -85,9 +82,8 @@ class Jobs:
         self._rollouts = RolloutOrder()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
-        self._is_checking_estimates = False
-        self._stale_deadlines = 0
-        self._summaries: dict[tuple[Shape, str, Sight], str] = {}  # Until `forget_summaries`.
+        self.waits = Waits(policy, agenda, placement, self.live, self._rollouts, self._end)
+        self._queueing = Queueing(agenda, placement, self.live, self.watchers, self.backlog, self.waits)
 
     # Arriving
 
@@ -191,7 +187,7 @@ class Jobs:
             for other in self.live.keys() & {*job.after, *job.after_any, job.follows}:
                 self._block(job, other)
         if job.deadline:
-            self._agenda.at(job.start_by, self._check_deadline, job.id)
+            self.waits.time_deadline(job)
 
     def join(self, merge_key: str, caller: Caller, priority: int, now: float) -> Job | None:
         """Adds a caller to the unfinished job for the same action, if there is one."""
@@ -207,7 +203,7 @@ class Jobs:
                 self._placement.dequeue(job, now)
             job.priority = priority
             if queued:
-                self._enqueue(job, now)
+                self._queueing.enqueue(job, now)
         self._agenda.emit(JobChanged(job))
         return job
 
@@ -233,136 +229,7 @@ class Jobs:
         if ahead := self._rollouts.ahead_of(job):
             self._block(job, ahead)
         else:
-            self._enqueue(job, now)
-
-    def _enqueue(self, job: Job, now: float) -> None:
-        job.is_set_aside = not self.watchers.is_watched(job, now)
-        if job.is_set_aside:
-            return
-        demand = job.demand = interpret(self._placement.fleet, job.demand, now)
-        if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
-            elsewhere = demand._replace(avoid=failed_on)
-            if self._has_other_bot(self._placement.fleet.shape(elsewhere, now)):
-                demand = elsewhere
-                self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job.id)
-        expected_memory = self._placement.expected_memory
-        demand = expected_memory.added_to(demand, job, now)
-        has_foreign_estimates = demand.needs.foreign and demand.needs.has_estimates
-        if (expected_memory.decided or has_foreign_estimates) and not self._is_checking_estimates:
-            self._is_checking_estimates = True
-            self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
-        if not self._placement.enqueue(job, demand, now).witness:
-            self.time_unmatched(job, now)
-
-    def _requeue(self, job: Job, now: float) -> None:
-        """Queues the job afresh. It keeps its place, which follows from its id, and the time that it has waited."""
-        queued_at = job.queued_at
-        if job.shape:
-            self._placement.dequeue(job, now)
-        self._enqueue(job, now)
-        job.queued_at = queued_at or job.queued_at
-
-    def _interpret_again(self, shapes: Iterable[Shape], now: float) -> None:
-        for shape in list(shapes):
-            demand = shape.demand._replace(avoid=frozenset(), expected_memory=0, takes_small_bot=False)
-            if shape.jobs and interpret(self._placement.fleet, demand, now) != demand:
-                self.backlog.add(self._requeue_all(shape))
-
-    def _requeue_all(self, shape: Shape) -> Work:
-        for job in list(shape.jobs.values()):
-            now = yield
-            if job.shape is shape:
-                self._requeue(job, now)
-
-    def _check_estimates(self, _: None, now: float) -> None:
-        """Whether an estimate is above every bot also changes as bots are held, reserved or lost."""
-        shapes = [shape for shape in self._placement.fleet.foreign if shape.jobs and shape.demand.needs.has_estimates]
-        for shape in self._placement.expected_memory.stale_shapes(now):
-            self.backlog.add(self._requeue_all(shape))
-        self._is_checking_estimates = bool(shapes or self._placement.expected_memory.decided)
-        if self._is_checking_estimates:
-            self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
-            self._interpret_again(shapes, now)
-
-    def _has_other_bot(self, shape: Shape) -> bool:
-        return any(is_available(shape.demand, bot) for bot in self._placement.fleet.able_bots(shape))
-
-    def _check_avoidance(self, job_id: int, now: float) -> None:
-        """Lets a job go back to a bot that failed to launch it, once no other bot is left."""
-        job = self.live.get(job_id)
-        if not (job and job.shape and job.shape.demand.avoid):
-            return
-        if self._has_other_bot(job.shape):
-            self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job_id)
-        else:
-            self._placement.dequeue(job, now)
-            self._enqueue(job, now)
-
-    def time_unmatched(self, job: Job, now: float) -> None:
-        if not job.submitted:
-            self._agenda.at(now + self._policy.unmatched_timeout, self._check_unmatched, job.id)
-
-    def _check_unmatched(self, job_id: int, now: float) -> None:
-        job = self.live.get(job_id)
-        if job is None or job.shape is None or job.shape.witness:
-            return
-        due = self._agenda.counted_from(max(job.queued_at, job.shape.unmatched_since)) + self._policy.unmatched_timeout
-        if due > now:
-            self._agenda.at(due, self._check_unmatched, job_id)
-            return
-        self._end(job, State.FAILED, Reason.NoMatchingBot, self._unstarted(job), now)
-
-    def _check_deadline(self, job_id: int, now: float) -> None:
-        job = self.live.get(job_id)
-        if job and job.state == State.PENDING and not job.follows and job.start_by <= now:
-            waited = format_duration(job.deadline - job.submitted_at)
-            again = " again" if job.attempts_counted else ""
-            outcome = self._unstarted(job, f"it did not start{again} within {waited}: ")
-            self._end(job, State.FAILED, Reason.Deadline, outcome, now)
-
-    def _forget_deadline(self) -> None:
-        """A deadline may be weeks away, so those of ended jobs are dropped once they could be half of all timers."""
-        self._stale_deadlines += 1
-        if self._stale_deadlines > max(STALE_DEADLINES_KEPT, self._agenda.timers // 2):
-            self._stale_deadlines = 0
-            self._agenda.drop_timers(self._check_deadline, self.live.__contains__)
-
-    def _unstarted(self, job: Job, opening: str = "") -> Outcome:
-        own = ""
-        if self._policy.has_limited_readers:
-            own = opening + self._why_unstarted(job, Sight(frozenset({job.instance})))
-        return Outcome(Code.FAILED_PRECONDITION, opening + self._why_unstarted(job, EVERYTHING), instance_message=own)
-
-    def _why_unstarted(self, job: Job, sight: Sight) -> str:
-        """Thousands of jobs may give up at once, and those that are alike share one explanation."""
-        if job.shape is None:
-            return self.explain(job).summary
-        key = (job.shape, job.user, sight)
-        if key not in self._summaries:
-            self._summaries[key] = self.explain(job, sight).summary
-        return self._summaries[key]
-
-    def forget_summaries(self) -> None:
-        self._summaries.clear()
-
-    def explain(self, job: Job, sight: Sight = EVERYTHING) -> Explanation:
-        """Says why a PENDING job waits. This changes nothing."""
-        if job.shape:
-            return explain(self._placement, job.shape.demand, job, sight=sight)
-        if job.retry_at:
-            last = job.attempts[-1]
-            pause = format_duration(job.retry_at - last.ended_at)
-            return Explanation(f"it backs off for {pause} after its last attempt, on {clip(last.bot_id)}: {last.cause}")
-        if job.is_set_aside:
-            return Explanation("nobody is watching it: it keeps its place, but does not start until its client returns")
-        waits = [f"job {other} to succeed" for other in job.after if other in self.live]
-        waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self.live]
-        if not waits and (ahead := self._rollouts.ahead_of(job)):
-            waits = [f"job {ahead} to end"]
-        if not waits:
-            return Explanation("it is one of many jobs that the server is dealing with just now")
-        more = f" and {len(waits) - 5:,} more" if len(waits) > 5 else ""
-        return Explanation(f"it waits for {', '.join(waits[:5])}{more}")
+            self._queueing.enqueue(job, now)
 
     # Callers
 
@@ -465,19 +332,19 @@ class Jobs:
             job.retry_at = now + seconds
             self._agenda.at(job.retry_at, self._end_back_off, job.id)
         else:
-            self._enqueue(job, now)
+            self._queueing.enqueue(job, now)
         if job.deadline:
-            self._agenda.at(job.start_by, self._check_deadline, job.id)
+            self.waits.time_deadline(job)
         self._stop_if_failing(job, now)
 
     def _back_off(self, job: Job, bot: Bot, code: int, now: float) -> float:
         elsewhere = self._placement.fleet.shape(job.demand._replace(avoid=frozenset({bot.id})), now)
-        return back_off_seconds(job, bot, code, has_other_bot=self._has_other_bot(elsewhere), now=now)
+        return back_off_seconds(job, bot, code, has_other_bot=self._queueing.has_other_bot(elsewhere), now=now)
 
     def _end_back_off(self, job_id: int, now: float) -> None:
         if job := self.live.get(job_id):
             job.retry_at = 0.0
-            self._enqueue(job, now)
+            self._queueing.enqueue(job, now)
 
     def _end_with(self, job: Job, outcome: Outcome, now: float, lease: Lease | None = None) -> None:
         self._end(job, *ending_of(outcome), outcome, now, lease)
@@ -502,7 +369,7 @@ class Jobs:
         if job.rollout:
             self._rollouts.leave(job)
         if job.deadline:
-            self._forget_deadline()
+            self.waits.forget_deadline()
         self._live_by_user[job.user] -= 1
         if not self._live_by_user[job.user]:
             del self._live_by_user[job.user]
@@ -518,20 +385,12 @@ class Jobs:
     def settle(self, now: float) -> None:
         """Passes endings on to dependent jobs. It loops and does not recurse, as a chain may be thousands long."""
         steps = STEPS_PER_SETTLE_MAX
-        if self.watchers.changed:
-            for job in self.watchers.take_moves(now):
-                self._requeue(job, now)
-        if (fleet := self._placement.fleet).has_changed:
-            fleet.has_changed = False
-            self._interpret_again((shape for shape in fleet.foreign if shape.jobs and may_be_stale(fleet, shape)), now)
+        self._queueing.follow_changes(now)
         while self._ended or self.backlog.new:
             while self._ended:
                 self._pass_on(*self._ended.popleft(), now)
             steps = self.backlog.start(now, steps)
-        for shape in fleet.newly_unmatched:
-            for job in shape.jobs.values():
-                self.time_unmatched(job, now)
-        fleet.newly_unmatched.clear()
+        self.waits.time_newly_unmatched(now)
 
     def _leave_batch(self, job: Job, now: float) -> None:
         batch = self.batches[job.batch_id]

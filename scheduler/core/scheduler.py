@@ -90,7 +90,7 @@ class Scheduler:
         timers = TIMERS_PER_TICK_MAX // (1 + len(self.fleet.bots) // SMALL_FLEET_BOTS)
         if self._agenda.run_due(now, max(timers, 1)):
             return True
-        self.jobs.forget_summaries()
+        self.jobs.waits.forget_summaries()
         return bool(self.jobs.backlog)
 
     def work_off(self, now: float) -> None:

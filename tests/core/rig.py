@@ -134,7 +134,7 @@ class Rig:
         self.settle()
 
     def why(self, job):
-        return self.core.jobs.explain(job).summary
+        return self.core.jobs.waits.explain(job).summary
 
     def explain(self, needs="", **fields):
         return explain(self.core.placement, self.demand(needs, **fields))

@@ -3,9 +3,10 @@
 import pytest
 
 from matchyard.common.errors import Code, Exhausted
-from matchyard.scheduler.core.jobs import CALLERS_PER_JOB_MAX, STALE_DEADLINES_KEPT
+from matchyard.scheduler.core.jobs import CALLERS_PER_JOB_MAX
 from matchyard.scheduler.core.matching import fleet
 from matchyard.scheduler.core.model import Availability, Caller, Hold, Outcome, Reason, State, UserLimits, find_caller
+from matchyard.scheduler.core.waits import STALE_DEADLINES_KEPT
 from tests.core.rig import Rig, offer, where
 
 

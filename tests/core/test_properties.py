@@ -126,7 +126,7 @@ def test_the_explanation_agrees_with_placement(fleet, submitted, held):
         assert where(job) in (ready or {None})
         if not job.lease:
             counts = Counter()
-            explanation = rig.core.jobs.explain(job)
+            explanation = rig.core.jobs.waits.explain(job)
             for row in explanation.rows:
                 counts[row.verdict] += row.count
             able = sum(naive.fits(fields["needs"], name, *bot[:2]) for name, bot in fleet.items())

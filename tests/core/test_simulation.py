@@ -387,7 +387,7 @@ def ended_by_server(farm):
 def test_a_farm_with_faults(seed):
     farm, stored = run(seed)
     core, endings = farm.core, farm.rules.endings
-    assert {job.id: core.jobs.explain(job).summary for job in core.jobs.live.values()} == {}
+    assert {job.id: core.jobs.waits.explain(job).summary for job in core.jobs.live.values()} == {}
     assert sorted(endings) == list(range(1, farm.last_id + 1))
     assert stored == {job.id: job.state for job in endings.values()}
     succeeded = {lease_id for bot in farm.bots for lease_id in bot.succeeded}

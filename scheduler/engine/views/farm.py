@@ -116,7 +116,7 @@ class FarmView:
 
     def explain_job(self, job: AnyJob) -> jobs_pb2.Explanation:
         if isinstance(job, Job) and job.state == State.PENDING:
-            view = explanation_view(self._state.core.jobs.explain(job, self._sight))
+            view = explanation_view(self._state.core.jobs.waits.explain(job, self._sight))
             if job.shape is None:
                 view.summary = self._without_hidden_jobs(job, view.summary)
         elif job.outcome and job.outcome.code:
