@@ -94,6 +94,7 @@ def test_a_worker_is_shared_only_by_actions_that_agree_on_everything(keeper, key
         (r"say(b'\x03abc')", "which is not a reply"),
         (r"say(b'\x02\x18\x05'); sys.stdin.read()", "answered another request"),
         (r"os.remove('out'); say(b'\0'); sys.stdin.read()", "made none of the outputs"),
+        ("sys.stderr.write('x' * (65 << 20)); sys.stdin.read()", "more than 64 MiB to its stderr"),
         ("any(iter(int, 1))", "did not answer within 1.5s"),
     ],
 )
@@ -183,7 +184,8 @@ def test_an_output_that_a_worker_keeps_open_cannot_change_another_actions_input(
     assert ask(keeper, spoil, key=key)["requests"] == 3
     marker.with_name("go").touch()
     assert wait().ok().stdout == "ab"
-    assert keeper.run("tr -s a <other", {"other": "a" * size}).ok().stdout == "a"
+    is_deleted = "value = not os.fstat(state['out'].fileno()).st_nlink"
+    wait_until(lambda: ask(keeper, is_deleted, key=key)["value"], "the output to be deleted, and not cached", 10)
 
 
 def test_a_worker_in_the_sandbox_is_as_isolated_as_a_command(keeper, key):
