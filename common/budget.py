@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from .errors import Unavailable
 from .limits import GIB, KIB, MIB
 
 # A message up to this size is not counted, and never waits.
@@ -19,6 +20,9 @@ SMALL_MESSAGE_BYTES_MAX = 128 * KIB
 # A stream that has no room moves this much at a time.
 SMALL_PIECE_BYTES = 64 * KIB
 DOWNLOADS_MAX = 1800
+# An open upload or a waiting request holds a receive window, which only a refusal frees. A cold build opens hundreds.
+UPLOADS_MAX = 8000
+WAITING_PER_CONNECTION_MAX = 2000
 
 # A stream asks this whether it may hold so many bytes. If not, it moves small pieces.
 HasRoom = Callable[[int], bool]
@@ -50,8 +54,8 @@ class Pool:
     Each connection has a queue of its own, and the queues take turns.
     """
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, waiting_max: int | None = None) -> None:
+        self.limit, self.waiting_max = limit, waiting_max
         self.used = self.peak = 0
         self._held: Counter[str | Holder] = Counter()
         self._queues: dict[Holder, deque[tuple[Room, int, asyncio.Future[None]]]] = {}
@@ -116,6 +120,8 @@ class Room:
         pool, size = self._pool, min(size, self._pool.limit)
         if self.take(size):
             return
+        if pool.waiting_max is not None and len(pool._queues.get(self.holder, ())) >= pool.waiting_max:
+            raise Unavailable(f"{pool.waiting_max:,} large requests are waiting on this connection: try again")
         entry = self, size, asyncio.get_running_loop().create_future()
         pool._set(self, 0)
         pool._queues.setdefault(self.holder, deque()).append(entry)
@@ -137,7 +143,7 @@ class Room:
 class Budget:
     def __init__(self, folder: Path | None = None) -> None:
         # Each pool is twice the largest message, so that one user's half never keeps out another's message.
-        self.requests = Pool(128 * MIB)
+        self.requests = Pool(128 * MIB, WAITING_PER_CONNECTION_MAX)
         self.replies = Pool(128 * MIB)
         self.streams = Pool(128 * MIB)  # The buffers of uploads and downloads.
         self.windows = Pool(128 * MIB)  # The zstd windows of uploads that are decoded after their last byte.
@@ -145,9 +151,8 @@ class Budget:
         self.folder = folder
         # This counts downloads and not bytes. Each holds a file and some buffers even if `streams` has no room for it.
         self.downloads = Pool(DOWNLOADS_MAX)
+        self.uploads = Pool(UPLOADS_MAX)
 
     def pools(self) -> dict[str, Pool]:
         """Those that count bytes."""
-        return {
-            name: pool for name, pool in vars(self).items() if isinstance(pool, Pool) and pool is not self.downloads
-        }
+        return {name: getattr(self, name) for name in ("requests", "replies", "streams", "windows", "parked")}

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from ....common.budget import Room
-from ....common.errors import BadRequest, Exhausted, NotFound
+from ....common.errors import BadRequest, Exhausted, NotFound, Unavailable
 from ....common.limits import MIB
 from ....common.tasks import detach
 from ....protos import bytestream_pb2 as bs_pb
@@ -126,7 +126,13 @@ class ByteStreamService:
         # The write is shielded, because a client may hang up once it has sent its last message.
         if message.is_last:
             return await asyncio.shield(detach(self._write_stream(resource, message, call)))
-        return await self._write_stream(resource, message, call)
+        assert call.budget
+        if not (place := Room(call.budget.uploads, call.holder)).take(1):
+            raise Unavailable("you have too many uploads open at once (docs/limits.md): try again")
+        try:
+            return await self._write_stream(resource, message, call)
+        finally:
+            place.set(0)
 
     async def _write_whole(self, resource: Resource, sent: bytes, call: Call) -> bs_pb.WriteResponse:
         digest = resource.digest
