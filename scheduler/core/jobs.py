@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 CALLERS_PER_JOB_MAX = 256  # Past this, an identical Execute gets a run of its own.
 HAND_BACKS_MAX = 20  # Past this, handing a job back costs an attempt after all.
+# A bot that hands a job back after this long has waited for something, such as a registry. That may go on for a week.
+WAITED_SECONDS_MIN, HAND_BACKS_AFTER_WAITS_MAX = 600.0, 1000
 STEPS_PER_SETTLE_MAX = 32  # Of the backlog.
 STOPPING_SECONDS_MAX = 600.0  # How long readers of a cancelled job wait for what its command still writes.
 # A bot reports these codes when the fault is its own, so another bot may do better.
@@ -62,6 +64,14 @@ def _cause(job: Job, outcome: Outcome) -> str:
         return "killed by the kernel, because the bot ran out of memory"
     stated = dict(job.demand.needs.resources).get(MEMORY, 0) // AMOUNT_SCALE
     return f"killed for using more than its {format_size(stated)} of memory" if stated else "killed for its memory"
+
+
+def _is_hand_back_free(job: Job, now: float) -> bool:
+    earlier = [attempt.ended_at - attempt.started_at for attempt in job.attempts if attempt.handed_back]
+    waits = sum(seconds >= WAITED_SECONDS_MIN for seconds in earlier)
+    if now - job.attempts[-1].started_at >= WAITED_SECONDS_MIN:
+        return waits < HAND_BACKS_AFTER_WAITS_MAX
+    return len(earlier) - waits < HAND_BACKS_MAX
 
 
 class Jobs:
@@ -287,7 +297,7 @@ class Jobs:
         """The bot has reported on a live lease."""
         job, code = lease.job, outcome.code
         self._placement.release(lease)
-        if handed_back and len(job.attempts) - job.attempts_counted < HAND_BACKS_MAX:
+        if handed_back and _is_hand_back_free(job, now):
             self._close_attempt(job, f"handed back: {outcome.message}", now).handed_back = True
             self._retry(job, Reason.JobLaunchFailure, outcome, now, lease.bot)
         elif handed_back or code in RETRIED_CODES:

@@ -177,6 +177,17 @@ def test_handing_back_cannot_go_on_for_ever(rig, code):
     assert job.outcome.code != Code.OK
 
 
+def test_a_long_wait_for_a_registry_costs_no_attempt(rig):
+    rig.bot("b")
+    job = rig.submit(attempts_max=1)
+    for seconds in [660] * (HAND_BACKS_MAX + 3) + [60]:
+        rig.advance(seconds)
+        rig.finish(job, code=Code.ABORTED, handed_back=True)
+    rig.advance(60)
+    rig.finish(job)
+    assert (job.state, job.attempts_counted) == (State.COMPLETED, 1)
+
+
 def test_a_retry_waits_for_another_bot_while_there_is_one(rig):
     rig.bot("bad")
     job = rig.submit()
