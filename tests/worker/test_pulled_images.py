@@ -21,7 +21,7 @@ from tests.access.secured import new_token
 from tests.clients import tools
 from tests.harness import Process, free_port, program, wait_until
 from tests.registry import LOGIN, PASSWORD, USER, Registry, busybox_layer, layer, path_with_pullers
-from tests.worker.rig import Link, Program, Yard, need_bwrap
+from tests.worker.rig import Link, Program, Tool, Yard, need_bwrap
 
 MIB = 1024 * 1024
 
@@ -231,6 +231,23 @@ def test_logins_are_read_for_each_pull_and_shown_to_nobody(pulling, registry, se
         assert PASSWORD[:-5] not in text and LOGIN[:-4] not in text
 
 
+def test_a_login_works_as_the_base64_command_wraps_it(pulling, registry):
+    good = registry.auth_file.read_text()
+    try:
+        registry.auth_file.write_text(good.replace(LOGIN, f"{LOGIN[:10]}\\n{LOGIN[10:]}\\n"))
+        pulling.run("true", needs=image(marked(registry, "wrapped"))).ok()
+        assert LOGIN in read_secrets(registry.auth_file)
+    finally:
+        registry.auth_file.write_text(good)
+
+
+def test_an_images_links_lead_to_nothing_of_the_bots(pulling, registry):
+    links = {path: Link(str(registry.auth_file)) for path in ("top", "etc/passwd", "etc/hosts", "etc/other")}
+    name = registry.push("links", busybox_layer(), layer(links))
+    seen = pulling.run("cat /top /etc/* 2>&1; true", needs=[*image(name), ("network", "on")]).ok().stdout
+    assert "matchyard:x:" in seen and LOGIN not in seen
+
+
 def test_jobs_wait_for_a_registry_that_is_away(pulling, registry):
     here, away = marked(registry, "here"), marked(registry, "away")
     pulling.run("true", needs=image(here)).ok()
@@ -260,6 +277,32 @@ def test_the_wildcard_reaches_no_loopback_registry(yard, registry):
     assert done.code == Code.FAILED_PRECONDITION and "has a loopback or private address" in done.message
     assert f"--pull-images 127.1:{port}" in done.message
     assert "/near/" not in registry.log.removeprefix(before)
+
+
+@pytest.mark.slow
+def test_a_worker_in_an_image_gets_its_env_the_amounts_and_the_cap(yard, registry):
+    tool = """#!/bin/sh
+work() { if grep -q big flags; then x=$(busybox head -c 99000000 /dev/zero | busybox tr '\\0' x); sleep 1; fi; }
+[ "$1" = --persistent_worker ] || { work; exit; }
+while read -r line; do work; n=$((n + 1)); echo "{\\"output\\": \\"$n $(busybox nproc) $JAVA_TOOL_OPTIONS\\"}"; done"""
+    one, other = (marked(registry, "warm", text, env=[f"JAVA_TOOL_OPTIONS=-D{text}"]) for text in ("one", "other"))
+    start_puller(yard, registry, "--persistent-workers", "2", "-w", "resources:memory", "1GiB")
+
+    def run(name, flags=""):
+        needs = {"persistentWorkerKey": "k", "persistentWorkerProtocol": "json", "container-image": name}
+        needs |= {"resources:memory": "64MiB", "resources:cpu": "1"}
+        return yard.run(["./w", "@flags"], {"w": Tool(tool), "flags": flags}, needs=list(needs.items()))
+
+    said = [run(name).ok().stderr.split() for name in (one, other, one)]
+    assert [(*words[:2], words[-1]) for words in said] == [
+        ("1", "1", "-Done"),
+        ("1", "1", "-Dother"),
+        ("2", "1", "-Done"),
+    ]
+    assert said[0][2].startswith("-XX:MaxRAM=")
+    assert run(one, "big").result.exit_code == 137
+    job = yard.client.jobs.get(next(iter(yard.client.jobs.list())).id)
+    assert job.image == one.removeprefix("docker://") and [one.killed_for_memory for one in job.attempts] == [True]
 
 
 @pytest.mark.slow

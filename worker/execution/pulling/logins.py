@@ -26,11 +26,12 @@ def read_secrets(path: Path) -> list[str]:
             raise ValueError
         secrets = set()
         for entry in config.get("auths", {}).values():
-            login = entry.get("auth", "")
-            _, colon, password = base64.b64decode(login.strip(), validate=True).decode(errors="replace").partition(":")
+            # The `base64` command wraps a long login, and skopeo reads it all the same.
+            login = re.sub(r"[\r\n]", "", entry.get("auth", ""))
+            _, colon, password = base64.b64decode(login, validate=True).decode(errors="replace").partition(":")
             if (login and not colon) or (entry.get("password") and not login):
                 raise ValueError
-            secrets |= {login.strip(), password, entry.get("identitytoken", "").strip()}
+            secrets |= {login, password.strip(), entry.get("identitytoken", "").strip()}
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise SetupError(
             f"--registry-auth {path} is not a Docker config.json: it has to be up to 1 MiB of UTF-8 with no byte order "
