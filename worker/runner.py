@@ -28,7 +28,7 @@ from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import FUNCTIONS_BY_NAME, Digest, MissingBlobs
 from .checked_action import CheckedAction, check_action
 from .devices.attached import AttachedDevices, DeviceLoan
-from .execution.amounts import Cores, amount_variables
+from .execution.amounts import Cores, with_amounts
 from .execution.executor import Cause, DeviceAccess, Ending, Executor, Limits, Run
 from .execution.kernel_kills import KernelKills
 from .execution.selection import Executors
@@ -216,7 +216,7 @@ class Runner:
         with self._devices.lend(lease) as loan, self._cores.lend(action.settings) as cores:
             run = Run(
                 arguments=action.arguments,
-                env=self._environment(lease, action, loan),
+                env=self._environment(lease, action, loan, executor),
                 view=view,
                 cwd=cwd,
                 scratch=scratch,
@@ -266,15 +266,17 @@ class Runner:
             cores=cores,
         )
 
-    def _environment(self, lease: HeldLease, action: CheckedAction, loan: DeviceLoan) -> dict[bytes, bytes]:
+    def _environment(
+        self, lease: HeldLease, action: CheckedAction, loan: DeviceLoan, executor: Executor
+    ) -> dict[bytes, bytes]:
         ours = dict(loan.env)
         if lease.is_submitted:
             ours |= {"MATCHYARD_JOB_ID": lease.job_id, "MATCHYARD_BOT_ID": self._settings.id}
         encoded = {name.encode(): value.encode() for name, value in ours.items()}
-        encoded |= amount_variables(action.settings, action.env)
         if sys.platform == "darwin":
             encoded |= self._xcodes.variables(action.env)
-        return action.env | encoded | secret_variables(action.settings.secrets, self._settings.secrets)
+        env = with_amounts(action.settings, action.env, is_whole=not executor.adds_image_env)
+        return env | encoded | secret_variables(action.settings.secrets, self._settings.secrets)
 
     def _note_usage(self, lease: HeldLease, run: Run, ending: Ending, kernel_kills_before: int) -> None:
         """A kill for memory is also noted in the command's stderr."""

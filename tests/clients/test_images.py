@@ -148,6 +148,9 @@ def test_the_wrapper_runs_actions_with_podman(yard, registry, home):
         assert yard.run("cat /release", needs=needs).ok().stdout == "image"
         assert wait().code == Code.DEADLINE_EXCEEDED
         wait_until(lambda: not sleepers(seconds), "the container to end", 10)
+        yard.run("x=$(cat /dev/zero | busybox head -c 100000000 | busybox tr '\\0' x); sleep 1", needs=needs).ok()
+        (attempt,) = next(iter(yard.client.jobs.list())).attempts
+        assert attempt.peak_memory_bytes > 100_000_000 and attempt.cpu_seconds > 0
 
         done = yard.run("true", needs=[("container-image", f"{registry.address}/public/absent")])
         assert "the wrapper for" in done.message and "manifest unknown" in done.message

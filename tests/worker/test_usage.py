@@ -10,7 +10,7 @@ import pytest
 from matchyard.client import Command
 from matchyard.common.limits import MIB
 from matchyard.common.needs.run_settings import read_run_settings, untranslated
-from matchyard.worker.execution.amounts import Cores, amount_variables
+from matchyard.worker.execution.amounts import Cores, with_amounts
 from matchyard.worker.system import cgroups
 from tests.cli.rig import column, until_printed
 from tests.harness import lacking, program, wait_until
@@ -129,16 +129,16 @@ def test_a_command_is_told_what_it_stated_and_no_estimate(each):
         "CPU": "0.5",
         "MEMORY": "104857600",
         "BIG_LICENCE": "2",
-        "JAVA_TOOL_OPTIONS": "-XX:MaxRAM=104857600 -Da=b",
+        "JAVA_TOOL_OPTIONS": "-XX:MaxRAM=209715200 -XX:ErgoHeapSizeLimit=52428800 -Da=b",
     }
-    assert told(stated[1], env={"JAVA_TOOL_OPTIONS": ""}) == {"MEMORY": "104857600", "JAVA_TOOL_OPTIONS": ""}
+    assert told(stated[1], env={"JAVA_TOOL_OPTIONS": ""}) == {"MEMORY": "104857600"}
     assert told(("min-cores", "2")) == {"CPU": "2"}
     assert told() == told(("EstimatedCPU", "1"), ("EstimatedMemory", "100MB")) == {}
 
 
 def test_a_bot_reads_the_amounts_by_itself_if_its_server_does_not_send_them():
     settings = read_run_settings(untranslated([("resources:cpu", "10"), ("resources:disk", "1KiB"), ("os", "linux")]))
-    assert amount_variables(settings, {}) == {b"MATCHYARD_RESOURCE_CPU": b"10", b"MATCHYARD_RESOURCE_DISK": b"1024"}
+    assert with_amounts(settings, {}) == {b"MATCHYARD_RESOURCE_CPU": b"10", b"MATCHYARD_RESOURCE_DISK": b"1024"}
 
 
 def test_nproc_follows_the_stated_cores(each):
@@ -155,6 +155,43 @@ def test_commands_get_different_cores_while_there_are_enough(monkeypatch):
         for _ in range(10):
             with cores.lend(two) as third:
                 assert sorted(first + second + third) == list(range(6))
+
+
+def test_two_bots_on_one_host_get_different_cores(monkeypatch):
+    # No real bot, and no other test, claims cores with these numbers.
+    usable = [10_000 * os.getpid() + number for number in range(4)]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(usable))
+    one, other, two = Cores(), Cores(), read_run_settings(untranslated([("resources:cpu", "2")]))
+    for _ in range(20):
+        with one.lend(two) as first, other.lend(two) as second, other.lend(two) as third:
+            assert sorted(first + second) == usable and sorted(third) == sorted(first)
+
+
+def test_a_jvm_can_use_most_of_what_it_stated(each):
+    source = """class Hold { public static void main(String[] arguments) {
+        System.out.println(Runtime.getRuntime().maxMemory() >> 20);
+    } }"""
+    command = [os.path.realpath(program("java")), "Hold.java"]
+    done = each.run(command, {"Hold.java": source}, needs=[("resources:memory", "1GiB")])
+    assert 700 < int(done.ok().stdout) <= 768
+
+
+def test_a_wrappers_container_is_measured_if_it_is_in_sight_and_keeps_its_java_options(yard):
+    need_bwrap()
+    wrappers = {
+        "near": "bwrap --unshare-user --unshare-pid --dev-bind / /",
+        "far": """sh -c 'cat "$0"; sleep 0.3' {env-file}""",
+    }
+    flags = [word for pair in wrappers.items() for word in ("--image-wrapper", *pair)]
+    yard.start_bot(*flags, "-w", "resources:memory", "1GiB")
+    command = [PYTHON, "-ISc", HOG, "60", "0.3", "time.sleep(0.3)"]
+    yard.run(command, needs=[("container-image", "near")]).ok()
+    (attempt,) = latest_job(yard).attempts
+    assert attempt.cpu_seconds > 0.25 and 60 * MIB < attempt.peak_memory_bytes < 100 * MIB
+    needs = [("container-image", "far"), ("resources:memory", "256MiB")]
+    assert yard.run("true", needs=needs).ok().stdout == f"MATCHYARD_RESOURCE_MEMORY={256 * MIB}\n"
+    assert latest_job(yard).attempts[0].cpu_seconds is None
+    assert "=-XX:MaxRAM" in yard.run("true", needs=needs, env={"JAVA_TOOL_OPTIONS": "-Da=b"}).ok().stdout
 
 
 def test_a_jvm_fits_its_heap_and_threads_to_what_it_stated(each):

@@ -131,6 +131,8 @@ class Executor(ABC):
     name: str
     # This is set if commands run in an image that the bot has pulled.
     image: PulledImage | None = None
+    # Whether a command also gets variables from an image that the bot cannot read.
+    adds_image_env = False
 
     @abstractmethod
     def admit(self, settings: RunSettings) -> None:

@@ -32,10 +32,11 @@ Request = namedtuple(
 Stop = namedtuple("Stop", "grace_max")
 # `cause` is one of the constants below. `number` is the exit code, or the errno for UNSTARTED and UNWRITABLE.
 # `unwritten` holds the ends of stdout and stderr for which the disk had no room.
+# `has_seen_container` says that the usage covers a process in a PID namespace below the launcher's.
 Report = namedtuple(
     "Report",
-    "cause number seconds survivors unwritten bubblewrap_status cpu_seconds peak_memory_bytes",
-    defaults=[(b"", b""), b"", 0.0, 0],
+    "cause number seconds survivors unwritten bubblewrap_status cpu_seconds peak_memory_bytes has_seen_container",
+    defaults=[(b"", b""), b"", 0.0, 0, False],
 )
 EXITED, UNSTARTED, TIMED_OUT, STOPPED, OUT_OF_MEMORY, TOO_MUCH_OUTPUT, UNWRITABLE = range(7)
 
@@ -113,6 +114,11 @@ def _sizes(pid: int, file: str, *fields: bytes) -> list[int]:
     return [1024 * int((text.partition(b"\n" + field)[2].split(None, 1) or [b"0"])[0]) for field in fields]
 
 
+def _pid_namespaces(pid: int) -> int:
+    """Counts the nested PID namespaces that the process is in, or returns 0 if it has gone."""
+    return len(_read(f"/proc/{pid}/status").partition(b"\nNSpid:")[2].partition(b"\n")[0].split())
+
+
 class Meter:
     """Measures the processor time and the peak memory of a command's processes together.
 
@@ -127,6 +133,7 @@ class Meter:
         self.sample_at = self._started + first_seconds if sys.platform == "linux" else float("inf")
         self._reaped_seconds = self._sampled_seconds = 0.0
         self._sampled_bytes = 0
+        self.has_seen_container = False
         # Of any one process. The kernel's peak includes mapped files, which are taken off as far as samples saw them.
         self._largest_bytes = self._mapped_bytes = self._bubblewrap_bytes = 0
 
@@ -156,6 +163,8 @@ class Meter:
             private, shared, mapped, peak = _sizes(pid, "status", b"RssAnon:", b"RssShmem:", b"RssFile:", b"VmHWM:")
             sizes.append(private + shared)
             self._largest_bytes, self._mapped_bytes = max(self._largest_bytes, peak), max(self._mapped_bytes, mapped)
+        if not self.has_seen_container:
+            self.has_seen_container = max(map(_pid_namespaces, pids), default=0) > _pid_namespaces(os.getpid())
         self._sampled_seconds = max(self._sampled_seconds, self._reaped_seconds + ticks / os.sysconf("SC_CLK_TCK"))
         used, largest, cap = sum(sizes), max(sizes, default=0), self._memory_max or float("inf")
         # That sum counts shared pages several times. The exact one is slow, so it is read only when it matters.
@@ -231,7 +240,7 @@ class _Supervisor:
                 survivors = not self._kill_all()
             ending = self._drain(cause)
             unwritten, meter = tuple(map(bytes, self._unwritten.values())), self._meter
-            usage = meter.cpu_seconds, meter.peak_memory_bytes
+            usage = meter.cpu_seconds, meter.peak_memory_bytes, meter.has_seen_container
             return Report(*ending, seconds, survivors, unwritten, self._status(), *usage)
         finally:
             for descriptor in (*self._unwritten, *self._files_by_pipe.values(), self._options_pipe, self._status_pipe):

@@ -71,7 +71,8 @@ class LaunchingExecutor(Executor):
     def execute(self, run: Run, control: RunControl) -> Ending:
         report = self._launchers.run(self.request_for(run), run, control)
         usage = Usage(wall_seconds=report.seconds)
-        if self.is_supervised and report.cause != launcher.UNSTARTED:
+        # A wrapper may be only the client of a daemon, and then its usage says nothing about the command.
+        if (self.is_supervised or report.has_seen_container) and report.cause != launcher.UNSTARTED:
             usage = replace(usage, cpu_seconds=report.cpu_seconds, peak_memory_bytes=report.peak_memory_bytes)
         survivors = not self.is_supervised and report.cause != launcher.EXITED
         try:

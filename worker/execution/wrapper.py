@@ -39,6 +39,7 @@ class WrapperExecutor(LaunchingExecutor):
 
     name = "wrapper"
     is_supervised = False
+    adds_image_env = True
     # If the wrapper were killed before it has passed SIGTERM on, its container would keep running.
     grace_seconds_min = 2.0
 
