@@ -68,6 +68,7 @@ class CachedResults:
 
     def note_folded(self) -> None:
         """Says that every journalled entry is now in the table."""
+        self._changes += 1
         self._unfolded.clear()
 
     def note_deleted(self) -> None:

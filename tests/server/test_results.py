@@ -1,5 +1,6 @@
 """The action cache's table, and the Bloom filter in front of it."""
 
+import asyncio
 from hashlib import sha256
 
 from matchyard.scheduler.database.action_results import KEYS_PER_PAGE, ActionResults, store_late_results, store_results
@@ -55,3 +56,34 @@ async def test_hits_come_from_memory_only_while_the_table_says_the_same(tmp_path
         await results.put(key, b"last")
     # The database is closed, so this could not be answered by a query.
     assert await results.get(key) == b"last"
+
+
+async def test_a_query_that_a_fold_overtakes_leaves_no_old_result_in_memory(tmp_path):
+    key, has_read, may_return = cache_key("key"), asyncio.Event(), asyncio.Event()
+
+    class SlowTable(ActionResults):
+        async def look_up(self, keys):
+            found = await super().look_up(keys)
+            has_read.set()
+            await may_return.wait()
+            return found
+
+    async with open_database(tmp_path) as database:
+        await database.write(lambda session: store_results(session, [(key, 1, b"old")]))
+        results = CachedResults(SlowTable(database))
+        await results.load_keys()
+        # The second lookup waits behind the first, so its query starts after the new result is journalled.
+        first = asyncio.ensure_future(results.get(key))
+        await has_read.wait()
+        second = asyncio.ensure_future(results.get(key))
+        await asyncio.sleep(0)
+        results.note_journalled({key: b"new"})
+        has_read.clear()
+        may_return.set()
+        may_return.clear()
+        await has_read.wait()
+        await database.write(lambda session: store_late_results(session, [(key, 2, b"new")]))
+        results.note_folded()
+        may_return.set()
+        await asyncio.gather(first, second)
+        assert await results.get(key) == b"new"
