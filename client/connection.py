@@ -1,5 +1,6 @@
 """Connects to a server: parses its address, loads credentials, and retries calls during an outage."""
 
+import codecs
 import getpass
 import math
 import os
@@ -130,7 +131,8 @@ def _tls_credentials(remote: Remote) -> grpc.ChannelCredentials:
             f"{remote.client_cert} and {remote.client_key} have to hold a certificate and its private key, "
             "in PEM and with no passphrase"
         ) from None
-    return grpc.ssl_channel_credentials(roots, key, chain)
+    # grpc would skip a certificate that follows a byte order mark.
+    return grpc.ssl_channel_credentials(*(pem and pem.replace(codecs.BOM_UTF8, b"") for pem in (roots, key, chain)))
 
 
 def _open_channels(remote: Remote, connect_seconds: float) -> list[grpc.Channel]:

@@ -1,5 +1,6 @@
 """Loads the server's certificate and key. They are checked here because gRPC would only say that it cannot listen."""
 
+import codecs
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | No
 
 
 def _read(path: Path, flag: str) -> bytes:
-    return read_limited(path, FILE_BYTES_MAX, lead=f"{flag}: ")
+    # gRPC would skip a certificate that follows a byte order mark, and a chain may be joined from several files.
+    return read_limited(path, FILE_BYTES_MAX, lead=f"{flag}: ").replace(codecs.BOM_UTF8, b"")
 
 
 def _certificates(path: Path, flag: str) -> tuple[bytes, list[x509.Certificate]]:
