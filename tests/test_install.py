@@ -81,7 +81,7 @@ def test_an_installation_runs_a_command_and_serves_the_dashboard(source, reposit
     refused = subprocess.run(
         [matchyard, "server", "--transport", "h2corn"], env=farm.env, capture_output=True, text=True
     )
-    assert refused.returncode == 1 and "matchyard[fast]" in refused.stderr
+    assert refused.returncode == 1 and ".[fast]" in refused.stderr
 
     options = ["--remote", up.address, "--output", "sorted", "--output-directory", "out"]
     script = "sort words > sorted; echo done"

@@ -64,7 +64,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
     http = None if settings.http == "off" else parse_listen(settings.http, "--http")
     if credentials := _credentials(settings):
         address.check_allows_tls()
-    transport = resolve_transport(settings.transport, credentials)
+    transport = resolve_transport(settings.transport, credentials, on_unix_socket=address.port is None)
     tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
     _check_exposure(settings, [address, *filter(None, [http])])
     if config.trust and not settings.auth:

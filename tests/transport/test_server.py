@@ -1,8 +1,10 @@
 """Which transport a server takes, and what only whole processes can show of each."""
 
+import codecs
 import subprocess
 import sys
 
+import grpc
 import pytest
 
 from tests.access.certificates import Authority
@@ -51,6 +53,23 @@ def test_a_certificate_that_h2corn_refuses_keeps_grpcio(farm):
     assert refused.returncode == 1 and "pass --transport grpcio" in refused.stderr
     server = farm.start_server(*tls, *AUTO, wait=False)
     wait_for_log(server, "over grpcio")
+
+
+@pytest.mark.parametrize("transport", ["grpcio", "h2corn"])
+def test_files_that_were_saved_on_windows_work_at_both_ends(farm, authority, transport):
+    server_flags, client_flags = authority.server_flags(), authority.client_flags("ann")
+    for path in {*server_flags[1::2], *client_flags[1::2]}:
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    server = farm.start_server(*server_flags, "--tls-client-ca", authority.cert, "--transport", transport, wait=False)
+    wait_for_log(server, "serving on")
+    farm.cli(*client_flags, "job", "list")
+
+
+def test_auto_serves_a_caller_that_names_the_unix_sockets_path_as_its_authority(farm, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "s"
+    wait_for_log(farm.start_server("--listen", f"unix:{path}", *AUTO, wait=False), "serving on")
+    with grpc.insecure_channel(f"unix:{path}", [("grpc.default_authority", str(path))]) as channel:
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=30)
 
 
 @pytest.mark.slow
