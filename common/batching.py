@@ -1,6 +1,7 @@
 """Serves many concurrent callers with one query or one commit."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sized
 from typing import Generic, TypeVar
 
@@ -11,13 +12,15 @@ T = TypeVar("T")
 
 
 class Batcher(Generic[Request, T]):
-    """Runs one batch at a time. The requests that arrive meanwhile make up the next batch, so none waits on a timer.
+    """Runs one batch at a time. The requests that arrive meanwhile make up the next batch.
 
+    With `gather_seconds`, a lone request waits that long for company, but only if one had company in the last second.
     Each request is a collection of items, and a batch takes no more requests once it has `items_max` items.
     Every request in a batch gets the result of the whole batch, or its exception.
     """
 
-    def __init__(self, run: Callable[[list[Request]], Awaitable[T]], items_max: int) -> None:
+    def __init__(self, run: Callable[[list[Request]], Awaitable[T]], items_max: int, gather_seconds: float = 0) -> None:
+        self._gather_seconds, self._gather_until = gather_seconds, 0.0
         self._run, self._items_max = run, items_max
         self._waiting: list[tuple[Request, asyncio.Future[T]]] = []
         self._task: asyncio.Task[None] | None = None
@@ -35,8 +38,12 @@ class Batcher(Generic[Request, T]):
 
     async def _drain(self) -> None:
         try:
+            if len(self._waiting) == 1 and time.monotonic() < self._gather_until:
+                await asyncio.sleep(self._gather_seconds)
             while self._waiting:
                 batch = self._take()
+                if self._gather_seconds and (len(batch) > 1 or self._waiting):
+                    self._gather_until = time.monotonic() + 1
                 try:
                     outcome = await self._run([request for request, _ in batch])
                 except Exception as error:

@@ -9,7 +9,8 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,7 +74,8 @@ class H2cornTransport:
             descriptors = [listener.detach() for listener in listeners]
             server = h2corn.Server(app, replace(config, bind=tuple(f"fd://{number}" for number in descriptors)))
             self._serving[server] = asyncio.create_task(server._serve_worker_fds(descriptors, prepared_tls=prepared))
-            await server.wait_started()
+            with _threads_that_wait_their_turn():
+                await server.wait_started()
 
     async def stop(self) -> None:
         for server in self._serving:
@@ -100,6 +102,27 @@ def _secured(config: h2corn.Config, tls: Tls | None) -> tuple[h2corn.Config, _Pr
             "h2corn takes only certificates of X.509 version 3, and RSA keys of at least 2,048 bits: "
             f"issue a new certificate, or pass --transport grpcio ({error})"
         ) from None
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """A thread that starts within this block does not take a busy core from others when it is woken.
+
+    h2corn's would otherwise interrupt the event loop for each part of a reply, at 8% more CPU time for a cache hit.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+
+    def set_policy(policy: int) -> None:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    set_policy(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        set_policy(os.SCHED_OTHER)
 
 
 def _probe_idle_callers(listener: socket.socket) -> None:
