@@ -46,7 +46,8 @@ def _connection_failure(address: str, details: str) -> Unreachable:
             f"TLS with {address} failed: check that it serves TLS, and --server-cert "
             f"({clip(details.rpartition('last error: ')[2], 200)})"
         )
-    if "Socket closed" in details or "reset by peer" in details or "Broken pipe" in details:
+    # The last is what grpc makes of the alert with which h2corn refuses a client's certificate.
+    if any(sign in details for sign in ("Socket closed", "reset by peer", "Broken pipe", "Unwrap failed")):
         return Unreachable(
             f"{address} hung up: if it serves TLS, use grpcs:// and --server-cert, "
             "and for mutual TLS a --client-cert that it trusts"
