@@ -17,8 +17,9 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 # The tests start thousands of processes. Without cached bytecode, each would compile the source again.
+# They also spend much of their time waiting, so four at once suit two cores.
 test: install
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 # The wire and access tests and a Bazel build, on the transport that `make test` does not take by itself.
 test-grpcio:

@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness import ROOT, Server, clean_environment, free_port, lacking, program, wait_until
 
-pytestmark = [pytest.mark.xdist_group("install"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.xdist_group("install"), pytest.mark.timeout(600), pytest.mark.slow]
 
 SOURCE_FOLDERS = ("cli", "client", "common", "protos", "scheduler", "storage", "worker")
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]

@@ -24,7 +24,7 @@ def stored(number):
         database.execute(
             f"WITH RECURSIVE ids(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM ids WHERE id < {number}) "
             f"INSERT INTO jobs SELECT id, CASE WHEN id <= {PAGE} THEN {jobs_pb2.FAILED} ELSE {jobs_pb2.COMPLETED} END, "
-            "id, id, x'', x'', NULL FROM ids"
+            "id, id, x'', x'', NULL, NULL FROM ids"
         )
         for one, last in ((label("user", "ada"), number), (label("tag", "rare"), PAGE)):
             database.execute("INSERT INTO job_labels SELECT ?, id FROM jobs WHERE id <= ?", [one, last])

@@ -8,7 +8,7 @@ import pytest
 from tests.cli.rig import PRESETS, Gate
 from tests.harness import Farm, wait_until
 
-pytestmark = pytest.mark.xdist_group(__name__)
+pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.slow]
 
 
 class Mixed:

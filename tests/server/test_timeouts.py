@@ -66,7 +66,9 @@ async def test_a_bot_whose_result_cannot_be_checked_is_not_taken_for_dead(tmp_pa
                 patch.setattr(Storage, "missing_outputs", away)
                 until = time.monotonic() + 2.5
                 while time.monotonic() < until:
-                    refusal(Code.UNAVAILABLE, bot.update, [report])
+                    bot.update([report])
+                    assert not wire.job(name).ended_at
+                    time.sleep(0.1)
             bot.update([report])
             assert response(stream).result.exit_code == 3 and len(wire.job(name).attempts) == 1
 

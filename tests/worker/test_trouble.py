@@ -3,12 +3,15 @@
 import shutil
 import time
 
+import pytest
+
 from tests.cutting_proxy import CuttingProxy
 from tests.harness import wait_until
 from tests.worker.rig import Yard
 from tests.worker.test_session import sleeping_job
 
 
+@pytest.mark.slow
 def test_a_cut_late_in_an_open_update_costs_nothing(farm):
     """Neither the 11 s of the update nor the 7 s of the cut reach the timeout, though the two together do."""
     farm.start_server("--bot-timeout", "16s")
