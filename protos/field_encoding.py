@@ -12,7 +12,7 @@ import functools
 
 from google.protobuf.message import DecodeError
 
-_VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
+_VARINT, _FIXED_64, DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
 @functools.lru_cache(maxsize=8192)
@@ -38,24 +38,36 @@ def skip_fields(message: bytes, offset: int, count: int) -> int:
         for _ in range(count):
             if offset >= end:
                 break
-            if message[offset] & 0x87 == _DELIMITED and (length := message[offset + 1]) < 0x80:
+            if message[offset] & 0x87 == DELIMITED and (length := message[offset + 1]) < 0x80:
                 offset += 2 + length
                 continue
-            tag, offset = _varint(message, offset)
-            if tag & 7 in (_VARINT, _DELIMITED):
-                value, offset = _varint(message, offset)
-                offset += value if tag & 7 == _DELIMITED else 0
-            else:
-                offset += {_FIXED_64: 8, _FIXED_32: 4}[tag & 7]
-    except LookupError:
-        raise DecodeError("a field is cut short, or of an unknown type") from None
+            offset = read_field(message, offset)[2]
+    except IndexError:
+        raise DecodeError("a field is cut short") from None
     return min(offset, end)
 
 
-def _varint(message: bytes, offset: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (message[offset + index] & 0x7F) << 7 * index
-        if message[offset + index] < 0x80:
-            return value, offset + index + 1
-    raise DecodeError("a number is too long")
+def read_field(data: bytes | memoryview, at: int) -> tuple[int, int, int]:
+    """Returns the tag of the field that starts there, where its value starts, and where it ends."""
+    tag, at = _varint(data, at)
+    if (kind := tag & 7) == DELIMITED:
+        length, at = _varint(data, at)
+    elif kind == _VARINT:
+        length = _varint(data, at)[1] - at
+    elif kind in (_FIXED_64, _FIXED_32):
+        length = 8 if kind == _FIXED_64 else 4
+    else:
+        raise DecodeError("a field is of an unknown type")
+    if at + length > len(data):
+        raise DecodeError("a field is cut short")
+    return tag, at, at + length
+
+
+def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
+    """Returns the number that starts there, and where it ends."""
+    number = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        number |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return number, at + place + 1
+    raise DecodeError("a number is cut short, or too long")

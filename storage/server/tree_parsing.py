@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from ...common.errors import BadRequest
 from ...common.limits import KIB, TREE_ENTRIES_MAX
 from ...protos import remote_execution_pb2 as re_pb
+from ...protos.field_encoding import DELIMITED, read_field
 from ..digests import EMPTY, Digest, digests_from_protos
 from ..trees import name_taken_twice, not_a_directory, parse_directory, tree_too_large
 from .pace import DIRECTORY_ENTRIES, Pace
@@ -19,8 +20,7 @@ from .pace import DIRECTORY_ENTRIES, Pace
 # An entry of a directory takes at least about this much.
 ENTRY_BYTES = 75
 _PIECE_BYTES = 32 * KIB
-_VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
-_TREE_DIRECTORY_TAGS = (1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED)
+_TREE_DIRECTORY_TAGS = (1 << 3 | DELIMITED, 2 << 3 | DELIMITED)
 
 
 class ParsedDirectory(NamedTuple):
@@ -32,39 +32,13 @@ class ParsedDirectory(NamedTuple):
     entries: int
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """Returns the number that starts there, and where it ends."""
-    number = 0
-    for place, byte in enumerate(data[at : at + 10]):
-        number |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            return number, at + place + 1
-    raise DecodeError
-
-
-def _field(data: memoryview, at: int) -> tuple[int, int, int]:
-    """Returns the tag of the field that starts there, where its value starts, and where it ends."""
-    tag, at = _varint(data, at)
-    if (kind := tag & 7) == _DELIMITED:
-        length, at = _varint(data, at)
-    elif kind == _VARINT:
-        length = _varint(data, at)[1] - at
-    elif kind in (_FIXED_64, _FIXED_32):
-        length = 8 if kind == _FIXED_64 else 4
-    else:
-        raise DecodeError
-    if at + length > len(data):
-        raise DecodeError
-    return tag, at, at + length
-
-
 def _pieces(data: memoryview) -> Iterator[memoryview]:
     start = at = 0
     while len(data) - start > _PIECE_BYTES:
         while at - start < _PIECE_BYTES:
             # Nearly every field has a tag and a length of one byte each.
-            is_short = data[at] & 0x87 == _DELIMITED and at + 1 < len(data) and data[at + 1] < 0x80
-            at = at + 2 + data[at + 1] if is_short else _field(data, at)[2]
+            is_short = data[at] & 0x87 == DELIMITED and at + 1 < len(data) and data[at + 1] < 0x80
+            at = at + 2 + data[at + 1] if is_short else read_field(data, at)[2]
         yield data[start:at]
         start = at
     if start < len(data):
@@ -111,7 +85,7 @@ async def read_tree_files(digest: Digest, data: bytes, pace: Pace) -> tuple[Dige
     tree, at = memoryview(data), 0
     try:
         while at < len(tree):
-            tag, start, at = _field(tree, at)
+            tag, start, at = read_field(tree, at)
             for piece in _pieces(tree[start:at]) if tag in _TREE_DIRECTORY_TAGS else ():
                 files.update(_files(re_pb.Directory.FromString(bytes(piece)), digest))
                 if len(files) > TREE_ENTRIES_MAX:
