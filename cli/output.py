@@ -8,25 +8,24 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TextIO
 
 import click
 
 from ..common.text import printable
+from .table_layout import EMPTY, GAP, Layout, cut, lay_out, width_of, wrap
 from .terminal_filter import TerminalFilter
 
 # A long listing is printed as it arrives, so its columns are measured this many rows at a time.
 ROWS_MEASURED = 1000
-_GAP = "  "
-# With less room than this, a terminal's own wrapping loses less than cutting would.
-_LAST_COLUMN_CELLS_MIN = 16
 _COLOURS = (
     dict.fromkeys(("COMPLETED", "idle", "fits"), "green")
     | dict.fromkeys(("RUNNING", "busy"), "cyan")
     | dict.fromkeys(("PENDING", "draining"), "yellow")
-    | dict.fromkeys(("FAILED", "quarantined", "dead", "unfit"), "red")
+    | dict.fromkeys(("FAILED", "quarantined", "dead", "missing", "unfit"), "red")
+    | {"CANCELLED": "magenta"}
 )
 _COLOURED_COLUMNS = ("STATE", "VERDICT")
 
@@ -94,61 +93,83 @@ def print_ids(ids: Sequence[int], as_json: bool) -> None:
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None or value == "" else printable(str(value))
+    return EMPTY if value is None or value == "" else printable(str(value))
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
+def _terminal_width() -> int:
+    """Returns 0 for a pipe or a file."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
 
 
-def _fit(text: str, cells: int) -> str:
-    if cells < _LAST_COLUMN_CELLS_MIN or _width(text) <= cells:
-        return text
-    from rich.cells import set_cell_size
-
-    return set_cell_size(text, cells - 1) + "…"
+def _coloured(text: str) -> str:
+    """Colours text that begins with a state."""
+    colour = _COLOURS.get(text.partition(" ")[0])
+    may_colour = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return click.style(text, fg=colour) if may_colour else text
 
 
 def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "", may_cut: bool = False
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    indent: str = "",
+    may_cut: bool = False,
+    spare: Sequence[str] = (),
 ) -> int:
-    """Prints a table and returns its number of rows. With `may_cut`, the last column is cut to fit a terminal."""
-    columns = shutil.get_terminal_size().columns if may_cut and sys.stdout.isatty() else 0
-    coloured = [index for index, title in enumerate(header) if title in _COLOURED_COLUMNS]
-    remaining = ([_cell(value) for value in row] for row in itertools.chain([header], rows))
-    widths, printed = [0] * (len(header) - 1), 0
-    while block := list(itertools.islice(remaining, ROWS_MEASURED)):
-        widths = [max(width, *(_width(row[index]) for row in block)) for index, width in enumerate(widths)]
-        room = columns - len(indent) - sum(widths) - len(_GAP) * len(widths)
-        lines = []
-        for row in block:
-            cells = [text + " " * (width - _width(text)) for text, width in zip(row, widths, strict=False)]
-            cells.append(_fit(row[-1], room))
-            for index in coloured:
-                if row[index] in _COLOURS:
-                    cells[index] = click.style(cells[index], fg=_COLOURS[row[index]])
-            lines.append(indent + _GAP.join(cells))
-        click.echo("\n".join(lines), color=_may_colour())
+    """Prints a table and returns its number of rows. A pipe or a file gets each row whole, on one line.
+
+    To fit a terminal, cells wrap between words, and the columns titled in `spare` are left out in that order.
+    With `may_cut`, the last column is cut after a word, and does not wrap.
+    """
+    terminal = _terminal_width()
+    room = terminal - len(indent)
+    remaining = ([_cell(value) for value in row] for row in rows)
+    layout, printed, left_out = Layout({}), 0, set[int]()
+    while (block := list(itertools.islice(remaining, ROWS_MEASURED))) or not layout.widths:
+        before, table = layout, [header, *block]
+        if terminal:
+            layout = lay_out(table, room, spare, may_cut)
+        else:
+            measured = (max(map(width_of, column)) for column in zip(*table, strict=True))
+            layout = Layout({index: max(width, before.widths.get(index, 0)) for index, width in enumerate(measured)})
+        shown = block if layout.widths.keys() == before.widths.keys() else table
+        click.echo("\n".join(indent + line for row in shown for line in _lines(header, row, layout, room, may_cut)))
         printed += len(block)
-    return printed - 1
+        left_out.update(layout.left_out)
+    if left_out:
+        titles = ", ".join(header[index] for index in sorted(left_out))
+        for line in wrap(f"No room for {titles}: widen the terminal, or add `| less -S`.", terminal):
+            note(line)
+    return printed
 
 
-def _may_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def _lines(header: Sequence[str], row: Sequence[str], layout: Layout, room: int, may_cut: bool) -> Iterator[str]:
+    def split(index: int, width: int) -> list[str]:
+        return [cut(row[index], width)] if may_cut and index == len(row) - 1 else wrap(row[index], width)
+
+    for texts in itertools.zip_longest(*itertools.starmap(split, layout.widths.items()), fillvalue=""):
+        cells = [
+            (_coloured(text) if header[index] in _COLOURED_COLUMNS else text) + " " * (width - width_of(text))
+            for text, (index, width) in zip(texts, layout.widths.items(), strict=True)
+        ]
+        yield GAP.join(cells).rstrip(" ")
+    for index in layout.below:
+        yield from (GAP + line for line in split(index, room - len(GAP)))
 
 
 def print_record(title: str, fields: Mapping[str, object]) -> None:
     """Prints labelled lines under a title. An empty field is left out, and a list takes a line for each item."""
     say(title)
     width = max(map(len, fields))
+    room = (_terminal_width() or sys.maxsize) - width - 2 * len(GAP)
     for label, value in fields.items():
-        for index, item in enumerate(value if isinstance(value, list) else [value]):
-            if item is not None and item != "":
-                say(f"  {'' if index else label:{width}}{_GAP}{item}")
+        items = [item for item in (value if isinstance(value, list) else [value]) if item is not None and item != ""]
+        for index, line in enumerate(line for item in items for line in wrap(printable(str(item)), room)):
+            lead, text = "" if index else label, _coloured(line) if label == "State" else line
+            if width_of(line) <= room:
+                click.echo(f"{GAP}{lead:{width}}{GAP}{text}")
+            else:  # It is one long word, such as a digest.
+                click.echo((f"{GAP}{lead}\n" if lead else "") + f"{GAP}{GAP}{text}")
 
 
 def local_time(moment: datetime | None) -> str:

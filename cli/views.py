@@ -77,7 +77,7 @@ def print_jobs(jobs: Iterable["Job"]) -> int:
             name = job.name or shlex.join(job.command)
             yield job.id, job.state, job.reason, job.exit_code, job.user, job.bot, *times, job.group, name
 
-    return print_table(header, rows(), may_cut=True)
+    return print_table(header, rows(), may_cut=True, spare=("USER", "GROUP", "SUBMITTED", "EXIT"))
 
 
 def _output(output: "Output") -> tuple[str, str, object]:
@@ -162,7 +162,9 @@ def bot_status(bot: "Bot") -> str:
     return f"{text}, reserved for {_reservation(bot)}" if bot.reservation else text
 
 
-def print_bots(bots: Iterable["Bot"]) -> None:
+def print_bots(bots: Sequence["Bot"]) -> None:
+    """The bots' versions get a column only if they differ."""
+    has_versions = len({bot.version for bot in bots}) > 1
     rows = []
     for bot in bots:
         shown = {
@@ -171,10 +173,10 @@ def print_bots(bots: Iterable["Bot"]) -> None:
         properties = sorted(_pairs(shown), key=lambda pair: pair.partition("=")[0] in _LONG_PROPERTIES)
         remarks = [bot.reason, _clash(bot), bot.reservation and f"reserved for {_reservation(bot)}"]
         slots = f"{len(bot.job_ids)}/{bot.slots}"
-        rows.append(
-            (bot.id, bot.state, slots, len(bot.devices), "; ".join(filter(None, remarks)), " ".join(properties))
-        )
-    print_table(("ID", "STATE", "JOBS", "DEVICES", "NOTE", "PROPERTIES"), rows, may_cut=True)
+        version, note = [bot.version] * has_versions, "; ".join(filter(None, remarks))
+        rows.append((bot.id, bot.state, slots, len(bot.devices), *version, note, " ".join(properties)))
+    header = ("ID", "STATE", "JOBS", "DEVICES", *["VERSION"] * has_versions, "NOTE", "PROPERTIES")
+    print_table(header, rows, may_cut=True, spare=("PROPERTIES", "DEVICES"))
 
 
 def print_devices(devices: Iterable["Device"], indent: str = "") -> None:
