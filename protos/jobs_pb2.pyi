@@ -94,6 +94,26 @@ STDERR: LogStream.ValueType  # 1
 Global___LogStream: _TypeAlias = LogStream  # noqa: Y015
 
 @_typing.final
+class Features(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Features: _TypeAlias = Features  # noqa: Y015
+
+@_typing.final
 class JobSpec(_message.Message):
     """What to run and how to schedule it. The needs are the Action's platform.
     Within one request, a negative job id names an earlier job of that request: -1 is the first.
@@ -118,6 +138,9 @@ class JobSpec(_message.Message):
     FOLLOWS_FIELD_NUMBER: _builtins.int
     STOP_AFTER_FAILURES_FIELD_NUMBER: _builtins.int
     LINE_FIELD_NUMBER: _builtins.int
+    INPUT_FROM_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    RETRY_OF_FIELD_NUMBER: _builtins.int
     digest_function: _remote_execution_pb2.DigestFunction.Value.ValueType
     name: _builtins.str
     group: _builtins.str
@@ -137,6 +160,8 @@ class JobSpec(_message.Message):
     """Jobs of one request that have the same line, other than 0, take turns. Each also waits for every job of its line
     up to the last of its `after_any`, so cancelling a turn lets no later one jump ahead.
     """
+    retry_of: _builtins.int
+    """The job that RetryJobs copied this one from. Only the server sets it."""
     @_builtins.property
     def action_digest(self) -> _remote_execution_pb2.Digest:
         """The Action, its Command and its inputs are uploaded first.
@@ -156,6 +181,17 @@ class JobSpec(_message.Message):
     @_builtins.property
     def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Jobs that have to end first, in any way."""
+
+    @_builtins.property
+    def input_from(self) -> _containers.RepeatedCompositeFieldContainer[Global___InputFrom]:
+        """Needs the feature "pipelines". The server adds these jobs to `after`. Once they have succeeded, it lays their
+        outputs into the inputs, and `action_digest` becomes that of the merged Action.
+        A job that follows another has to have the same list as that one.
+        """
+
+    @_builtins.property
+    def sweep(self) -> _containers.RepeatedCompositeFieldContainer[Global___SweepValue]:
+        """What sets this job apart from the others of its sweep. It is only shown."""
 
     def __init__(
         self,
@@ -177,14 +213,70 @@ class JobSpec(_message.Message):
         follows: _builtins.int = ...,
         stop_after_failures: _builtins.int = ...,
         line: _builtins.int = ...,
+        input_from: _abc.Iterable[Global___InputFrom] | None = ...,
+        sweep: _abc.Iterable[Global___SweepValue] | None = ...,
+        retry_of: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action_digest", b"action_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "line", b"line", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "retry_of", b"retry_of", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class InputFrom(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    BY_ID_FIELD_NUMBER: _builtins.int
+    folder: _builtins.str
+    """Where their outputs go, within the input root. Empty for the root itself."""
+    by_id: _builtins.bool
+    """Each job's outputs go into FOLDER/ID. With several jobs, they do so anyway."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """They have to be of the same instance and digest function as the job that names them."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[_builtins.int] | None = ...,
+        folder: _builtins.str = ...,
+        by_id: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_id", b"by_id", "folder", b"folder", "jobs", b"jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputFrom: _TypeAlias = InputFrom  # noqa: Y015
+
+@_typing.final
+class SweepValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The key of a need, or the name of an environment variable."""
+    value: _builtins.str
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepValue: _TypeAlias = SweepValue  # noqa: Y015
 
 @_typing.final
 class Attempt(_message.Message):
@@ -299,6 +391,7 @@ class Job(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
@@ -344,6 +437,10 @@ class Job(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Which of other servers' keys in `needs` were translated or ignored, a sentence each."""
 
+    @_builtins.property
+    def missing_outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The outputs that a submitted job declared and its command did not make. Filled by GetJobs, while the Command lasts."""
+
     def __init__(
         self,
         *,
@@ -368,10 +465,11 @@ class Job(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         stopping: _builtins.bool = ...,
         image: _builtins.str = ...,
+        missing_outputs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "image", b"image", "instance_name", b"instance_name", "needs", b"needs", "notes", b"notes", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "image", b"image", "instance_name", b"instance_name", "missing_outputs", b"missing_outputs", "needs", b"needs", "notes", b"notes", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -759,18 +857,26 @@ class RetryJobsRequest(_message.Message):
 
     IDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def filter(self) -> Global___JobFilter:
+        """In place of `ids`, and with the feature "pipelines": the jobs that pass this and have not been retried yet.
+        Their copies keep every dependency, also on jobs that are left out.
+        """
+
     def __init__(
         self,
         *,
         ids: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
+        filter: Global___JobFilter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "ids", b"ids", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,7 @@ class JobOrigin(_message.Message):
     MNEMONIC_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    UNMERGED_ACTION_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
     submitted: _builtins.bool
@@ -68,6 +69,10 @@ class JobOrigin(_message.Message):
     def arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The start of a submitted job's command line, for listings."""
 
+    @_builtins.property
+    def unmerged_action(self) -> _remote_execution_pb2.Digest:
+        """The Action as it was submitted, once other jobs' outputs have been laid into `action` and `spec.action_digest`."""
+
     def __init__(
         self,
         *,
@@ -85,10 +90,11 @@ class JobOrigin(_message.Message):
         mnemonic: _builtins.str = ...,
         batch_id: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        unmerged_action: _remote_execution_pb2.Digest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs", "spec", b"spec", "unmerged_action", b"unmerged_action"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arguments", b"arguments", "batch_id", b"batch_id", "cacheable", b"cacheable", "dummy", b"dummy", "instance_name", b"instance_name", "mnemonic", b"mnemonic", "needs", b"needs", "request_id", b"request_id", "spec", b"spec", "submitted", b"submitted", "submitted_at", b"submitted_at", "target", b"target", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arguments", b"arguments", "batch_id", b"batch_id", "cacheable", b"cacheable", "dummy", b"dummy", "instance_name", b"instance_name", "mnemonic", b"mnemonic", "needs", b"needs", "request_id", b"request_id", "spec", b"spec", "submitted", b"submitted", "submitted_at", b"submitted_at", "target", b"target", "unmerged_action", b"unmerged_action", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

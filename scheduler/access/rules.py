@@ -46,6 +46,7 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
     },
     "matchyard.v1.Logs": {"AppendLog": _BOTS},
     "matchyard.v1.Jobs": {
+        "GetFeatures": _READERS,
         "GetJobs": _READERS,
         "ListJobs": _READERS,
         "WatchJobs": _READERS,

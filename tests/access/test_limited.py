@@ -67,8 +67,9 @@ def requests(made):
     uploads = [{"resource_name": f"{instance}/uploads/1/blobs/{blob}"} for instance in both]
     filters = [{}, {"ids": ids}, {"instance_names": [THEIRS]}, {"bots": BOTS}, {"groups": ["planted-group"]}]
     waits = [{}, {"after": [made.their_running]}, {"after_any": [made.their_ended]}]
+    waits.append({"input_from": [{"jobs": [made.their_ended]}]})
     return {
-        **dict.fromkeys(["Check", "Watch", "List", "PostBotEventTemp", "GetPresets"], ({},)),
+        **dict.fromkeys(["Check", "Watch", "List", "PostBotEventTemp", "GetPresets", "GetFeatures"], ({},)),
         "ServerReflectionInfo": [{"list_services": ""}],
         **dict.fromkeys(["GetCapabilities", "FindMissingBlobs", "BatchReadBlobs", "BatchUpdateBlobs"], in_each),
         **dict.fromkeys(["GetTree", "CheckBlobs", "SplitBlob", "SpliceBlob"], in_each),

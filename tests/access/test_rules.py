@@ -21,7 +21,7 @@ ANYONE = HEALTH | READ_BLOBS | {"ServerReflectionInfo"}
 WRITE_BLOBS = {"BatchUpdateBlobs", "Write", "QueryWriteStatus"}
 LOOK = {
     *("GetActionResult", "WaitExecution", "GetOperation", "WaitOperation", "ListOperations"),
-    *("GetJobs", "ListJobs", "WatchJobs", "ExplainJob", "ReadLog"),
+    *("GetFeatures", "GetJobs", "ListJobs", "WatchJobs", "ExplainJob", "ReadLog"),
     *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory"),
 }
 RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs"}

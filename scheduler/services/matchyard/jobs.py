@@ -4,6 +4,8 @@ import contextlib
 import math
 from collections.abc import AsyncGenerator
 
+from google.protobuf.empty_pb2 import Empty
+
 from ....common.errors import BadRequest, Denied
 from ....common.limits import JOBS_PER_REQUEST_MAX
 from ....protos import jobs_pb2
@@ -15,6 +17,8 @@ from ..holding import held_through_trouble
 VALUES_PER_FILTER_MAX = 1000
 TAGS_PER_FILTER_MAX = 64
 GOT_AT_ONCE_MAX = 1000
+# What the first release lacked, and would ignore in a request.
+FEATURES: list[str] = []
 
 
 class JobsService:
@@ -22,6 +26,9 @@ class JobsService:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+
+    async def GetFeatures(self, request: Empty, call: Call) -> jobs_pb2.Features:
+        return jobs_pb2.Features(names=FEATURES)
 
     async def SubmitJobs(self, request: jobs_pb2.SubmitJobsRequest, call: Call) -> jobs_pb2.JobIds:
         call.check_instance(request.instance_name)
