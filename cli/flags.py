@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from ..common.text import clip
 from ..common.units import format_size
 from .options import DURATION, F, Parsed, connection_options, json_option, verbose_option
 from .output import note
+from .pair_option import PairOption
 
 if TYPE_CHECKING:
     from ..client import Client, Digest
@@ -60,6 +60,7 @@ def _parse_variable(text: str) -> tuple[str, str]:
 
 PAST = Parsed("time", parse_moment)
 FUTURE = Parsed("time", lambda text: parse_moment(text, ahead=True))
+LATER_BY = Parsed("duration", lambda text: parse_moment(text, ahead=True, is_length=True))
 JOB_ID = Parsed("id", _parse_job_id)
 DIGEST = Parsed("digest", _parse_digest)
 POSITIVE = click.IntRange(min=1)
@@ -81,16 +82,6 @@ def combine_options(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 def _gather_need(ctx: click.Context, param: click.Parameter, value: object) -> None:
     ctx.meta[f"needs {param.name}"] = value
-
-
-def _gather_properties(ctx: click.Context, param: click.Parameter, pairs: tuple[tuple[str, str], ...]) -> None:
-    # Either mistake would swallow the next word, and leave a job waiting for a bot that cannot exist.
-    for key, value in pairs:
-        if "=" in key:
-            raise click.BadParameter(f"write the key and the value apart: -p {clip(shlex.join(key.split('=', 1)))}")
-        if value == "--":
-            raise click.BadParameter(f"'{clip(key)}' lacks its value: write -p KEY VALUE")
-    _gather_need(ctx, param, pairs)
 
 
 def list_option(flag: str, name: str, metavar: str, help_text: str) -> Callable[[F], F]:
@@ -119,10 +110,11 @@ need_options = combine_options(
     click.option(
         "-p",
         "--platform-property",
+        cls=PairOption,
         nargs=2,
         metavar="KEY VALUE",
-        help="A property that the bot has to have. Repeatable.",
-        callback=_gather_properties,
+        help="A property that the bot has to have, also written KEY=VALUE. Repeatable.",
+        callback=_gather_need,
         **_NEED,
     ),
     click.option(

@@ -83,6 +83,7 @@ class _ExecutionWatcher:
         self.events: threads.Mailbox[Explanation | LogChunk | re_pb.ExecuteResponse] = threads.Mailbox(EVENTS_MAX)
         self._is_over, self._has_changed = threading.Event(), threading.Event()
         self._log: LogReader | None = None
+        self.job_id: int | None = None
 
     def start(self) -> None:
         for work in (self._follow_operation, self._follow_job):
@@ -118,6 +119,7 @@ class _ExecutionWatcher:
             except MatchyardError:
                 explanation = None
             if explanation:
+                self.job_id = explanation.job_id
                 self.events.put(explanation)
                 # Only the first job's log is followed. If the action is sent again, the stored output follows it.
                 if self._with_output and not followed and explanation.state is JobState.RUNNING:
@@ -161,6 +163,16 @@ def _await_response(
     return event
 
 
+def _fate(execution: Execution, job_id: int | None) -> str:
+    """Says what has become of an interrupted command."""
+    job = f"job {job_id}" if job_id else "the command"
+    if execution.is_cancelled:
+        return f"cancelled {job}"
+    if execution.response is not None:
+        return f"{job} had already ended"
+    return f"the server has not confirmed that {job} is cancelled, but cancels work that nobody waits for"
+
+
 def execute(
     connection: Connection,
     command: Command,
@@ -173,8 +185,12 @@ def execute(
     request_id: str = "",
 ) -> Result:
     upload = Upload(connection)
-    action = upload.add(command)
-    upload.send()
+    try:
+        action = upload.add(command)
+        upload.send()
+    except KeyboardInterrupt:
+        on_progress("cancelled the command before it was sent")
+        raise
     blobs = Blobs(connection, function=action.function)
     kept: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
     relays = {
@@ -185,9 +201,14 @@ def execute(
     execution = Execution(
         connection, upload, action, shlex.join(command.arguments), priority=priority, request_id=request_id
     )
-    with contextlib.closing(_ExecutionWatcher(connection, execution, with_output=on_output is not None)) as watch:
-        watch.start()
-        response = _await_response(watch, relays, on_progress)
+    watch = _ExecutionWatcher(connection, execution, with_output=on_output is not None)
+    try:
+        with contextlib.closing(watch):
+            watch.start()
+            response = _await_response(watch, relays, on_progress)
+    except KeyboardInterrupt:
+        on_progress(_fate(execution, watch.job_id))
+        raise
 
     result, timed_out = response.result, response.status.code == Code.DEADLINE_EXCEEDED
     relays["stdout"].finish(result.stdout_raw, result.stdout_digest, on_progress)

@@ -48,6 +48,7 @@ class Execution:
     ) -> None:
         self.name = ""
         self.response: re_pb.ExecuteResponse | None = None
+        self.is_cancelled = False  # The server has confirmed it.
         self._connection, self._upload = connection, upload
         self._request = re_pb.ExecuteRequest(instance_name=connection.instance_name, action_digest=action.to_proto())
         self._request.execution_policy.priority = priority
@@ -120,6 +121,7 @@ class Execution:
             with contextlib.suppress(MatchyardError):
                 request = operations_pb.CancelOperationRequest(name=self.name)
                 self._connection.call_once(_OPERATIONS, "CancelOperation", request, CANCEL_TIMEOUT_SECONDS)
+                self.is_cancelled = True
 
 
 def _response(operation: operations_pb.Operation) -> re_pb.ExecuteResponse:

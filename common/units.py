@@ -9,6 +9,7 @@ from .text import clip
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
 _QUANTITY = re.compile(rf"({_NUMBER}) ?([A-Za-z]{{0,3}})")
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d|w) ?")
+_CLOCK = re.compile(r"([0-9]{1,20}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,20})?)")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MULTIPLES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -37,16 +38,18 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Returns the number of seconds in text such as `90`, `90s`, `1.5h` or `1h30m`."""
+    """Returns the number of seconds in text such as `90`, `90s`, `1.5h`, `1h30m` or `1:30:00`."""
     rest = text.strip()
     if re.fullmatch(_NUMBER, rest):
         rest += "s"
+    elif clock := _CLOCK.fullmatch(rest):  # With only two parts, it could be hours or minutes.
+        rest = "{}h{}m{}s".format(*clock.groups())
     seconds, position = 0.0, 0
     while match := _DURATION_PART.match(rest, position):
         seconds += float(match[1]) * _SECONDS[match[2]]
         position = match.end()
     if not rest or position < len(rest):
-        raise BadRequest(f"'{clip(text)}' is not a duration: write it like 90s, 15m, 1h30m or 7d")
+        raise BadRequest(f"'{clip(text)}' is not a duration: write it like 90s, 15m, 1h30m, 7d or H:MM:SS")
     if seconds > DURATION_MAX_SECONDS:
         raise BadRequest(f"the duration '{clip(text)}' is over 100 years")
     return seconds

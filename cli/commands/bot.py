@@ -30,6 +30,7 @@ from ..options import (
     start_logging,
     verbose_option,
 )
+from ..pair_option import PairOption
 
 T = TypeVar("T")
 _CAS_FILES = {
@@ -90,9 +91,10 @@ _identity_options = combine_options(
         "-w",
         "--worker-property",
         "properties",
+        cls=PairOption,
         nargs=2,
         metavar="KEY VALUE",
-        help="What this host offers, in place of what was detected for KEY.",
+        help="What this host offers, in place of what was detected for KEY. Also written KEY=VALUE.",
     ),
     click.option("--id", type=Parsed("name", _parse_id), help="Its name in the fleet.  [default: the host's name]"),
     click.option("--parent", metavar="INSTANCE", help="The one instance to serve.  [default: every instance]"),

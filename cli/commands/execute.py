@@ -11,8 +11,7 @@ from ...common.units import format_duration
 from .. import flags
 from ..options import connection_options, open_client, verbose_option
 from ..output import note, print_json, print_json_list, relay, say
-
-_COMMAND_WORDS = "words after --"
+from ..root_and_command import WithOptionalRoot, root_and_command
 
 
 @click.group()
@@ -22,27 +21,7 @@ def execute() -> None:
     """Run a command remotely and wait for it."""
 
 
-class _WithOptionalRoot(click.Command):
-    """Remembers where `--` stood. Click drops it, and nothing else tells `FOLDER -- CMD` from `-- CMD`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if "--" in args:
-            ctx.meta[_COMMAND_WORDS] = len(args) - args.index("--") - 1
-        return super().parse_args(ctx, args)
-
-
-def _root_and_command(words: tuple[str, ...]) -> tuple[Path | None, tuple[str, ...]]:
-    ctx, first = click.get_current_context(), words[0]
-    # No program is a folder, so a path to one is the root even after `--`.
-    is_path_to_folder = ("/" in first or first == ".") and Path(first).is_dir()
-    if len(words) == ctx.meta.get(_COMMAND_WORDS) and not is_path_to_folder:
-        return None, words
-    if len(words) == 1:
-        raise click.BadParameter("give the command after `--`, as in `execute command . -- ls`")
-    return flags.INPUT_FOLDER.convert(first, None, ctx), words[1:]
-
-
-@execute.command(cls=_WithOptionalRoot)
+@execute.command(cls=WithOptionalRoot)
 @click.argument("words", nargs=-1, required=True, metavar="[INPUT_ROOT] -- CMD...")
 @flags.need_options
 @flags.output_option
@@ -75,15 +54,15 @@ def command(
     """Run CMD on a bot, in a copy of the folder INPUT_ROOT, or else in an empty one.
 
     Prints its output as it comes, downloads its outputs, and exits with its code (124 if it timed out).
-    Ctrl-C cancels it.
+    Ctrl-C cancels it. After INPUT_ROOT, `--` is needed only if CMD has an option that is also listed here.
 
     \b
     Example:
-      matchyard execute command -p os linux --output hello . -- cc -o hello hello.c
+      matchyard execute command -p os=linux --output hello . cc -o hello hello.c
     """
     from ...client import Command
 
-    input_root, arguments = _root_and_command(words)
+    input_root, arguments = root_and_command(words)
     client = open_client()
     work = Command(
         arguments,

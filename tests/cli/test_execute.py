@@ -79,8 +79,9 @@ def test_interrupting_a_command_kills_it(lab, api, gate, tmp_path, number):
         pid = int(process.stdout.readline())
         process.send_signal(number)
         assert process.wait() == 130
-        assert "Traceback" not in process.stderr.read()
-    assert api.jobs.page(1).jobs[0].state == "CANCELLED"
+        said = process.stderr.read()
+    [job] = api.jobs.page(1).jobs
+    assert job.state == "CANCELLED" and said.splitlines()[-1] == f"cancelled job {job.id}"
     wait_until(lambda: not psutil.pid_exists(pid), "the command to be killed")
 
 
