@@ -57,6 +57,7 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "CancelJobs": _CLIENTS,
         "PruneJobs": _OPERATORS,
     },
+    "matchyard.v1.Usage": {"GetUsageReport": _READERS},
     "matchyard.v1.Fleet": {
         "Explain": _READERS,
         "GetPresets": _READERS,

@@ -9,6 +9,7 @@ from . import large_results
 from .action_results import store_late_results
 from .connections import Session, insert
 from .job_index import label, origin_labels, progress_labels
+from .usage.counting import count_endings
 
 Entry = records_pb2.JournalEntry
 _Fact = Entry.Fact
@@ -52,19 +53,22 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
             origins[job_id] = origin
         if key := change.cache_key:
             cache_keys[job_id] = key
-    rows, labels, cached = [], set[tuple[int, int]](), {}
+    rows, labels, cached, ended = [], set[tuple[int, int]](), {}, {}
     for job_id, change in latest.items():
         progress = records_pb2.JobProgress.FromString(change.progress)
-        origin, submitted_at = origins.get(job_id, b""), 0.0
+        origin, arrived, submitted_at = origins.get(job_id, b""), None, 0.0
         if origin:
             arrived = records_pb2.JobOrigin.FromString(origin)
             submitted_at = arrived.submitted_at
             labels.update([(one, job_id) for one in origin_labels(arrived)])
         labels.update([(one, job_id) for one in progress_labels(progress)])
+        if progress.ended_at:
+            ended[job_id] = arrived, progress
         result = change.result if change.HasField("result") else None
         rows.append((job_id, progress.state, submitted_at, progress.ended_at, origin, change.progress, result))
         if job_id in cache_keys:
             cached[cache_keys[job_id]] = (cache_keys[job_id], progress.ended_at, result)
+    count_endings(session, ended)
     changing = ("state", "ended_at", "progress", "result", "result_hash")
     updated = ", ".join(f"{column} = excluded.{column}" for column in changing)
     insert(session, "jobs", large_results.store(session, rows), f"ON CONFLICT (id) DO UPDATE SET {updated}")

@@ -1,10 +1,13 @@
 """Defines and upgrades the scheduler's tables, in SQL that both SQLite and PostgreSQL accept."""
 
+from collections.abc import Callable
+
 from ...common.errors import SetupError
 from .connections import Session
+from .usage.counting import count_stored_jobs
 
 # Step N brings version N - 1 to version N. Never edit a released step. Add a new one instead.
-_STEPS = [
+_STEPS: list[list[str | Callable[[Session], None]]] = [
     [
         # Each change is appended here, then folded into the tables below.
         "CREATE TABLE journal (number {key}, entry {bytes} NOT NULL)",
@@ -35,6 +38,14 @@ _STEPS = [
         "ALTER TABLE action_cache ADD COLUMN stored_at DOUBLE PRECISION",
         "CREATE INDEX jobs_by_result ON jobs (result_hash) WHERE result_hash IS NOT NULL",
         "CREATE INDEX action_cache_by_result ON action_cache (result_hash) WHERE result_hash IS NOT NULL",
+        # `span` is an hour or a day, in seconds, and `instance` a label.
+        """CREATE TABLE usage_sums (
+            kind INTEGER, span INTEGER, start BIGINT, instance BIGINT, name {bytes},
+            jobs BIGINT NOT NULL, failed BIGINT NOT NULL, cached BIGINT NOT NULL,
+            slot_seconds {time}, cpu_seconds {time}, wait_seconds {time},
+            PRIMARY KEY (kind, span, start, instance, name)
+        ) {clustered}""",
+        count_stored_jobs,
     ],
 ]
 VERSION = len(_STEPS)
@@ -52,4 +63,7 @@ def upgrade(session: Session, found: int, types: dict[str, str]) -> None:
     """Upgrades from version `found`. The caller runs this in a transaction that also records the new version."""
     for step in _STEPS[found:]:
         for statement in step:
-            session.execute(statement.format(time="DOUBLE PRECISION NOT NULL", **types))
+            if callable(statement):
+                statement(session)
+            else:
+                session.execute(statement.format(time="DOUBLE PRECISION NOT NULL", **types))

@@ -17,6 +17,7 @@ from .jobs.queries import JobQueries
 from .jobs.removal import JobRemoval
 from .jobs.retention import Retention
 from .jobs.submissions import Submissions
+from .jobs.usage_reports import UsageReports
 from .state.clock import Clock
 from .state.recovery import Recovery
 from .state.resources import Resources
@@ -54,6 +55,7 @@ class Engine:
         self.removal = JobRemoval(state)
         self.retention = Retention(state)
         self.logs = Logs(state)
+        self.usage_reports = UsageReports(state)
         self.bots = BotSessions(state)
         self.fleet = FleetQueries(state)
         self.administration = FleetAdministration(state)

@@ -10,12 +10,21 @@ from ..engine import Engine, Resources
 from ..services.matchyard.fleet import FleetService
 from ..services.matchyard.jobs import JobsService
 from ..services.matchyard.logs import LogsService
+from ..services.matchyard.usage import UsageService
 from ..services.reapi.bots import BotsService
 from ..services.reapi.execution import ExecutionService
 from ..services.reapi.operations import OperationsService
 
 # The services that need the engine. The busiest come first, because gRPC tries each in turn.
-SERVICES: tuple[Any, ...] = (BotsService, ExecutionService, OperationsService, JobsService, FleetService, LogsService)
+SERVICES: tuple[Any, ...] = (
+    BotsService,
+    ExecutionService,
+    OperationsService,
+    JobsService,
+    FleetService,
+    LogsService,
+    UsageService,
+)
 DRAIN_SECONDS = 5.0
 
 

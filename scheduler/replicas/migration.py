@@ -15,6 +15,7 @@ from ...storage.server import Copied, copy_blobs, open_storage
 from ..database import folding, sqlite, tokens
 from ..database.connections import Database, Session, insert
 from ..database.opening import open_database
+from ..database.usage import counting
 
 ROWS_PER_STEP, LARGE_RESULTS_PER_STEP = 2000, 16
 # These stand in place of a scheduler's address while the database is being filled, and once it has been.
@@ -28,6 +29,7 @@ _TABLES = {
     "facts": ("kind, key, value", 2),
     "bot_events": ("id, bot, at, event", 1),
     "action_cache": ("key, used_at, stored_at, result, result_hash", 1),
+    "usage_sums": (", ".join([counting.KEY, *counting.FIGURES]), 5),
     "tokens": ("name, hash, grant_json, created_at", 1),
 }
 
@@ -49,7 +51,7 @@ def _begin(token_names: Collection[str], session: Session) -> None:
         if session.execute("SELECT 1 FROM jobs UNION ALL SELECT 1 FROM journal LIMIT 1"):
             raise SetupError("that database already has jobs of its own: migrate to an empty one")
     session.execute("UPDATE leadership SET fence = fence + 1, address = ?, expires_at = 'infinity'", [MIGRATING])
-    session.execute("TRUNCATE jobs, job_labels, facts, bot_events")
+    session.execute("TRUNCATE jobs, usage_sums, job_labels, facts, bot_events")
     # A token that an earlier try copied may have been revoked since. Tokens that were made in the target stay.
     session.execute("DELETE FROM tokens WHERE grant_json::json -> 'migrated' IS NOT NULL")
     for (name,) in session.execute("SELECT name FROM tokens"):

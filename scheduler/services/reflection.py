@@ -9,14 +9,14 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from ...protos import bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2
+from ...protos import bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2, usage_pb2
 from ...protos.loading import copy_file
 from ..transport.call import Call
 
 # Reflection describes these files and all that they import. Google's come first, so that our stand-ins are not served.
 _STUBS = (
     *(operations_proto_pb2, error_details_pb2, health_pb2, reflection_pb2),
-    *(bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2),
+    *(bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2, usage_pb2),
 )
 
 

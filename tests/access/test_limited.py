@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from matchyard.protos import fleet_pb2
+from matchyard.scheduler.database.usage.counting import GROUPINGS
 from matchyard.scheduler.identity import Role
 from matchyard.scheduler.web.app import entries
 from matchyard.storage.digests import Digest
@@ -92,6 +93,7 @@ def requests(made):
         "RetryJobs": [{"ids": [one]} for one in (made.their_ended, made.their_running, made.our_blocked)],
         "CancelJobs": [{"filter": {"ids": made.their_ids}}, {"filter": {"groups": ["planted-group"]}}],
         "PruneJobs": [{}],
+        "GetUsageReport": [{"by": by, "instance_names": names} for by in GROUPINGS for names in ([], [THEIRS])],
         "Explain": [
             *({"instance_name": OURS, "needs": one, "reservation": name} for one in needs for name in ("", "any")),
             {"instance_name": THEIRS},
@@ -190,6 +192,7 @@ def test_an_unlimited_token_finds_everything(made):
     found = findings(made, made.unlimited)
     assert set().union(*found.values()) == {f"planted-{name}" for name in NAMES} | made.their_ids
     assert found.keys() >= {
+        "GetUsageReport",
         *("WaitExecution", "GetOperation", "WaitOperation", "ListOperations", "GetJobs", "ListJobs", "WatchJobs"),
         *("ExplainJob", "ReadLog", "Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory"),
         *("GET /", "GET /metrics", "GET /fleet", "GET /fleet/bot", "GET /jobs", "GET /jobs/{id}", "GET /timeline"),

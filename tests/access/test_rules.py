@@ -22,7 +22,7 @@ WRITE_BLOBS = {"BatchUpdateBlobs", "Write", "QueryWriteStatus"}
 LOOK = {
     *("GetActionResult", "WaitExecution", "GetOperation", "WaitOperation", "ListOperations"),
     *("GetFeatures", "GetJobs", "ListJobs", "WatchJobs", "ExplainJob", "ReadLog"),
-    *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory"),
+    *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory", "GetUsageReport"),
 }
 RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs"}
 WORK = {"CreateBotSession", "UpdateBotSession", "PostBotEventTemp", "AppendLog"}

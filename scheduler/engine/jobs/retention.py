@@ -10,6 +10,7 @@ from functools import partial
 from ....common.errors import Exhausted, Unavailable
 from ...database import large_results, trimming
 from ...database.trimming import Deleted
+from ...database.usage.reports import delete_old_sums
 from ..state.state import EngineState
 
 PRUNE_EVERY_SECONDS_MAX = 600.0
@@ -40,6 +41,7 @@ class Retention:
                 rows = await self._delete_jobs(retention)
                 rows += await self._delete(partial(trimming.delete_events, before=state.clock() - retention))
                 rows += await self._delete_entries(state.clock() - UNUSED_RESULT_SECONDS)
+                rows += await self._delete(partial(delete_old_sums, now=state.clock()))
                 if rows:
                     await state.database.shrink()
             await asyncio.sleep(min(max(retention / 10, 1), PRUNE_EVERY_SECONDS_MAX))

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from ....common.errors import NotFound
 from ....common.limits import MIB
 from ....common.text import clip
-from ....protos import fleet_pb2, jobs_pb2
+from ....protos import fleet_pb2, jobs_pb2, usage_pb2
 from ...core.explain import explain
 from ...core.model import Bot, Demand, Job, Reason, Shape, State
 from ...core.sight import EVERYTHING, Sight
 from ...database import history
 from ...database.job_sizes import job_sizes
+from ...database.usage import reports
 from ...identity import Requester
 from ..state.encoding import decode_record, origin_of
 from ..state.job_record import AnyJob
@@ -42,11 +43,19 @@ class FarmView:
 
     async def find_job_ids(self, chosen: jobs_pb2.JobFilter, before: int, limit: int) -> list[int]:
         """The newest jobs that pass the filter."""
+        self._limit_instances(chosen)
+        return await self._state.query(lambda session: history.find_ids(session, chosen, before, limit))
+
+    async def usage_report(self, request: usage_pb2.GetUsageReportRequest) -> usage_pb2.UsageReport:
+        self._limit_instances(request)
+        now = self._state.clock()
+        return await self._state.query(lambda session: reports.report(session, request, now))
+
+    def _limit_instances(self, chosen: jobs_pb2.JobFilter | usage_pb2.GetUsageReportRequest) -> None:
         for instance in chosen.instance_names:
             self.requester.check_instance(instance)
         if not chosen.instance_names:
             chosen.instance_names.extend(self._sight.instances or ())
-        return await self._state.query(lambda session: history.find_ids(session, chosen, before, limit))
 
     async def find_jobs(self, ids: Collection[int], *, with_results: bool = True) -> dict[int, AnyJob]:
         found = await self._state.find_jobs(ids, with_results=with_results)
