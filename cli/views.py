@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, TypeVar
 
+from ..common.needs.masking import masked
 from ..common.text import count
 from ..common.units import format_duration, format_size
 from .output import local_time, print_record, print_table, say
@@ -101,6 +102,8 @@ def print_job(job: "Job") -> None:
         "Message": job.message,
         "Exit code": job.exit_code,
         "Command": shlex.join(job.command),
+        "Environment": [f"{name}={masked(name, value)}" for name, value in job.env.items()],
+        "Timeout": job.timeout and format_duration(job.timeout),
         "Needs": [f"{key}={value}" for key, values in job.needs.items() for value in values],
         "Image": job.image,
         "Notes": list(job.notes),
@@ -121,8 +124,10 @@ def print_job(job: "Job") -> None:
         "Started": local_time(job.started_at),
         "Ended": local_time(job.ended_at),
         "Time": _duration(job.started_at, job.ended_at),
+        "Phases": _joined(f"{phase} {format_duration(seconds)}" for phase, seconds in job.phases.items() if seconds),
         "Cached": "yes" if job.cached else "",
         "Action": job.action_digest,
+        "Input": job.input_digest,
         "Stdout": job.stdout_digest,
         "Stderr": job.stderr_digest,
     }

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from ..protos import fleet_pb2, jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
+from ..protos.job_phases import PHASES
 from ..storage.digests import Digest, Function, digest_function
 from .values import (
     Attempt,
@@ -121,6 +122,10 @@ def job(message: jobs_pb2.Job) -> Job:
         stderr_digest=_digest(message.result.stderr_digest, function),
         notes=tuple(message.notes),
         image=message.image,
+        env={variable.name: variable.value for variable in message.environment},
+        timeout=message.timeout_seconds or None,
+        input_digest=_digest(message.input_root_digest, function),
+        phases={phase: message.phase_seconds[phase] for phase in PHASES if phase in message.phase_seconds},
     )
 
 

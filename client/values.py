@@ -5,7 +5,7 @@ A time is an aware `datetime`, or None if it has not come yet. Text that is not 
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
@@ -161,6 +161,13 @@ class Job:
     notes: tuple[str, ...] = ()
     # This is the image that a bot pulled for the result, as REGISTRY/PATH@DIGEST.
     image: str = ""
+    # These four are filled by `get` and `wait`, and `env` only while the store still has the command.
+    env: Mapping[str, str] = field(default_factory=dict)
+    # It may run for this many seconds.
+    timeout: float | None = None
+    input_digest: Digest | None = None
+    # These are the seconds so far in "queued", "fetch", "run", "upload" and "lost", which is earlier attempts.
+    phases: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def has_ended(self) -> bool:

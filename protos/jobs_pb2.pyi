@@ -138,6 +138,7 @@ class JobSpec(_message.Message):
     FOLLOWS_FIELD_NUMBER: _builtins.int
     STOP_AFTER_FAILURES_FIELD_NUMBER: _builtins.int
     LINE_FIELD_NUMBER: _builtins.int
+    AWAIT_RESTART_SECONDS_FIELD_NUMBER: _builtins.int
     INPUT_FROM_FIELD_NUMBER: _builtins.int
     SWEEP_FIELD_NUMBER: _builtins.int
     RETRY_OF_FIELD_NUMBER: _builtins.int
@@ -159,6 +160,10 @@ class JobSpec(_message.Message):
     line: _builtins.int
     """Jobs of one request that have the same line, other than 0, take turns. Each also waits for every job of its line
     up to the last of its `after_any`, so cancelling a turn lets no later one jump ahead.
+    """
+    await_restart_seconds: _builtins.float
+    """After its command has succeeded, the job stays RUNNING until its bot has started again and is healthy.
+    It fails with reason BotLost if that takes longer than this.
     """
     retry_of: _builtins.int
     """The job that RetryJobs copied this one from. Only the server sets it."""
@@ -213,13 +218,14 @@ class JobSpec(_message.Message):
         follows: _builtins.int = ...,
         stop_after_failures: _builtins.int = ...,
         line: _builtins.int = ...,
+        await_restart_seconds: _builtins.float = ...,
         input_from: _abc.Iterable[Global___InputFrom] | None = ...,
         sweep: _abc.Iterable[Global___SweepValue] | None = ...,
         retry_of: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action_digest", b"action_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "retry_of", b"retry_of", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "await_restart_seconds", b"await_restart_seconds", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "retry_of", b"retry_of", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +376,26 @@ Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 class Job(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PhaseSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     INSTANCE_NAME_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -391,6 +417,10 @@ class Job(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    INPUT_ROOT_DIGEST_FIELD_NUMBER: _builtins.int
+    PHASE_SECONDS_FIELD_NUMBER: _builtins.int
     MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     instance_name: _builtins.str
@@ -411,6 +441,8 @@ class Job(_message.Message):
     """It is CANCELLED, but its command may still be writing. `result` comes when this ends, if at all."""
     image: _builtins.str
     """The image that a bot pulled to make `result`, as REGISTRY/PATH@DIGEST. It is filled when `result` is."""
+    timeout_seconds: _builtins.float
+    """The Action's own, or else the server's default."""
     @_builtins.property
     def spec(self) -> Global___JobSpec:
         """With every job id made absolute. A build tool's action has its invocation as group, its
@@ -436,6 +468,16 @@ class Job(_message.Message):
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Which of other servers' keys in `needs` were translated or ignored, a sentence each."""
+
+    @_builtins.property
+    def environment(self) -> _containers.RepeatedCompositeFieldContainer[_remote_execution_pb2.Command.EnvironmentVariable]:
+        """The next four are filled by GetJobs alone, and the environment only while the Command's blob lasts."""
+
+    @_builtins.property
+    def input_root_digest(self) -> _remote_execution_pb2.Digest: ...
+    @_builtins.property
+    def phase_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The time so far in each of queued, fetch, run, upload and lost."""
 
     @_builtins.property
     def missing_outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -465,11 +507,15 @@ class Job(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         stopping: _builtins.bool = ...,
         image: _builtins.str = ...,
+        environment: _abc.Iterable[_remote_execution_pb2.Command.EnvironmentVariable] | None = ...,
+        timeout_seconds: _builtins.float = ...,
+        input_root_digest: _remote_execution_pb2.Digest | None = ...,
+        phase_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         missing_outputs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "input_root_digest", b"input_root_digest", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "exit_code", b"exit_code", "id", b"id", "image", b"image", "instance_name", b"instance_name", "missing_outputs", b"missing_outputs", "needs", b"needs", "notes", b"notes", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "environment", b"environment", "exit_code", b"exit_code", "id", b"id", "image", b"image", "input_root_digest", b"input_root_digest", "instance_name", b"instance_name", "missing_outputs", b"missing_outputs", "needs", b"needs", "notes", b"notes", "phase_seconds", b"phase_seconds", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "timeout_seconds", b"timeout_seconds", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from matchyard.protos import fleet_pb2, jobs_pb2
+from matchyard.protos.job_phases import spans_of, totals
 from matchyard.scheduler.web.pages.charts import charts, hit_rate
-from matchyard.scheduler.web.pages.phases import spans_of, totals
 from matchyard.scheduler.web.pages.timeline import lay_out
 from matchyard.scheduler.web.samples import POINTS, Samples
 

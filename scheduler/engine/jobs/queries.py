@@ -15,6 +15,7 @@ from ..state.job_record import AnyJob
 from ..state.pacing import paced
 from ..state.state import EngineState
 from ..views import FarmView
+from ..views.jobs import add_details
 from .operations import find_operation
 
 JOBS_PER_MESSAGE = 200
@@ -35,9 +36,11 @@ class JobQueries:
             requester.charge(min(size + stored, MESSAGE_BYTES_MAX))
             async for job in paced(await view.get_jobs(some), state.clock):
                 reply.jobs.append(view.job(job, with_result=True))
+                add_details(reply.jobs[-1], job, state.clock())
                 with contextlib.suppress(MissingBlobs, BadRequest):
                     opened = await state.storage.open_action(job.request.action)
                     reply.jobs[-1].arguments[:] = opened.command.arguments
+                    reply.jobs[-1].environment.extend(opened.command.environment_variables)
                 size += reply.jobs[-1].ByteSize()
                 if size > MESSAGE_BYTES_MAX:
                     raise Exhausted(

@@ -1,8 +1,11 @@
 """Turns jobs and explanations into the messages that the Jobs and Fleet services show."""
 
+from ....common.limits import ACTION_TIMEOUT_DEFAULT_SECONDS
 from ....common.text import natural_key
 from ....common.units import format_duration
 from ....protos import jobs_pb2
+from ....protos import remote_execution_pb2 as re_pb
+from ....protos.job_phases import spans_of, totals
 from ....protos.pulled_image import image_warning, pulled_image
 from ....protos.worker_use import worker_note
 from ...core.explain import Explanation
@@ -51,6 +54,14 @@ def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = Fal
         elif outcome.result is not None and with_timings:
             view.result.execution_metadata.CopyFrom(outcome.result.execution_metadata)
     return view
+
+
+def add_details(view: jobs_pb2.Job, job: AnyJob, now: float) -> None:
+    """Adds what a full record has, and a listing does not. `view` has to have its result."""
+    action = re_pb.Action.FromString(origin_of(job).action)
+    view.input_root_digest.CopyFrom(action.input_root_digest)
+    view.timeout_seconds = action.timeout.ToNanoseconds() / 1e9 or ACTION_TIMEOUT_DEFAULT_SECONDS
+    view.phase_seconds.update(totals(spans_of(view, now)))
 
 
 def explanation_view(explanation: Explanation) -> jobs_pb2.Explanation:

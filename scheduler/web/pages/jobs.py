@@ -6,13 +6,13 @@ from starlette.responses import Response
 
 from ....common.errors import BadRequest, NotFound
 from ....protos import jobs_pb2
+from ....protos.job_phases import spans_of, totals
 from ....storage.digests import MissingBlobs
 from ..rendering import in_render_thread
 from ..request_context import READ_BLOBS, RequestContext
 from .file_trees import action_digest, output_entries
 from .filters import JOB_STATES, job_filter
 from .logs import Tails, read_tails
-from .phases import spans_of, totals
 
 JOBS_PER_PAGE = 50
 

@@ -13,11 +13,11 @@ from starlette.responses import Response
 from ....common.errors import NotFound
 from ....common.text import clip, natural_key
 from ....protos import jobs_pb2
+from ....protos.job_phases import Span, spans_of, totals
 from ..rendering import in_render_thread
 from ..request_context import RequestContext
 from .charts import round_up
 from .filters import choose
-from .phases import Span, spans_of, totals
 
 JOBS_PER_CALL = 200
 JOBS_PER_INDEX = 1000

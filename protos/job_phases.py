@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from ....protos import jobs_pb2
-from ....protos import remote_execution_pb2 as re_pb
+from . import jobs_pb2
+from . import remote_execution_pb2 as re_pb
 
 PHASES = ("queued", "fetch", "run", "upload", "lost")
 
