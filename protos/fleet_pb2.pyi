@@ -55,9 +55,12 @@ class ExplainRequest(_message.Message):
     NEEDS_FIELD_NUMBER: _builtins.int
     RESERVATION_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    ALL_INSTANCES_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     reservation: _builtins.str
     exclusive: _builtins.bool
+    all_instances: _builtins.bool
+    """In place of `instance_name`: each bot answers for a job of an instance that it serves."""
     @_builtins.property
     def needs(self) -> _remote_execution_pb2.Platform: ...
     def __init__(
@@ -67,10 +70,11 @@ class ExplainRequest(_message.Message):
         needs: _remote_execution_pb2.Platform | None = ...,
         reservation: _builtins.str = ...,
         exclusive: _builtins.bool = ...,
+        all_instances: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclusive", b"exclusive", "instance_name", b"instance_name", "needs", b"needs", "reservation", b"reservation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "exclusive", b"exclusive", "instance_name", b"instance_name", "needs", b"needs", "reservation", b"reservation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -149,12 +153,20 @@ class AttachedDevice(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    HOLD_REASON_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     state: Global___Availability.ValueType
     reason: _builtins.str
     """Why it is draining or quarantined."""
     job_id: _builtins.int
     """The job that holds it, or 0."""
+    hold: Global___Availability.ValueType
+    """DRAINING or QUARANTINED if the device itself has such a hold, which `state` may hide."""
+    hold_reason: _builtins.str
+    fault: _builtins.str
+    """Why its bot has taken it out of service. Resuming it does not change that."""
     @_builtins.property
     def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Property]: ...
     def __init__(
@@ -165,10 +177,13 @@ class AttachedDevice(_message.Message):
         state: Global___Availability.ValueType = ...,
         reason: _builtins.str = ...,
         job_id: _builtins.int = ...,
+        hold: Global___Availability.ValueType = ...,
+        hold_reason: _builtins.str = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "job_id", b"job_id", "properties", b"properties", "reason", b"reason", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "handle", b"handle", "hold", b"hold", "hold_reason", b"hold_reason", "job_id", b"job_id", "properties", b"properties", "reason", b"reason", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,6 +231,9 @@ class Bot(_message.Message):
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
     CLASHED_AT_FIELD_NUMBER: _builtins.int
     PULL_IMAGES_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    HOLD_REASON_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     instance_name: _builtins.str
     """The instance that it serves; empty for all."""
@@ -229,6 +247,11 @@ class Bot(_message.Message):
     reserved_until: _builtins.float
     clashed_at: _builtins.float
     """When another bot with this id was last refused, if that was in the last 15 minutes."""
+    hold: Global___Availability.ValueType
+    """DRAINING or QUARANTINED if it has such a hold, which it keeps while it is dead."""
+    hold_reason: _builtins.str
+    fault: _builtins.str
+    """Why it has taken itself out of service. Resuming it does not change that."""
     @_builtins.property
     def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Property]: ...
     @_builtins.property
@@ -259,10 +282,13 @@ class Bot(_message.Message):
         reserved_until: _builtins.float = ...,
         clashed_at: _builtins.float = ...,
         pull_images: _abc.Iterable[_builtins.str] | None = ...,
+        hold: Global___Availability.ValueType = ...,
+        hold_reason: _builtins.str = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "pull_images", b"pull_images", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "fault", b"fault", "hold", b"hold", "hold_reason", b"hold_reason", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "pull_images", b"pull_images", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,6 +307,7 @@ class ListBotsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
     WORKING_DEVICES_FIELD_NUMBER: _builtins.int
+    BY_HOLDS_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     """Only bots that serve this instance, unless `all_instances`."""
     all_instances: _builtins.bool
@@ -290,6 +317,8 @@ class ListBotsRequest(_message.Message):
     page_token: _builtins.str
     working_devices: _builtins.bool
     """Devices that are drained, quarantined or out of service do not count towards `needs`."""
+    by_holds: _builtins.bool
+    """A bot is also in each of `states` in which it or one of its devices has a hold or a fault."""
     @_builtins.property
     def needs(self) -> _remote_execution_pb2.Platform:
         """Only bots that could run a job with these needs."""
@@ -312,10 +341,11 @@ class ListBotsRequest(_message.Message):
         page_token: _builtins.str = ...,
         states: _abc.Iterable[Global___Availability.ValueType] | None = ...,
         working_devices: _builtins.bool = ...,
+        by_holds: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "by_holds", b"by_holds", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -325,25 +355,51 @@ Global___ListBotsRequest: _TypeAlias = ListBotsRequest  # noqa: Y015
 class BotList(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TotalsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BOTS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     total: _builtins.int
     """Over all pages."""
     @_builtins.property
     def bots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bot]: ...
+    @_builtins.property
+    def totals(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What `total` would be for each state alone, by the name of its Availability, and for any state under ""."""
+
     def __init__(
         self,
         *,
         bots: _abc.Iterable[Global___Bot] | None = ...,
         next_page_token: _builtins.str = ...,
         total: _builtins.int = ...,
+        totals: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "next_page_token", b"next_page_token", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "next_page_token", b"next_page_token", "total", b"total", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -548,18 +604,29 @@ class Overview(_message.Message):
         EXAMPLE_JOB_ID_FIELD_NUMBER: _builtins.int
         EXPLANATION_FIELD_NUMBER: _builtins.int
         UNMATCHED_FIELD_NUMBER: _builtins.int
+        BOTS_FIELD_NUMBER: _builtins.int
+        BOTS_TOTAL_FIELD_NUMBER: _builtins.int
+        RESERVATION_FIELD_NUMBER: _builtins.int
+        EXCLUSIVE_FIELD_NUMBER: _builtins.int
         instance_name: _builtins.str
         queued: _builtins.int
         waiting_since: _builtins.float
-        """Submission time and id of the job at the front."""
+        """When the job at the front joined the queue, and its id."""
         example_job_id: _builtins.int
         unmatched: _builtins.bool
         """No known bot could run these jobs."""
+        bots_total: _builtins.int
+        reservation: _builtins.str
+        exclusive: _builtins.bool
         @_builtins.property
         def needs(self) -> _remote_execution_pb2.Platform: ...
         @_builtins.property
         def explanation(self) -> _jobs_pb2.Explanation:
             """In a large fleet, only the first few shapes have one."""
+
+        @_builtins.property
+        def bots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The first few of the bots that these jobs are pinned to, and how many there are."""
 
         def __init__(
             self,
@@ -571,10 +638,14 @@ class Overview(_message.Message):
             example_job_id: _builtins.int = ...,
             explanation: _jobs_pb2.Explanation | None = ...,
             unmatched: _builtins.bool = ...,
+            bots: _abc.Iterable[_builtins.str] | None = ...,
+            bots_total: _builtins.int = ...,
+            reservation: _builtins.str = ...,
+            exclusive: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "needs", b"needs"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["example_job_id", b"example_job_id", "explanation", b"explanation", "instance_name", b"instance_name", "needs", b"needs", "queued", b"queued", "unmatched", b"unmatched", "waiting_since", b"waiting_since"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "bots_total", b"bots_total", "example_job_id", b"example_job_id", "exclusive", b"exclusive", "explanation", b"explanation", "instance_name", b"instance_name", "needs", b"needs", "queued", b"queued", "reservation", b"reservation", "unmatched", b"unmatched", "waiting_since", b"waiting_since"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -608,6 +679,7 @@ class Overview(_message.Message):
     SHAPES_TOTAL_FIELD_NUMBER: _builtins.int
     CACHE_HITS_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
+    RUNNING_BOTS_FIELD_NUMBER: _builtins.int
     queued: _builtins.int
     unmatched: _builtins.int
     """Of those queued, how many no known bot could run."""
@@ -620,6 +692,8 @@ class Overview(_message.Message):
     cache_hits: _builtins.int
     """Counts since this replica began to schedule: answers from the action cache, and leases."""
     leases: _builtins.int
+    running_bots: _builtins.int
+    """How many bots the running jobs are on."""
     @_builtins.property
     def bots(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By the name of their Availability."""
@@ -639,10 +713,11 @@ class Overview(_message.Message):
         shapes_total: _builtins.int = ...,
         cache_hits: _builtins.int = ...,
         leases: _builtins.int = ...,
+        running_bots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "leases", b"leases", "queued", b"queued", "running", b"running", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "leases", b"leases", "queued", b"queued", "running", b"running", "running_bots", b"running_bots", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -320,6 +320,7 @@ class Attempt(_message.Message):
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_KILL_FIELD_NUMBER: _builtins.int
     EXPECTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    SERVER_BACK_AT_FIELD_NUMBER: _builtins.int
     bot: _builtins.str
     lease_id: _builtins.str
     started_at: _builtins.float
@@ -337,6 +338,8 @@ class Attempt(_message.Message):
     """Who killed it for its memory, if anyone: "bot", at the cap that it stated, or "kernel"."""
     expected_memory_bytes: _builtins.int
     """If it stated no memory: how much it was expected to use, from earlier runs."""
+    server_back_at: _builtins.float
+    """If the server restarted or was frozen during the attempt: when it came back. It is set once the attempt has ended."""
     @_builtins.property
     def devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Device handles by the job's label."""
@@ -356,10 +359,11 @@ class Attempt(_message.Message):
         peak_memory_bytes: _builtins.int | None = ...,
         memory_kill: _builtins.str = ...,
         expected_memory_bytes: _builtins.int = ...,
+        server_back_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "server_back_at", b"server_back_at", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -422,6 +426,7 @@ class Job(_message.Message):
     INPUT_ROOT_DIGEST_FIELD_NUMBER: _builtins.int
     PHASE_SECONDS_FIELD_NUMBER: _builtins.int
     MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
+    READY_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
@@ -443,6 +448,8 @@ class Job(_message.Message):
     """The image that a bot pulled to make `result`, as REGISTRY/PATH@DIGEST. It is filled when `result` is."""
     timeout_seconds: _builtins.float
     """The Action's own, or else the server's default."""
+    ready_at: _builtins.float
+    """When the last of the jobs that it waited for ended. 0 if it waited for none, or still waits."""
     @_builtins.property
     def spec(self) -> Global___JobSpec:
         """With every job id made absolute. A build tool's action has its invocation as group, its
@@ -512,10 +519,11 @@ class Job(_message.Message):
         input_root_digest: _remote_execution_pb2.Digest | None = ...,
         phase_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         missing_outputs: _abc.Iterable[_builtins.str] | None = ...,
+        ready_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "input_root_digest", b"input_root_digest", "needs", b"needs", "result", b"result", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "environment", b"environment", "exit_code", b"exit_code", "id", b"id", "image", b"image", "input_root_digest", b"input_root_digest", "instance_name", b"instance_name", "missing_outputs", b"missing_outputs", "needs", b"needs", "notes", b"notes", "phase_seconds", b"phase_seconds", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "timeout_seconds", b"timeout_seconds", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "arguments", b"arguments", "attempts", b"attempts", "cached", b"cached", "deadline_at", b"deadline_at", "ended_at", b"ended_at", "environment", b"environment", "exit_code", b"exit_code", "id", b"id", "image", b"image", "input_root_digest", b"input_root_digest", "instance_name", b"instance_name", "missing_outputs", b"missing_outputs", "needs", b"needs", "notes", b"notes", "phase_seconds", b"phase_seconds", "ready_at", b"ready_at", "reason", b"reason", "result", b"result", "spec", b"spec", "started_at", b"started_at", "state", b"state", "status", b"status", "stopping", b"stopping", "submitted", b"submitted", "submitted_at", b"submitted_at", "timeout_seconds", b"timeout_seconds", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -748,6 +756,109 @@ class ListJobsRequest(_message.Message):
 Global___ListJobsRequest: _TypeAlias = ListJobsRequest  # noqa: Y015
 
 @_typing.final
+class GetGroupsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetGroupsRequest: _TypeAlias = GetGroupsRequest  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class JobsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    SUBMITTED_AT_FIELD_NUMBER: _builtins.int
+    ENDED_AT_FIELD_NUMBER: _builtins.int
+    LAST_JOB_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    user: _builtins.str
+    """The user of its first job."""
+    submitted_at: _builtins.float
+    ended_at: _builtins.float
+    """0 while any of its jobs is unfinished."""
+    last_job_id: _builtins.int
+    @_builtins.property
+    def jobs(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By the name of their JobState."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        jobs: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        submitted_at: _builtins.float = ...,
+        ended_at: _builtins.float = ...,
+        last_job_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_at", b"ended_at", "jobs", b"jobs", "last_job_id", b"last_job_id", "name", b"name", "submitted_at", b"submitted_at", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
+
+@_typing.final
+class GroupList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    NAMES_COVERED_FIELD_NUMBER: _builtins.int
+    names_covered: _builtins.int
+    """How many of the names were looked at. That is fewer than all if the groups are very large, but at least one."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___Group] | None = ...,
+        names_covered: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "names_covered", b"names_covered"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GroupList: _TypeAlias = GroupList  # noqa: Y015
+
+@_typing.final
 class ExplainJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -904,7 +1015,10 @@ class RetryJobsRequest(_message.Message):
     IDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     FILTER_FIELD_NUMBER: _builtins.int
+    WITHOUT_GROUP_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    without_group: _builtins.bool
+    """The copies join no group. Those of a build tool's actions never do."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -919,10 +1033,11 @@ class RetryJobsRequest(_message.Message):
         ids: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
         filter: Global___JobFilter | None = ...,
+        without_group: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "ids", b"ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "ids", b"ids", "request_id", b"request_id", "without_group", b"without_group"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -977,6 +1092,7 @@ class ReadLogRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STDOUT_OFFSET_FIELD_NUMBER: _builtins.int
     STDERR_OFFSET_FIELD_NUMBER: _builtins.int
+    TAIL_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     follow: _builtins.bool
     """Stay open until the job ends, through waiting and retries."""
@@ -984,6 +1100,8 @@ class ReadLogRequest(_message.Message):
     """To resume: the last attempt seen, and how many bytes of it."""
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
+    tail_bytes: _builtins.int
+    """If not 0, skip all but this many bytes of what each stream has so far."""
     def __init__(
         self,
         *,
@@ -992,10 +1110,11 @@ class ReadLogRequest(_message.Message):
         attempt: _builtins.int = ...,
         stdout_offset: _builtins.int = ...,
         stderr_offset: _builtins.int = ...,
+        tail_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "follow", b"follow", "id", b"id", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "follow", b"follow", "id", b"id", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "tail_bytes", b"tail_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1008,20 +1127,28 @@ class LogChunk(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    IS_FULL_FIELD_NUMBER: _builtins.int
     stream: Global___LogStream.ValueType
     data: _builtins.bytes
     attempt: _builtins.int
     """From 1. When it rises, the job has started again and both offsets are back at 0."""
+    offset: _builtins.int
+    """Where `data` starts in its stream."""
+    is_full: _builtins.bool
+    """The live log has reached its limit with this chunk, which has no data. The rest comes when the job ends."""
     def __init__(
         self,
         *,
         stream: Global___LogStream.ValueType = ...,
         data: _builtins.bytes = ...,
         attempt: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        is_full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "data", b"data", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "data", b"data", "is_full", b"is_full", "offset", b"offset", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -152,6 +152,7 @@ class JobProgress(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     INSTANCE_MESSAGE_FIELD_NUMBER: _builtins.int
+    READY_AT_FIELD_NUMBER: _builtins.int
     state: _builtins.int
     reason: _builtins.int
     priority: _builtins.int
@@ -160,6 +161,7 @@ class JobProgress(_message.Message):
     cached: _builtins.bool
     instance_message: _builtins.str
     """If the message of `status` describes the fleet: the same, as the job's own instance sees it."""
+    ready_at: _builtins.float
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[_jobs_pb2.Attempt]: ...
     @_builtins.property
@@ -184,10 +186,11 @@ class JobProgress(_message.Message):
         cached: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         instance_message: _builtins.str = ...,
+        ready_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -49,6 +49,7 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "GetFeatures": _READERS,
         "GetJobs": _READERS,
         "ListJobs": _READERS,
+        "GetGroups": _READERS,
         "WatchJobs": _READERS,
         "ExplainJob": _READERS,
         "ReadLog": _READERS,

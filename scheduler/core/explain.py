@@ -61,13 +61,17 @@ class Explanation:
 
 
 def verdicts(
-    fleet: Fleet, shape: Shape, priority: int, sight: Sight = EVERYTHING
+    fleet: Fleet, shape: Shape, priority: int, sight: Sight = EVERYTHING, *, only: str | None = None
 ) -> Iterator[tuple[Refusal | None, Iterable[Bot], int]]:
-    """The answer of every bot in sight, with how many bots give it. None means that they can start it now."""
+    """The answer of every bot in sight, with how many bots give it. None means that they can start it now.
+
+    With `only`, just the bots that were started for that instance answer.
+    """
     demand, refusal_of = shape.demand, bot_refusals(shape)
     named = fleet.named(shape.pinned or ())
     for refusal, group in fleet.class_verdicts(shape):
-        if not sight.sees_bots_of(next(iter(group)).instance):
+        instance = next(iter(group)).instance
+        if not sight.sees_bots_of(instance) or only not in (None, instance):
             continue
         if refusal:
             yield refusal, group, len(group)
@@ -90,22 +94,40 @@ def explain(placement: Placement, demand: Demand, job: Job | None = None, *, sig
     shape = job.shape if job and job.shape else preview(fleet, demand)
     demand, notes = shape.demand, shape.demand.needs.notes
     rows = _rows(verdicts(fleet, shape, job.priority if job else 0, sight))
-    total = sum(row.count for row in rows)
-    if not total:
-        summary = f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`"
-        hints = pull_hints(demand.needs.host)
-        return Explanation(_sentences(summary, hints), hints=hints, notes=notes)
+    if not rows:
+        return _without_bots(demand)
     ahead = _jobs_ahead(shape, job)
+    summary = _summary(rows, ahead)
+    if job and (share := placement.queue.users[job.user]).is_capped:
+        summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
+    hints = () if shape.witness else hints_for(fleet, demand.needs, sight)
+    return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
+
+
+def explain_in_any_instance(fleet: Fleet, demand: Demand, instances: Iterable[str], sight: Sight) -> Explanation:
+    """Has the bots of each of `instances` answer for such a job of their own instance. This changes nothing."""
+    shapes = {instance: preview(fleet, demand._replace(instance=instance)) for instance in instances}
+    rows = _rows(answer for one, shape in shapes.items() for answer in verdicts(fleet, shape, 0, sight, only=one))
+    if not rows:
+        return _without_bots(demand)
+    hints = () if any(shape.witness for shape in shapes.values()) else hints_for(fleet, demand.needs, sight)
+    return Explanation(_sentences(_summary(rows), hints), tuple(rows), hints, notes=demand.needs.notes)
+
+
+def _without_bots(demand: Demand) -> Explanation:
+    summary = f"no bot is connected{_what_it_needs(demand)}: start one with `matchyard bot`"
+    hints = pull_hints(demand.needs.host)
+    return Explanation(_sentences(summary, hints), hints=hints, notes=demand.needs.notes)
+
+
+def _summary(rows: list[Row], ahead: int = 0) -> str:
+    total = sum(row.count for row in rows)
     ready = sum(row.count for row in rows if row.verdict == Verdict.FITS)
     refusing = [row for row in reversed(rows) if row.verdict != Verdict.FITS]
     parts = [f"{row.count:,} {row.text}" for row in refusing]
     if ahead and (busy := [place for place, row in enumerate(refusing) if row.verdict == Verdict.BUSY]):
         parts[busy[0]] += f" ({'at least ' if ahead >= AHEAD_COUNTED_MAX else ''}{count(ahead, 'job')} ahead)"
-    summary = f"{ready:,} of {count(total, 'bot')} can start it" + (": " + "; ".join(parts) if parts else "")
-    if job and (share := placement.queue.users[job.user]).is_capped:
-        summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
-    hints = () if shape.witness else hints_for(fleet, demand.needs, sight)
-    return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
+    return f"{ready:,} of {count(total, 'bot')} can start it" + (": " + "; ".join(parts) if parts else "")
 
 
 def _sentences(summary: str, hints: Iterable[str]) -> str:

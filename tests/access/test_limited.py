@@ -92,11 +92,13 @@ def requests(made):
         "ListJobs": [{"filter": one, "with_timings": True} for one in filters],
         "RetryJobs": [{"ids": [one]} for one in (made.their_ended, made.their_running, made.our_blocked)],
         "CancelJobs": [{"filter": {"ids": made.their_ids}}, {"filter": {"groups": ["planted-group"]}}],
+        "GetGroups": [{"names": ["our-group", "planted-group"]}],
         "PruneJobs": [{}],
         "GetUsageReport": [{"by": by, "instance_names": names} for by in GROUPINGS for names in ([], [THEIRS])],
         "Explain": [
             *({"instance_name": OURS, "needs": one, "reservation": name} for one in needs for name in ("", "any")),
             {"instance_name": THEIRS},
+            *({"all_instances": True, "needs": one} for one in needs),
         ],
         "GetOverview": [{"shapes_max": 100}],
         "ListBots": [

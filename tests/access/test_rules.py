@@ -21,7 +21,7 @@ ANYONE = HEALTH | READ_BLOBS | {"ServerReflectionInfo"}
 WRITE_BLOBS = {"BatchUpdateBlobs", "Write", "QueryWriteStatus"}
 LOOK = {
     *("GetActionResult", "WaitExecution", "GetOperation", "WaitOperation", "ListOperations"),
-    *("GetFeatures", "GetJobs", "ListJobs", "WatchJobs", "ExplainJob", "ReadLog"),
+    *("GetFeatures", "GetJobs", "ListJobs", "GetGroups", "WatchJobs", "ExplainJob", "ReadLog"),
     *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory", "GetUsageReport"),
 }
 RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs"}

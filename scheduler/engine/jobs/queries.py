@@ -67,6 +67,9 @@ class JobQueries:
                 room -= reply.jobs[-1].ByteSize()
         return await state.confirmed(reply)
 
+    async def groups(self, names: Sequence[str], requester: Requester) -> jobs_pb2.GroupList:
+        return await self._state.confirmed(await FarmView(self._state, requester).groups(names))
+
     async def watch(self, ids: Sequence[int], requester: Requester) -> AsyncGenerator[jobs_pb2.JobList]:
         """Yields each job as it is now, and then each change, until all have ended."""
         state = self._state

@@ -7,10 +7,10 @@ from ....common.errors import NotFound
 from ....common.limits import MIB
 from ....common.text import clip
 from ....protos import fleet_pb2, jobs_pb2, usage_pb2
-from ...core.explain import explain
-from ...core.model import Bot, Demand, Job, Reason, Shape, State
+from ...core.explain import explain, explain_in_any_instance
+from ...core.model import Bot, Demand, Holds, Job, Reason, Shape, State
 from ...core.sight import EVERYTHING, Sight
-from ...database import history
+from ...database import groups, history
 from ...database.job_sizes import job_sizes
 from ...database.usage import reports
 from ...identity import Requester
@@ -71,6 +71,9 @@ class FarmView:
             if job_id not in found:
                 raise NotFound(f"there is no job {job_id}: see `matchyard job list`")
         return [found[job_id] for job_id in ids]
+
+    async def groups(self, names: Sequence[str]) -> jobs_pb2.GroupList:
+        return await self._state.query(lambda session: groups.sum_up(session, names, self._sight.instances))
 
     async def split_by_size(
         self, ids: Sequence[int], bytes_max: int, *, with_results: bool
@@ -149,6 +152,10 @@ class FarmView:
         self.requester.check_instance(demand.instance)
         return explanation_view(explain(self._state.core.placement, demand, sight=self._sight))
 
+    def explain_in_any_instance(self, demand: Demand) -> jobs_pb2.Explanation:
+        fleet = self._state.core.fleet
+        return explanation_view(explain_in_any_instance(fleet, demand, self.bot_instances(), self._sight))
+
     def queued_shapes(self) -> list[Shape]:
         shapes = self._state.core.fleet.shapes.values()
         return [shape for shape in shapes if shape.jobs and self._sight.sees(shape.demand.instance)]
@@ -200,6 +207,16 @@ class FarmView:
 
     def bot(self, bot: Bot) -> fleet_pb2.Bot:
         return bot_view(bot, self._state.clock(), self._sight)
+
+    def forgotten_holds(self) -> dict[str, Holds]:
+        """By id, the holds of the bots that have been dead for so long that nothing else is known of them."""
+        core = self._state.core
+        held = core.holds.by_bot if self.is_whole else {}
+        return {bot_id: held[bot_id] for bot_id in held.keys() - core.fleet.bots.keys()}
+
+    def runs_jobs(self, bot: Bot) -> bool:
+        """A cancelled job's lease may still hold a slot, but the job no longer counts as running."""
+        return any(lease.job.lease is lease and self._sight.sees(lease.job.instance) for lease in bot.leases.values())
 
     def held_bot(self, bot_id: str) -> fleet_pb2.Bot:
         """Holds outlast the scheduler's memory of their bot."""

@@ -46,6 +46,10 @@ class JobsService:
         _check_filter(request.filter)
         return await self._engine.jobs.page(request, call)
 
+    async def GetGroups(self, request: jobs_pb2.GetGroupsRequest, call: Call) -> jobs_pb2.GroupList:
+        _check_count(len(request.names), "groups", VALUES_PER_FILTER_MAX)
+        return await self._engine.jobs.groups(request.names, call)
+
     def WatchJobs(self, request: jobs_pb2.JobIds, call: Call) -> AsyncGenerator[jobs_pb2.JobList]:
         ids = list(dict.fromkeys(request.ids))
         _check_count(len(ids), "job ids", JOBS_PER_REQUEST_MAX)
