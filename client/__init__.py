@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from .client import Client
     from .command import Command
     from .connection import Remote
+    from .durations import Duration
     from .execute import OnOutput, OnProgress
     from .fleet import Fleet
     from .jobs import JobFilter, Jobs
-    from .needs import Needs, Pairs
+    from .needs import Needs, NeedValue, Pairs
     from .submission import JobOptions
     from .values import (
         Attempt,
@@ -51,6 +52,7 @@ __all__ = [
     "Command",
     "Device",
     "Digest",
+    "Duration",
     "Explanation",
     "Fleet",
     "Function",
@@ -63,6 +65,7 @@ __all__ = [
     "Jobs",
     "LogChunk",
     "MatchyardError",
+    "NeedValue",
     "Needs",
     "OnOutput",
     "OnProgress",
@@ -83,12 +86,14 @@ _MODULES = {
     "Client": ".client",
     "Command": ".command",
     "Digest": "..storage.digests",
+    "Duration": ".durations",
     "Fleet": ".fleet",
     "Function": "..storage.digests",
     "JobFilter": ".jobs",
     "JobOptions": ".submission",
     "Jobs": ".jobs",
     "MatchyardError": "..common.errors",
+    "NeedValue": ".needs",
     "Needs": ".needs",
     "OnOutput": ".execute",
     "OnProgress": ".execute",

@@ -10,6 +10,7 @@ from . import scripts
 from .blobs import Blobs
 from .command import Command
 from .connection import Connection, Remote
+from .durations import Duration, to_seconds
 from .execute import OnOutput, OnProgress, execute
 from .files import download_directory, upload_directory
 from .fleet import Fleet
@@ -29,11 +30,11 @@ class Client:
     """
 
     def __init__(
-        self, remote: Remote | str | None = None, *, instance_name: str | None = None, patience_seconds: float = 60.0
+        self, remote: Remote | str | None = None, *, instance_name: str | None = None, patience_seconds: Duration = 60.0
     ) -> None:
         if not isinstance(remote, Remote):
             remote = Remote.from_environment(remote=remote)
-        self.connection = Connection(remote.for_instance(instance_name), patience_seconds=patience_seconds)
+        self.connection = Connection(remote.for_instance(instance_name), patience_seconds=to_seconds(patience_seconds))
         all_instances = instance_name is None and not remote.instance_name
         self.fleet = Fleet(self.connection, all_instances=all_instances)
         self.jobs = Jobs(self.connection, self.fleet, all_instances=all_instances)

@@ -15,6 +15,7 @@ from ..protos import remote_execution_pb2 as re_pb
 from ..storage.digests import EMPTY, SHA256, Digest, Function
 from .blobs import Blobs, Source
 from .connection import Connection
+from .durations import Duration, to_seconds
 from .files import scan_directory
 from .needs import Needs, pairs, platform, several, without
 
@@ -32,9 +33,9 @@ class Command:
     needs: Needs = ()
     env: Mapping[str, str] = field(default_factory=dict)
     # It may run for this many seconds. None is the server's default.
-    timeout: float | None = None
+    timeout: Duration | None = None
     # If it is stopped, it has this many seconds between SIGTERM and SIGKILL. None is the bot's default.
-    grace: float | None = None
+    grace: Duration | None = None
     # If this is set, an earlier identical run may answer for it, and its own result is stored for later ones.
     cache: bool = False
 
@@ -51,13 +52,16 @@ class Command:
                 raise BadRequest(f"'{clip(name)}' is not a name for an environment variable")
             checked_text(value, f"the value of {clip(name)}")
         if self.timeout is not None:
-            check_seconds(self.timeout, "a timeout")
-        if self.grace is not None and not 0 <= self.grace <= GRACE_SECONDS_MAX:
-            raise BadRequest(f"a grace is from 0 to {GRACE_SECONDS_MAX:,.0f} s, not {self.grace:g} s")
+            object.__setattr__(self, "timeout", check_seconds(self.timeout, "a timeout"))
+        if self.grace is not None:
+            object.__setattr__(self, "grace", grace := to_seconds(self.grace))
+            if not 0 <= grace <= GRACE_SECONDS_MAX:
+                raise BadRequest(f"a grace is from 0 to {GRACE_SECONDS_MAX:,.0f} s, not {grace:g} s")
 
 
-def check_seconds(seconds: float, what: str) -> float:
+def check_seconds(seconds: Duration, what: str) -> float:
     """Checks a time limit. It refuses 0, which on the wire means no limit, as nobody who writes 0 would expect."""
+    seconds = to_seconds(seconds)
     if not 0.001 <= seconds <= DURATION_MAX_SECONDS:
         bound = "under 100 years" if seconds > 1 else "at least 1 ms"
         raise BadRequest(f"{what} is {bound}, not {seconds:g} s")
@@ -74,7 +78,7 @@ def output_path(path: str) -> str:
 def _needs_with_grace(command: Command) -> Needs:
     if command.grace is None:
         return command.needs
-    return [*without(pairs(command.needs), [GRACE]), (GRACE, f"{round(command.grace, 3):.10g}")]
+    return [*without(pairs(command.needs), [GRACE]), (GRACE, f"{round(to_seconds(command.grace), 3):.10g}")]
 
 
 class Upload:
@@ -101,7 +105,7 @@ class Upload:
             platform=needs,
         )
         if command.timeout is not None:
-            action.timeout.FromTimedelta(timedelta(seconds=command.timeout))
+            action.timeout.FromTimedelta(timedelta(seconds=to_seconds(command.timeout)))
         return self._add_message(action, root.function)
 
     def add_dummy(self, needs: Needs) -> Digest:

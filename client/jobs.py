@@ -1,10 +1,9 @@
 """Defines `client.jobs`, which submits, finds, follows and cancels batch jobs."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -12,13 +11,14 @@ from typing import Any, TypedDict, Unpack
 from ..common.errors import BadRequest, Exhausted, NotReady, TimedOut, Unavailable
 from ..common.limits import JOBS_PER_REQUEST_MAX
 from ..common.text import checked_text, clip, count
-from ..common.units import DURATION_MAX_SECONDS, format_duration
+from ..common.units import format_duration
 from ..protos import jobs_pb2
 from ..storage.digests import digest_function
 from . import decode, needs
 from .blobs import Blobs
 from .command import Command
 from .connection import Connection
+from .durations import Duration, deadline_after, to_seconds
 from .files import download_outputs
 from .fleet import Fleet
 from .logs import JOBS, LogReader
@@ -50,9 +50,9 @@ class JobFilter(TypedDict, total=False):
     reservation: str | Iterable[str]
     bot: str | Iterable[str]
     state: str | Iterable[str]
-    # These two bound the time of submission.
-    since: datetime | None
-    until: datetime | None
+    # These two bound the time of submission. A `timedelta` means that long ago.
+    since: datetime | timedelta | None
+    until: datetime | timedelta | None
 
 
 def _state(name: str) -> str:
@@ -61,16 +61,11 @@ def _state(name: str) -> str:
     return name.upper()
 
 
-def _timestamp(moment: datetime | None) -> float:
+def _timestamp(moment: datetime | timedelta | None) -> float:
+    if isinstance(moment, timedelta):
+        return max(time.time() - moment.total_seconds(), 1e-6)
     # 0 means "not set", so a moment before the epoch becomes the one just after it.
     return max(moment.timestamp(), 1e-6) if moment else 0
-
-
-def _deadline_after(timeout: float | None) -> float | None:
-    """Returns a deadline on the monotonic clock. One centuries away becomes None, as grpc would take it for past."""
-    if timeout is not None and math.isnan(timeout):
-        raise BadRequest("a timeout is a number of seconds, not NaN")
-    return None if timeout is None or timeout > DURATION_MAX_SECONDS else time.monotonic() + timeout
 
 
 class Jobs:
@@ -144,15 +139,16 @@ class Jobs:
         """Returns at most `size` jobs, newest first. `token` is an earlier page's `next_page`."""
         return self._page(self._filter(filters), size, checked_text(token))
 
-    def why(self, job_id: int, timeout: float | None = None) -> Explanation:
+    def why(self, job_id: int, timeout: Duration | None = None) -> Explanation:
         """Says why the job waits, or what state it is in. Raises `TimedOut` if no answer comes within `timeout`."""
         request = jobs_pb2.ExplainJobRequest(id=job_ids(job_id)[0])
-        return decode.explanation(self._call("ExplainJob", request, _deadline_after(timeout)))
+        return decode.explanation(self._call("ExplainJob", request, deadline_after(timeout)))
 
-    def watch(self, ids: int | Iterable[int], timeout: float | None = None) -> Iterator[Job]:
+    def watch(self, ids: int | Iterable[int], timeout: Duration | None = None) -> Iterator[Job]:
         """Yields each job as it is now, and again whenever its state, reason or attempt changes, until all end."""
         seen: dict[int, object] = dict.fromkeys(job_ids(ids))
-        ends_at = _deadline_after(timeout)
+        timeout = None if timeout is None else to_seconds(timeout)
+        ends_at = deadline_after(timeout)
 
         def changed_jobs(records: Iterable[jobs_pb2.Job]) -> Iterator[Job]:
             for job in map(decode.job, records):
@@ -182,11 +178,11 @@ class Jobs:
                 f"{count(len(seen), 'job')} had not ended after {format_duration(max(timeout, 0))}"
             ) from None
 
-    def wait(self, job_id: int, timeout: float | None = None) -> Job:
+    def wait(self, job_id: int, timeout: Duration | None = None) -> Job:
         """Returns the job once it has ended in any way. Raises `TimedOut` after `timeout` seconds; the job goes on."""
         return self.wait_many([job_id], timeout)[0]
 
-    def wait_many(self, ids: Iterable[int], timeout: float | None = None) -> list[Job]:
+    def wait_many(self, ids: Iterable[int], timeout: Duration | None = None) -> list[Job]:
         ids = job_ids(ids)
         for _ in self.watch(ids, timeout):
             pass
@@ -248,8 +244,9 @@ class Jobs:
         with naming_unknown_outcome(self._connection, request.request_id):
             return list(self._call("RetryJobs", request).ids)
 
-    def prune(self, older_than: float) -> int:
+    def prune(self, older_than: Duration) -> int:
         """Forgets jobs, of every instance, that ended more than `older_than` seconds ago. Returns how many."""
+        older_than = to_seconds(older_than)
         if not older_than >= 0:
             raise BadRequest(f"an age is 0 seconds or more, not {older_than}")
         return int(self._call("PruneJobs", jobs_pb2.PruneJobsRequest(older_than_seconds=older_than)).pruned)
@@ -263,7 +260,7 @@ class Jobs:
         start, size = 0, IDS_PER_GET_MAX
         while page := ids[start : start + size]:
             try:
-                records += self._call("GetJobs", jobs_pb2.JobIds(ids=page), _deadline_after(timeout_each)).jobs
+                records += self._call("GetJobs", jobs_pb2.JobIds(ids=page), deadline_after(timeout_each)).jobs
                 start += len(page)
             except Exhausted:
                 if len(page) == 1:

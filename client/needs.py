@@ -1,16 +1,20 @@
 """Collects and splits needs in the forms that callers write them. Only the server decides whether they are valid."""
 
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from numbers import Integral
 from typing import TypeAlias
 
+from ..common.errors import BadRequest
 from ..common.needs.vocabulary import LITERAL_KEYS, Vocabulary
-from ..common.text import checked_text
+from ..common.text import checked_text, clip
 from ..protos import remote_execution_pb2 as re_pb
 from .values import Bot
 
 Pairs: TypeAlias = list[tuple[str, str]]
-# Needs are written as `{"os": "linux", "feature": ["a", "b"]}`, or as the same in pairs.
-Needs: TypeAlias = Mapping[str, str | Iterable[str]] | Iterable[tuple[str, str]]
+NeedValue: TypeAlias = str | float | Decimal
+# Needs are written as `{"os": "linux", "feature": ["a", "b"], "resources:cpu": 4}`, or as the same in pairs.
+Needs: TypeAlias = Mapping[str, NeedValue | Iterable[NeedValue]] | Iterable[tuple[str, NeedValue]]
 
 _canonical_key = Vocabulary().key
 
@@ -22,7 +26,21 @@ def several(values: str | Iterable[str]) -> list[str]:
 
 def pairs(needs: Needs) -> Pairs:
     items = needs.items() if isinstance(needs, Mapping) else needs
-    return [(checked_text(key), value) for key, values in items for value in several(values)]
+    return [
+        (checked_text(key), _text(key, value))
+        for key, values in items
+        for value in (values if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values])
+    ]
+
+
+def _text(key: str, value: object) -> str:
+    if isinstance(value, str):
+        return checked_text(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Integral | float | Decimal) and (number := Decimal(str(value))).is_finite():
+        return f"{number:f}"  # The language has no exponents.
+    raise BadRequest(f"the need '{clip(key)}' takes text or a number, not {clip(repr(value))}")
 
 
 def platform(needs: Needs) -> re_pb.Platform:

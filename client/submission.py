@@ -11,6 +11,7 @@ from ..common.text import checked_text
 from ..protos import jobs_pb2
 from .command import Command, Upload, check_seconds
 from .connection import Connection
+from .durations import Duration
 from .logs import JOBS
 from .needs import several
 from .request_ids import naming_unknown_outcome, request_id_or_new
@@ -29,7 +30,7 @@ class JobOptions(TypedDict, total=False):
     # A lower number runs sooner.
     priority: int
     # The job has to start within this many seconds from now.
-    deadline: float | None
+    deadline: Duration | None
     max_attempts: int | None
     reservation: str
     # The job may run on any one of these bots.

@@ -15,7 +15,6 @@ from ..state.job_record import AnyJob
 from ..state.pacing import paced
 from ..state.state import EngineState
 from ..views import FarmView
-from ..views.jobs import add_details
 from .operations import find_operation
 
 JOBS_PER_MESSAGE = 200
@@ -35,8 +34,7 @@ class JobQueries:
         for some, stored in await view.split_by_size(ids, PAGE_BYTES_MAX, with_results=True):
             requester.charge(min(size + stored, MESSAGE_BYTES_MAX))
             async for job in paced(await view.get_jobs(some), state.clock):
-                reply.jobs.append(view.job(job, with_result=True))
-                add_details(reply.jobs[-1], job, state.clock())
+                reply.jobs.append(view.whole_job(job))
                 with contextlib.suppress(MissingBlobs, BadRequest):
                     opened = await state.storage.open_action(job.request.action)
                     reply.jobs[-1].arguments[:] = opened.command.arguments

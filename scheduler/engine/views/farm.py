@@ -19,7 +19,7 @@ from ..state.job_record import AnyJob
 from ..state.pacing import paced
 from ..state.state import EngineState
 from .bots import absent_bot_view, bot_view
-from .jobs import explanation_view, job_view, standing
+from .jobs import add_details, explanation_view, job_view, standing
 
 _LOADED_BYTES_MAX = 4 * MIB
 _JOB = re.compile(r"\bjob ([0-9]+)")
@@ -115,6 +115,11 @@ class FarmView:
                     others[:] = [other for other in others if other not in hidden]
             if view.status.code:
                 view.status.message = self.failure(job)
+        return view
+
+    def whole_job(self, job: AnyJob) -> jobs_pb2.Job:
+        view = self.job(job, with_result=True)
+        add_details(view, job, self._state.clock())
         return view
 
     def failure(self, job: AnyJob) -> str:
