@@ -138,6 +138,9 @@ class JobSpec(_message.Message):
     FOLLOWS_FIELD_NUMBER: _builtins.int
     STOP_AFTER_FAILURES_FIELD_NUMBER: _builtins.int
     LINE_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     AWAIT_RESTART_SECONDS_FIELD_NUMBER: _builtins.int
     INPUT_FROM_FIELD_NUMBER: _builtins.int
     SWEEP_FIELD_NUMBER: _builtins.int
@@ -161,6 +164,12 @@ class JobSpec(_message.Message):
     """Jobs of one request that have the same line, other than 0, take turns. Each also waits for every job of its line
     up to the last of its `after_any`, so cancelling a turn lets no later one jump ahead.
     """
+    retries: _builtins.int
+    """How often a command that fails or times out runs again, on another device or bot if there is one."""
+    max_running: _builtins.int
+    """At most this many run at once, of the jobs with its user, instance and group that state the same number."""
+    preemptible: _builtins.bool
+    """It is stopped and queued again if that lets a more urgent job start."""
     await_restart_seconds: _builtins.float
     """After its command has succeeded, the job stays RUNNING until its bot has started again and is healthy.
     It fails with reason BotLost if that takes longer than this.
@@ -218,6 +227,9 @@ class JobSpec(_message.Message):
         follows: _builtins.int = ...,
         stop_after_failures: _builtins.int = ...,
         line: _builtins.int = ...,
+        retries: _builtins.int = ...,
+        max_running: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
         await_restart_seconds: _builtins.float = ...,
         input_from: _abc.Iterable[Global___InputFrom] | None = ...,
         sweep: _abc.Iterable[Global___SweepValue] | None = ...,
@@ -225,7 +237,7 @@ class JobSpec(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action_digest", b"action_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "await_restart_seconds", b"await_restart_seconds", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "name", b"name", "priority", b"priority", "reservation", b"reservation", "retry_of", b"retry_of", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "await_restart_seconds", b"await_restart_seconds", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "max_running", b"max_running", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "reservation", b"reservation", "retries", b"retries", "retry_of", b"retry_of", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,13 +332,15 @@ class Attempt(_message.Message):
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_KILL_FIELD_NUMBER: _builtins.int
     EXPECTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    RETRIED_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
     SERVER_BACK_AT_FIELD_NUMBER: _builtins.int
     bot: _builtins.str
     lease_id: _builtins.str
     started_at: _builtins.float
     ended_at: _builtins.float
     cause: _builtins.str
-    """How it ended, in words. Empty while it runs."""
+    """How it ended, in words. Empty while it runs, unless it is being pre-empted."""
     handed_back: _builtins.bool
     """The bot gave it back unstarted, so it does not count."""
     launch_failed: _builtins.bool
@@ -338,6 +352,10 @@ class Attempt(_message.Message):
     """Who killed it for its memory, if anyone: "bot", at the cap that it stated, or "kernel"."""
     expected_memory_bytes: _builtins.int
     """If it stated no memory: how much it was expected to use, from earlier runs."""
+    retried: _builtins.bool
+    """Its command failed, and the job ran again under `retries`. This does not count towards `max_attempts`."""
+    preempted: _builtins.bool
+    """It gave way to a more urgent job, so it does not count."""
     server_back_at: _builtins.float
     """If the server restarted or was frozen during the attempt: when it came back. It is set once the attempt has ended."""
     @_builtins.property
@@ -359,11 +377,13 @@ class Attempt(_message.Message):
         peak_memory_bytes: _builtins.int | None = ...,
         memory_kill: _builtins.str = ...,
         expected_memory_bytes: _builtins.int = ...,
+        retried: _builtins.bool = ...,
+        preempted: _builtins.bool = ...,
         server_back_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "server_back_at", b"server_back_at", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "preempted", b"preempted", "retried", b"retried", "server_back_at", b"server_back_at", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
@@ -1009,6 +1029,33 @@ class CancelJobsRequest(_message.Message):
 Global___CancelJobsRequest: _TypeAlias = CancelJobsRequest  # noqa: Y015
 
 @_typing.final
+class UpdateJobsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    priority: _builtins.int
+    @_builtins.property
+    def filter(self) -> Global___JobFilter:
+        """At least one of `ids`, `groups` and `tags` is required."""
+
+    def __init__(
+        self,
+        *,
+        filter: Global___JobFilter | None = ...,
+        priority: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "filter", b"filter", "priority", b"priority"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "filter", b"filter", "priority", b"priority"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+
+Global___UpdateJobsRequest: _TypeAlias = UpdateJobsRequest  # noqa: Y015
+
+@_typing.final
 class RetryJobsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1092,6 +1139,7 @@ class ReadLogRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STDOUT_OFFSET_FIELD_NUMBER: _builtins.int
     STDERR_OFFSET_FIELD_NUMBER: _builtins.int
+    ONLY_ATTEMPT_FIELD_NUMBER: _builtins.int
     TAIL_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     follow: _builtins.bool
@@ -1100,6 +1148,8 @@ class ReadLogRequest(_message.Message):
     """To resume: the last attempt seen, and how many bytes of it."""
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
+    only_attempt: _builtins.bool
+    """Read `attempt` alone, even if the job has started again since."""
     tail_bytes: _builtins.int
     """If not 0, skip all but this many bytes of what each stream has so far."""
     def __init__(
@@ -1110,11 +1160,12 @@ class ReadLogRequest(_message.Message):
         attempt: _builtins.int = ...,
         stdout_offset: _builtins.int = ...,
         stderr_offset: _builtins.int = ...,
+        only_attempt: _builtins.bool = ...,
         tail_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "follow", b"follow", "id", b"id", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "tail_bytes", b"tail_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "follow", b"follow", "id", b"id", "only_attempt", b"only_attempt", "stderr_offset", b"stderr_offset", "stdout_offset", b"stdout_offset", "tail_bytes", b"tail_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

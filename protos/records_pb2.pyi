@@ -136,6 +136,40 @@ class Caller(_message.Message):
 Global___Caller: _TypeAlias = Caller  # noqa: Y015
 
 @_typing.final
+class Rerun(_message.Message):
+    """More about an attempt that was retried or pre-empted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FOR_FIELD_NUMBER: _builtins.int
+    LOGS_FIELD_NUMBER: _builtins.int
+    DIGEST_FUNCTION_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.int
+    """From 0."""
+    preempted_for: _builtins.int
+    digest_function: _remote_execution_pb2.DigestFunction.Value.ValueType
+    @_builtins.property
+    def logs(self) -> _containers.RepeatedCompositeFieldContainer[_remote_execution_pb2.Digest]:
+        """Its stdout and stderr, if the bot sent them."""
+
+    def __init__(
+        self,
+        *,
+        attempt: _builtins.int = ...,
+        preempted_for: _builtins.int = ...,
+        logs: _abc.Iterable[_remote_execution_pb2.Digest] | None = ...,
+        digest_function: _remote_execution_pb2.DigestFunction.Value.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "digest_function", b"digest_function", "logs", b"logs", "preempted_for", b"preempted_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rerun: _TypeAlias = Rerun  # noqa: Y015
+
+@_typing.final
 class JobProgress(_message.Message):
     """What changes during a job's life, apart from its result."""
 
@@ -152,6 +186,7 @@ class JobProgress(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     INSTANCE_MESSAGE_FIELD_NUMBER: _builtins.int
+    RERUNS_FIELD_NUMBER: _builtins.int
     READY_AT_FIELD_NUMBER: _builtins.int
     state: _builtins.int
     reason: _builtins.int
@@ -172,6 +207,8 @@ class JobProgress(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What became of other servers' keys in its platform."""
 
+    @_builtins.property
+    def reruns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rerun]: ...
     def __init__(
         self,
         *,
@@ -186,11 +223,12 @@ class JobProgress(_message.Message):
         cached: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         instance_message: _builtins.str = ...,
+        reruns: _abc.Iterable[Global___Rerun] | None = ...,
         ready_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "reruns", b"reruns", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

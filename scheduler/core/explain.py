@@ -100,6 +100,9 @@ def explain(placement: Placement, demand: Demand, job: Job | None = None, *, sig
     summary = _summary(rows, ahead)
     if job and (share := placement.queue.users[job.user]).is_capped:
         summary = f"{clip(job.user)} is at the limit of {count(share.running, 'running job')}; otherwise {summary}"
+    if job and (share := placement.queue.shares_of(job)[1]).is_capped:
+        limit = count(job.max_running, "running job")
+        summary = f"its group '{clip(share.name)}' is at its limit of {limit}; otherwise {summary}"
     hints = () if shape.witness else hints_for(fleet, demand.needs, sight)
     return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
 

@@ -17,9 +17,25 @@ from .back_off import back_off_seconds
 from .backlog import Backlog, Work
 from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
 from .matching.fleet_dependent_needs import interpret
-from .model import Attempt, Batch, Bot, Caller, Job, Lease, LeaseState, Outcome, Policy, Reason, State, Usage
+from .model import (
+    Attempt,
+    Batch,
+    Bot,
+    Caller,
+    Job,
+    Lease,
+    LeaseState,
+    Logs,
+    Outcome,
+    Policy,
+    Reason,
+    Report,
+    State,
+    Usage,
+)
 from .placement.job_pairs import can_follow
 from .placement.placement import Placement
+from .preemption.rounds import Preemption
 from .queueing import Queueing
 from .rollout_order import RolloutOrder
 from .waits import Waits
@@ -53,6 +69,11 @@ def ending_of(outcome: Outcome) -> tuple[State, Reason]:
     if outcome.code == Code.OK:
         return (State.FAILED, Reason.NonZeroExitCode) if outcome.exit_code else (State.COMPLETED, Reason.NoReason)
     return State.FAILED, Reason.Timeout if outcome.code == Code.DEADLINE_EXCEEDED else Reason.JobLaunchFailure
+
+
+def _has_failed(outcome: Outcome) -> bool:
+    """Whether the command ran, and then failed or timed out."""
+    return outcome.code == Code.DEADLINE_EXCEEDED or (outcome.code == Code.OK and bool(outcome.exit_code))
 
 
 def _cause(job: Job, outcome: Outcome) -> str:
@@ -92,7 +113,8 @@ class Jobs:
         self._rollouts = RolloutOrder()
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
-        self.waits = Waits(policy, agenda, placement, self.live, self._rollouts, self._end)
+        self.preemption = Preemption(agenda, placement, self.backlog, self._preempt)
+        self.waits = Waits(policy, agenda, placement, self.live, self._rollouts, self.preemption, self._end)
         self._queueing = Queueing(agenda, placement, self.live, self.watchers, self.backlog, self.waits)
 
     # Arriving
@@ -208,12 +230,7 @@ class Jobs:
         self.watchers.changed[job.id] = None
         self.watchers.start_timeout(job, caller, now)
         if priority < job.priority:
-            queued = job.shape is not None
-            if queued:
-                self._placement.dequeue(job, now)
-            job.priority = priority
-            if queued:
-                self._queueing.enqueue(job, now)
+            self._queueing.change_priority(job, priority, now)
         self._agenda.emit(JobChanged(job))
         return job
 
@@ -240,6 +257,10 @@ class Jobs:
             self._block(job, ahead)
         else:
             self._queueing.enqueue(job, now)
+
+    def change_priority(self, job: Job, priority: int, now: float) -> None:
+        self._queueing.change_priority(job, priority, now)
+        self._agenda.emit(JobChanged(job))
 
     # Callers
 
@@ -271,12 +292,25 @@ class Jobs:
         self._end(job, State.CANCELLED, Reason.NoReason, Outcome(Code.CANCELLED, why), now)
 
     def time_out(self, lease: Lease, why: str, now: float) -> None:
-        """Ends the job of a live lease whose bot has not enforced the timeout."""
+        """Ends the attempt of a live lease whose bot has not enforced the timeout."""
         self._withdraw(lease, why, now)
-        self._end_with(lease.job, Outcome(Code.DEADLINE_EXCEEDED, why), now)
+        if not self._run_again(lease.job, None, now):
+            self._end_with(lease.job, Outcome(Code.DEADLINE_EXCEEDED, why), now)
+
+    def _preempt(self, lease: Lease, urgent: Job, now: float) -> None:
+        """The job counts as running until its process has gone, so that it never runs twice at once."""
+        job, attempt = lease.job, lease.job.attempts[-1]
+        name = f"job {urgent.id}" if urgent.instance == job.instance else "a job of another instance"
+        attempt.preempted_for, attempt.cause = urgent.id, f"pre-empted by {name}"
+        if lease.told is None:
+            self.lose(lease, attempt.cause, now)
+        else:
+            lease.state = LeaseState.CANCELLED
+            self._agenda.emit(JobChanged(job))
+            self._agenda.emit(AnswerBot(lease.bot.id))
 
     def _withdraw(self, lease: Lease, why: str, now: float) -> None:
-        self._close_attempt(lease.job, why, now)
+        self._close_attempt(lease.job, why, now).preempted_for = 0
         if lease.told is None:
             self._placement.release(lease)
         else:
@@ -310,14 +344,39 @@ class Jobs:
                 self._placement.run_history.learn(job, attempt, has_succeeded=not (code or outcome.exit_code))
             if outcome.exit_code and self._placement.expected_memory.may_run_again(lease, now):
                 self._retry(job, Reason.NonZeroExitCode, outcome, now)
-            else:
+            elif not (job.retries and _has_failed(outcome) and self._run_again(job, outcome.logs, now)):
                 self._end_with(job, outcome, now, lease)
+
+    def _run_again(self, job: Job, logs: Logs | None, now: float) -> bool:
+        """Queues a job whose command has failed, if it has a retry left."""
+        if job.retries_used >= job.retries:
+            return False
+        job.attempts[-1].retried, job.attempts[-1].logs = True, logs
+        self._wait_again(job, 0.0, now)
+        return True
+
+    def take_stopped(self, lease: Lease, report: Report, now: float) -> None:
+        """The bot has reported the end of a lease that one side has cancelled."""
+        job, outcome = lease.job, report.outcome
+        if job.lease is lease and (attempt := job.attempts[-1]).preempted_for:
+            attempt.usage = report.usage
+            # Another project's bot may report a command that exits on SIGTERM as if it had run to its end.
+            is_own_ending = lease.told != LeaseState.CANCELLED or lease.bot.offer.is_current
+            if report.state == LeaseState.COMPLETED and outcome.code in _RAN_CODES and is_own_ending:
+                attempt.preempted_for = 0
+                self.finish(lease, outcome, False, now)
+                return
+            attempt.logs = outcome.logs
+        self.lose(lease, "the bot dropped the lease", now)
 
     def lose(self, lease: Lease, why: str, now: float) -> None:
         """The lease's process is gone, or has to be taken as gone, with no result."""
         self._placement.release(lease)
         self._note_stopped(lease.job.id, now)
-        if lease.job.lease is lease:
+        if lease.job.lease is lease and (attempt := lease.job.attempts[-1]).preempted_for:
+            self._close_attempt(lease.job, attempt.cause, now)
+            self._wait_again(lease.job, 0.0, now)
+        elif lease.job.lease is lease:
             self._close_attempt(lease.job, why, now)
             self._retry(lease.job, Reason.BotLost, Outcome(Code.ABORTED, why), now)
 
@@ -336,10 +395,13 @@ class Jobs:
             code = Code.ABORTED if outcome.code in (Code.OK, Code.CANCELLED) else outcome.code
             self._end(job, State.FAILED, reason, Outcome(code, message, result=outcome.result), now)
             return
+        self._wait_again(job, self._back_off(job, failed_on, outcome.code, now) if failed_on else 0.0, now)
+
+    def _wait_again(self, job: Job, pause_seconds: float, now: float) -> None:
         job.move(State.PENDING)
         self._agenda.emit(JobChanged(job))
-        if failed_on and (seconds := self._back_off(job, failed_on, outcome.code, now)):
-            job.retry_at = now + seconds
+        if pause_seconds:
+            job.retry_at = now + pause_seconds
             self._agenda.at(job.retry_at, self._end_back_off, job.id)
         else:
             self._queueing.enqueue(job, now)

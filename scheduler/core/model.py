@@ -77,6 +77,9 @@ class Availability(IntEnum):
     DEAD = 5
 
 
+Place = tuple[str, str]  # A bot's id, and a device's handle or "" for the whole bot.
+
+
 class Demand(NamedTuple):
     """Everything that decides where a job may run."""
 
@@ -85,7 +88,8 @@ class Demand(NamedTuple):
     function: str = DEFAULT_FUNCTION
     exclusive: bool = False
     reservation: str = ""
-    avoid: frozenset[str] = frozenset()  # Bots that have failed to launch this job.
+    # Bots that have failed to launch this job, and places where its command has failed.
+    avoid: frozenset[str | Place] = frozenset()
     # Like `avoid`, these two are set only in the demand that a job is queued with. See `placement/expected_memory.py`.
     expected_memory: int = 0  # In bytes, and one of the steps of `matching/memory_steps.py`.
     takes_small_bot: bool = False  # Even one with less memory than that.
@@ -109,6 +113,13 @@ class Estimate(NamedTuple):
     learned_at: float = 0.0
 
 
+class Logs(NamedTuple):
+    """Where the storage has what one attempt printed. The core does not read it."""
+
+    stdout: "Digest"
+    stderr: "Digest"
+
+
 class Outcome(NamedTuple):
     """How an attempt or a job ended. The core reads neither `result` nor `status`."""
 
@@ -120,6 +131,7 @@ class Outcome(NamedTuple):
     cached: bool = False
     is_pretended: bool = False  # A dummy bot ran nothing, so the result must not be cached.
     instance_message: str = ""  # If `message` describes the fleet: the same, as the job's own instance sees it.
+    logs: "Logs | None" = None  # If the job may run again.
 
 
 class Request(NamedTuple):
@@ -180,6 +192,9 @@ class Attempt:
     launch_failed: bool = False
     usage: Usage = UNMEASURED
     expected_memory: int = 0  # The estimate that it was placed by.
+    retried: bool = False  # Its command failed, and that used up one of the job's retries.
+    preempted_for: int = 0  # The job that it gave way to, or is being stopped for.
+    logs: Logs | None = None  # After either of those. The last attempt's are in the job's result.
 
 
 @dataclass(slots=True, eq=False)
@@ -226,6 +241,9 @@ class Job:
     batch_id: int = 0
     stop_after_failures: int = 0
     rollout: int = 0
+    retries: int = 0  # How often its command runs again after failing.
+    max_running: int = 0  # Of the jobs with its user, instance and group that state the same number. 0 is no limit.
+    preemptible: bool = False
     request: Request = field(kw_only=True)
 
     state: State = State.PENDING
@@ -272,7 +290,11 @@ class Job:
 
     @property
     def attempts_counted(self) -> int:
-        return sum(not attempt.handed_back for attempt in self.attempts)
+        return sum(not (one.handed_back or one.retried or one.preempted_for) for one in self.attempts)
+
+    @property
+    def retries_used(self) -> int:
+        return sum(attempt.retried for attempt in self.attempts)
 
 
 def find_caller(callers: Iterable[Caller], token: str) -> Caller | None:
@@ -360,6 +382,7 @@ class Bot:
     saving_for: Shape | None = None
     saving_priority: int = 0
     saved_leases: int = 0  # How many have ended since it began to save.
+    promises: dict[Job, Lease] = field(default_factory=dict)  # See `placement/promises.py`.
     rarity: float = 0.0
     witnessed: dict[Shape, None] = field(default_factory=dict)
     strikes: int = 0

@@ -6,8 +6,9 @@ from .agenda import Agenda
 from .backlog import Backlog, Work
 from .matching.fleet_dependent_needs import interpret, may_be_stale
 from .matching.refusals import is_available
-from .model import Job, Shape
+from .model import Demand, Job, Shape
 from .placement.placement import Placement
+from .placement.retries import places_to_avoid
 from .waits import Waits
 from .watchers import Watchers
 
@@ -37,11 +38,8 @@ class Queueing:
         if job.is_set_aside:
             return
         demand = job.demand = interpret(self._placement.fleet, job.demand, now)
-        if job.attempts and (failed_on := frozenset(a.bot_id for a in job.attempts if a.launch_failed)):
-            elsewhere = demand._replace(avoid=failed_on)
-            if self.has_other_bot(self._placement.fleet.shape(elsewhere, now)):
-                demand = elsewhere
-                self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job.id)
+        if job.attempts:
+            demand = self._elsewhere(job, now)
         expected_memory = self._placement.expected_memory
         demand = expected_memory.added_to(demand, job, now)
         has_foreign_estimates = demand.needs.foreign and demand.needs.has_estimates
@@ -50,6 +48,25 @@ class Queueing:
             self._agenda.at(now + RECHECK_SECONDS, self._check_estimates, None)
         if not self._placement.enqueue(job, demand, now).witness:
             self._waits.time_unmatched(job, now)
+
+    def _elsewhere(self, job: Job, now: float) -> Demand:
+        """The demand that keeps the job away from as much of what has failed it as leaves it a bot."""
+        for places in places_to_avoid(job):
+            elsewhere = job.demand._replace(avoid=places)
+            if self.has_other_bot(self._placement.fleet.shape(elsewhere, now)):
+                self._agenda.at(now + RECHECK_SECONDS, self._check_avoidance, job.id)
+                return elsewhere
+        return job.demand
+
+    def change_priority(self, job: Job, priority: int, now: float) -> None:
+        """A queued job keeps the time that it has waited."""
+        queued_at, is_queued = job.queued_at, job.shape is not None
+        if is_queued:
+            self._placement.dequeue(job, now)
+        job.priority = priority
+        if is_queued:
+            self.enqueue(job, now)
+            job.queued_at = queued_at
 
     def _requeue(self, job: Job, now: float) -> None:
         """Queues the job afresh. It keeps its place, which follows from its id, and the time that it has waited."""
@@ -85,7 +102,7 @@ class Queueing:
         return any(is_available(shape.demand, bot) for bot in self._placement.fleet.able_bots(shape))
 
     def _check_avoidance(self, job_id: int, now: float) -> None:
-        """Lets a job go back to a bot that failed to launch it, once no other bot is left."""
+        """Lets a job go back to where it has failed, once no other bot is left."""
         job = self._live.get(job_id)
         if not (job and job.shape and job.shape.demand.avoid):
             return

@@ -63,9 +63,11 @@ class Scheduler:
             if job.state == State.RUNNING:
                 attempt = job.attempts[-1]
                 # The bot may or may not have heard of it: it is PENDING until the bot says otherwise.
-                self.placement.hold(job, self.fleet.bots[attempt.bot_id], attempt).told = LeaseState.PENDING
+                lease = self.placement.hold(job, self.fleet.bots[attempt.bot_id], attempt)
+                lease.state = lease.told = LeaseState.CANCELLED if attempt.preempted_for else LeaseState.PENDING
         for job in list(self.jobs.live.values()):
             self.jobs.catch_up(job, snapshot.ended, now)
+        self.jobs.preemption.restore(self.jobs.live)
 
     def forgive_silence(self, now: float) -> None:
         """The scheduler itself was away, so nobody's silence until now counts against them."""

@@ -211,7 +211,7 @@ class Sessions:
                 if lease.state == LeaseState.PENDING and report.state == LeaseState.ACTIVE:
                     lease.state = LeaseState.ACTIVE
             elif lease.state == LeaseState.CANCELLED or report.state == LeaseState.CANCELLED:
-                self._jobs.lose(lease, "the bot dropped the lease", now)
+                self._jobs.take_stopped(lease, report, now)
             else:
                 lease.job.attempts[-1].usage = report.usage
                 self._jobs.finish(lease, report.outcome, report.handed_back, now)

@@ -1,18 +1,31 @@
 """Says why a job waits, and ends one that has waited too long: past its deadline, or for a bot that does not exist."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from ...common.errors import Code
-from ...common.text import clip
+from ...common.text import clip, count
 from ...common.units import format_duration
 from .agenda import Agenda
 from .explain import Explanation, explain
 from .model import Job, Outcome, Policy, Reason, Shape, State
 from .placement.placement import Placement
+from .preemption.rounds import Preemption
 from .rollout_order import RolloutOrder
 from .sight import EVERYTHING, Sight
 
 STALE_DEADLINES_KEPT = 1000
+
+
+def _why_again(job: Job) -> str:
+    last = job.attempts[-1] if job.attempts else None
+    if last and last.preempted_for:
+        return f"it was {last.cause} on {clip(last.bot_id)}, and waits to start again"
+    if last and last.retried:
+        return (
+            f"it failed on {clip(last.bot_id)} ({last.cause}), and waits for retry {job.retries_used} of {job.retries}"
+        )
+    return ""
 
 
 class Waits:
@@ -23,6 +36,7 @@ class Waits:
         placement: Placement,
         live: Mapping[int, Job],
         rollouts: RolloutOrder,
+        preemption: Preemption,
         end: Callable[[Job, State, Reason, Outcome, float], None],
     ) -> None:
         self._policy = policy
@@ -30,9 +44,10 @@ class Waits:
         self._placement = placement
         self._live = live
         self._rollouts = rollouts
+        self._preemption = preemption
         self._end = end
         self._stale_deadlines = 0
-        self._summaries: dict[tuple[Shape, str, Sight], str] = {}  # Until `forget_summaries`.
+        self._summaries: dict[tuple[Shape, str, Sight, object], str] = {}  # Until `forget_summaries`.
 
     def time_unmatched(self, job: Job, now: float) -> None:
         if not job.submitted:
@@ -62,7 +77,7 @@ class Waits:
         job = self._live.get(job_id)
         if job and job.state == State.PENDING and not job.follows and job.start_by <= now:
             waited = format_duration(job.deadline - job.submitted_at)
-            again = " again" if job.attempts_counted else ""
+            again = " again" if any(not attempt.handed_back for attempt in job.attempts) else ""
             outcome = self._unstarted(job, f"it did not start{again} within {waited}: ")
             self._end(job, State.FAILED, Reason.Deadline, outcome, now)
 
@@ -83,10 +98,22 @@ class Waits:
         """Thousands of jobs may give up at once, and those that are alike share one explanation."""
         if job.shape is None:
             return self.explain(job).summary
-        key = (job.shape, job.user, sight)
+        key = (job.shape, job.user, sight, job.max_running and (job.group, job.max_running))
         if key not in self._summaries:
-            self._summaries[key] = self.explain(job, sight).summary
+            self._summaries[key] = explain(self._placement, job.shape.demand, job, sight=sight).summary
         return self._summaries[key]
+
+    def _room_being_made(self, job: Job, sight: Sight) -> str:
+        bot = self._preemption.promised_bot(job)
+        if bot is None:
+            return ""
+        victims = [one.job for one in bot.leases.values() if one.job.attempts[-1].preempted_for == job.id]
+        if not victims:
+            return f"it gets the next room on {clip(bot.id)}, so no job has to give way to it"
+        seen = [str(victim.id) for victim in victims if sight.sees(victim.instance)]
+        ids = f" ({', '.join(seen[:5])}{', …' if len(victims) > len(seen[:5]) else ''})" if seen else ""
+        stopping = f"{count(len(victims), 'pre-emptible job')}{ids} {'is' if len(victims) == 1 else 'are'}"
+        return f"{stopping} being stopped on {clip(bot.id)} to make room for it"
 
     def forget_summaries(self) -> None:
         self._summaries.clear()
@@ -94,7 +121,9 @@ class Waits:
     def explain(self, job: Job, sight: Sight = EVERYTHING) -> Explanation:
         """Says why a PENDING job waits. This changes nothing."""
         if job.shape:
-            return explain(self._placement, job.shape.demand, job, sight=sight)
+            found = explain(self._placement, job.shape.demand, job, sight=sight)
+            openings = filter(None, [_why_again(job), self._room_being_made(job, sight)])
+            return replace(found, summary="; ".join([*openings, found.summary]))
         if job.retry_at:
             last = job.attempts[-1]
             pause = format_duration(job.retry_at - last.ended_at)

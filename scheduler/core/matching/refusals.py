@@ -34,6 +34,9 @@ BUSY = Refusal("fit and are busy", for_room=True)
 NOT_IDLE = Refusal("fit and are busy, and the job needs a whole bot", for_room=True)
 NO_FREE_DEVICE = Refusal("fit and are busy: the devices are in use", for_room=True)
 AVOIDED = Refusal("fit but have already failed to launch it")
+FAILED_THERE = Refusal("fit but it has already failed there, and another is in service")
+OTHER_DEVICES_BUSY = Refusal("fit and are busy: the devices on which it has not failed are in use", for_room=True)
+PROMISED = Refusal("fit but the room is being kept for an urgent job")
 _NO_DEVICES: Mapping[str, str] = {}
 
 
@@ -138,8 +141,8 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
         if reservation:
             return Refusal(f"fit but are reserved for '{clip(reservation.name)}'")
         return Refusal(f"fit but are not in the reservation '{clip(demand.reservation)}'")
-    if bot.id in demand.avoid:
-        return AVOIDED
+    if demand.avoid and (avoided := _avoidance(demand, bot)):
+        return avoided
     if demand.expected_memory and is_too_small(bot, demand):
         return Refusal(f"fit but have less memory than {_expected(demand)}, so it waits for a larger bot", MEMORY)
     devices = _NO_DEVICES
@@ -149,8 +152,25 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
             if not has_working_devices(needs, bot):
                 return Refusal("fit but the devices are drained, quarantined or out of service")
             return NO_FREE_DEVICE
+        if demand.avoid and (found := assign_devices(needs, _untried(demand, bot, free_devices(bot)))) is None:
+            return OTHER_DEVICES_BUSY
         devices = found
     return room_refusal(demand, bot) or devices
+
+
+def _avoidance(demand: Demand, bot: Bot) -> Refusal | None:
+    """Why a job that runs again keeps off this bot, whatever else runs there."""
+    if bot.id in demand.avoid:
+        return AVOIDED
+    if (bot.id, "") in demand.avoid:
+        return FAILED_THERE
+    usable = usable_devices(bot)
+    untried = _untried(demand, bot, usable)
+    return FAILED_THERE if len(untried) < len(usable) and assign_devices(demand.needs, untried) is None else None
+
+
+def _untried(demand: Demand, bot: Bot, devices: Iterable[Device]) -> list[Device]:
+    return [device for device in devices if (bot.id, device.handle) not in demand.avoid]
 
 
 def room_refusal(demand: Demand, bot: Bot) -> Refusal | None:
@@ -192,7 +212,7 @@ def is_available(demand: Demand, bot: Bot) -> bool:
     reservation = bot.holds.reservation
     return (
         bot.in_service
-        and bot.id not in demand.avoid
+        and not (demand.avoid and _avoidance(demand, bot))
         and not is_too_small(bot, demand)
         and demand.reservation == (reservation.name if reservation else "")
         and has_working_devices(demand.needs, bot)

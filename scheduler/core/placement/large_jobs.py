@@ -17,6 +17,7 @@ from ....common.needs.vocabulary import MEMORY
 from ..matching.memory_steps import amount_held, fills
 from ..matching.refusals import Refusal, admit, bot_refusal, free_devices, suits
 from ..model import Bot, Demand, Job, Shape
+from .promises import admit_beside_promises
 from .queue import Queue
 
 # A bot that saves room may be stuck on a long job, so more bots join it as time passes.
@@ -28,12 +29,14 @@ SAVED = Refusal("fit but are being kept for a larger job")
 def try_start(demand: Demand, priority: int, bot: Bot) -> Refusal | Mapping[str, str]:
     """Decides for a bot that is in service and whose class fits. Returns a refusal, or the devices to lease."""
     verdict = admit(demand, bot)
-    if bot.saving_for and not isinstance(verdict, Refusal) and _would_delay(demand, priority, bot, bot.saving_for):
+    if bot.saving_for and not isinstance(verdict, Refusal) and would_delay(demand, priority, bot, bot.saving_for):
         return SAVED
+    if bot.promises and not isinstance(verdict, Refusal):
+        return admit_beside_promises(demand, priority, bot)
     return verdict
 
 
-def _would_delay(demand: Demand, priority: int, bot: Bot, large: Shape) -> bool:
+def would_delay(demand: Demand, priority: int, bot: Bot, large: Shape) -> bool:
     saved = large.demand
     if priority < bot.saving_priority or demand == saved:
         return False
@@ -104,6 +107,8 @@ class RoomSaving:
         A bot on which the job has no claim stops saving. It starts again if the job is still the best one for it.
         """
         verdict = admit(shape.demand, bot)
+        if bot.promises and not isinstance(verdict, Refusal):
+            verdict = admit_beside_promises(shape.demand, bot.saving_priority, bot)
         is_refused = isinstance(verdict, Refusal)
         could_fit = not isinstance(verdict, Refusal) or verdict.for_room
         # If the first lease to end made room, then none was ever left unused for the job.

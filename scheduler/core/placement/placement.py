@@ -16,6 +16,7 @@ from ..matching.refusals import Refusal, class_refusal
 from ..model import Attempt, Bot, Demand, Job, Lease, Policy, Shape, State
 from .expected_memory import ExpectedMemory
 from .large_jobs import RoomSaving, try_start
+from .promises import admit_promised
 from .queue import Queue
 from .run_history import RunHistory
 from .shortlists import Shortlists, is_personal
@@ -39,6 +40,7 @@ class Placement:
         self.run_history = RunHistory(agenda.emit)
         self.expected_memory = ExpectedMemory(policy, self.fleet, self.run_history)
         self.running: Counter[str] = Counter()  # Jobs that have a lease, by instance.
+        self.on_preemptible: Callable[[Lease, float], None] = lambda lease, now: None  # Told of each such lease.
         self._shortlists = Shortlists(self.fleet)
         self._agenda = agenda
         self._new_id = new_id
@@ -53,8 +55,9 @@ class Placement:
     def enqueue(self, job: Job, demand: Demand, now: float) -> Shape:
         shape = self.fleet.shape(demand, now)
         # If a job just like it is already waiting, then every vacant bot has refused that one, and need not be asked.
+        # That does not follow if a throttle may be what holds it back.
         is_behind = self.queue.holds(shape, job.priority, job.user if self._has_caps else None)
-        if not is_behind or shape in self._new_shapes:
+        if not is_behind or shape in self._new_shapes or self.queue.throttles:
             self._new_jobs.append(job)
             self._new_shapes.add(shape)
         self.queue.add(job, shape, self.run_history.expected_seconds(job))
@@ -108,6 +111,8 @@ class Placement:
         bot.exclusive = bot.exclusive or is_exclusive
         self.queue.count_running(job, 1)
         self.running[job.demand.instance] += 1
+        if job.preemptible:
+            self.on_preemptible(lease, attempt.started_at)
         return lease
 
     def detach(self, job: Job) -> None:
@@ -125,7 +130,7 @@ class Placement:
         for handle in lease.devices.values():
             del bot.busy_devices[handle]
         bot.exclusive = bot.exclusive and not lease.is_exclusive
-        if self._is_capped(job.user):
+        if job.max_running or self._is_capped(job.user):
             self._uncapped_users[job.user] = None
         self.queue.count_running(job, -1)
         self.room_saving.note_lease_ended(bot)
@@ -164,11 +169,13 @@ class Placement:
         refused: set[Shape] = set()
         for job in jobs:
             shape = job.shape
-            if shape and shape not in refused and not self._is_capped(job.user) and not self._place(job, shape, now):
+            if not shape or shape in refused or (job.max_running and self.queue.is_capped(job)):
+                continue
+            if not self._is_capped(job.user) and not self._place(job, shape, now):
                 refused.add(shape)
 
     def _place_jobs_of(self, user: str, now: float) -> None:
-        """The user has dropped below their cap, and bots may have been idle because of it."""
+        """The user or one of their groups has dropped below its cap, and bots may have been idle because of it."""
         refused: set[Shape] = set()
         while self.vacancies and not self._is_capped(user):
             for tried, job in enumerate(self.queue.fronts_of(user)):
@@ -236,10 +243,24 @@ class Placement:
         if not bot.in_service:
             self.room_saving.stop(bot)
         elif bot.listening:
+            if bot.promises:
+                self._keep_promises(bot, now)
             while bot.has_slot and (choice := self._next_for(bot, now)):
                 self.start(choice[0], bot, choice[1], now)
             if bot.has_slot:
                 self.vacancies.add(bot)
+
+    def _keep_promises(self, bot: Bot, now: float) -> None:
+        """Starts the jobs whose promised room is free. Only more urgent ones go before them."""
+        for job in sorted(bot.promises, key=lambda job: job.priority):
+            while bot.has_slot and (choice := self._next_for(bot, now)) and choice[0].priority < job.priority:
+                self.start(choice[0], bot, choice[1], now)
+            if job.shape and not self.queue.is_capped(job) and not class_refusal(job.shape.demand, bot.bot_class):
+                devices = admit_promised(job, bot)
+                if not isinstance(devices, Refusal):
+                    self.start(job, bot, devices, now)
+            if not job.shape:
+                del bot.promises[job]
 
     def _next_for(self, bot: Bot, now: float) -> tuple[Job, Mapping[str, str]] | None:
         """The best job that the bot can start. If a better one only lacks room, the bot starts saving for it."""

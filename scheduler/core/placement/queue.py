@@ -23,7 +23,7 @@ Rank = tuple[float, int, Any]  # Two numbers that no sibling shares, then the th
 
 @dataclass(slots=True, eq=False)
 class Share:
-    """What one user, or one group of one user, has of the farm."""
+    """What one user, or one group of one user, has of the farm. A group's throttled jobs have a share of their own."""
 
     name: str
     turn: int  # When it last started or finished a job. Among equals, the longest ago goes first.
@@ -31,7 +31,7 @@ class Share:
     running: int = 0
     queued: int = 0
     nodes: "dict[int, _Node]" = field(default_factory=dict)  # By priority.
-    groups: "dict[str, Share]" = field(default_factory=dict)
+    groups: "dict[str | tuple[str, str, int], Share]" = field(default_factory=dict)
 
     @property
     def is_capped(self) -> bool:
@@ -90,11 +90,16 @@ def _place_of(lane: _Lane) -> tuple[int, Rank | None, Rank | None, Rank | None]:
     return lane.priority, group.parent.rank, group.rank, lane.rank
 
 
+def _throttle_key(job: Job) -> tuple[str, str, int]:
+    return job.group, job.instance, job.max_running
+
+
 class Queue:
     def __init__(self, policy: Policy) -> None:
         self.size = 0
         self.running = 0
         self.users: dict[str, Share] = {}
+        self.throttles = 0  # How many groups' shares have a limit.
         self._policy = policy
         self._levels: dict[int, _Node] = {}
         self._priorities: list[int] = []
@@ -165,6 +170,15 @@ class Queue:
     def has_more_urgent(self, priority: int) -> bool:
         return bool(self._priorities) and self._priorities[0] < priority
 
+    def shares_of(self, job: Job) -> tuple[Share, Share]:
+        """Its user's and its group's, for a job that is queued or has a lease."""
+        user = self.users[job.user]
+        return user, user.groups[_throttle_key(job) if job.max_running else job.group]
+
+    def is_capped(self, job: Job) -> bool:
+        """Whether a queued job's user or group has as many jobs running as it may."""
+        return any(share.is_capped for share in self.shares_of(job))
+
     def in_order(self, shapes: set[Shape]) -> Iterator[Job]:
         """The best job of each of those shapes, best first. Change nothing meanwhile."""
         unseen, tried, tried_max = shapes, 0, BRANCHES_TRIED_MAX
@@ -190,7 +204,7 @@ class Queue:
                         return (yield from self._from_shapes(unseen))
                     continue
                 for _, _, group in user.ranking:
-                    for lane in _lanes_in_order(group, here):
+                    for lane in () if self.throttles and group.share.is_capped else _lanes_in_order(group, here):
                         yield lane.tickets[0][2]
                         if here is unseen:
                             here = level.shapes.keys() & unseen
@@ -210,7 +224,7 @@ class Queue:
         seen = set()
         for lane in sorted(lanes, key=_place_of):
             job = lane.tickets[0][2]
-            if lane.shape not in seen and not self.users[job.user].is_capped:
+            if lane.shape not in seen and not self.is_capped(job):
                 seen.add(lane.shape)
                 yield job
 
@@ -221,21 +235,44 @@ class Queue:
             lane.tickets[0][2]
             for priority in sorted(nodes)
             for _, _, group in nodes[priority].ranking
+            if not group.share.is_capped
             for _, _, lane in group.ranking
         )
+
+    def fronts(self, shapes: set[Shape], more_urgent_than: int) -> list[Job]:
+        """The first job of each lane of those shapes, best first, unless its user or group is at its limit."""
+        lanes = [lane for shape in shapes for lane in self._lanes.get(shape, ()) if lane.priority < more_urgent_than]
+        jobs = (lane.tickets[0][2] for lane in sorted(lanes, key=_place_of))
+        return [job for job in jobs if not self.is_capped(job)]
+
+    def behind(self, job: Job, limit: int) -> list[Job]:
+        """The next jobs in a queued job's lane, in order. It walks the heap, so the lane's length costs nothing."""
+        assert job.shape and job.ticket
+        tickets = self.shares_of(job)[1].nodes[job.priority].lanes[job.shape].tickets
+        found, edge = list[Job](), [(tickets[0][:2], 0)]
+        while edge and len(found) < limit:
+            ticket = tickets[index := heapq.heappop(edge)[1]]
+            if ticket[2].ticket is ticket and ticket > job.ticket:
+                found.append(ticket[2])
+            for child in range(2 * index + 1, min(2 * index + 3, len(tickets))):
+                heapq.heappush(edge, (tickets[child][:2], child))
+        return found
 
     def _shares(self, job: Job) -> tuple[Share, Share]:
         user = self.users.get(job.user)
         if user is None:
             user = self.users[job.user] = Share(job.user, next(self._turns), self._policy.limits(job.user).running)
-        group = user.groups.get(job.group)
+        key = _throttle_key(job) if job.max_running else job.group
+        group = user.groups.get(key)
         if group is None:
-            group = user.groups[job.group] = Share(job.group, next(self._turns))
+            group = user.groups[key] = Share(job.group, next(self._turns), job.max_running or None)
+            self.throttles += bool(job.max_running)
         return user, group
 
     def _drop_idle_shares(self, job: Job, user: Share, group: Share) -> None:
         if not (group.running or group.queued):
-            del user.groups[job.group]
+            del user.groups[_throttle_key(job) if job.max_running else job.group]
+            self.throttles -= bool(job.max_running)
             if not user.groups:
                 del self.users[job.user]
 

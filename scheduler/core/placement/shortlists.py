@@ -11,7 +11,17 @@ from itertools import takewhile
 
 from ....common.needs.vocabulary import ID
 from ..matching.fleet import Fleet
-from ..matching.refusals import AVOIDED, Refusal, bot_refusal, class_refusal, is_available, usable_devices
+from ..matching.refusals import (
+    AVOIDED,
+    FAILED_THERE,
+    OTHER_DEVICES_BUSY,
+    PROMISED,
+    Refusal,
+    bot_refusal,
+    class_refusal,
+    is_available,
+    usable_devices,
+)
 from ..model import Bot, Shape
 
 # With no more selective shapes than this, it is cheaper to try them all.
@@ -19,6 +29,7 @@ SELECTIVE_SHAPES_TRIED_MAX = 8
 # Past this many shapes on all shortlists together, they start afresh. A shortlist itself counts as `_LIST_WEIGHT`.
 LISTED_MAX = 1_000_000
 _LIST_WEIGHT = 32
+_PERSONAL = frozenset({AVOIDED, FAILED_THERE, OTHER_DEVICES_BUSY, PROMISED})
 
 
 @dataclass(slots=True)
@@ -37,7 +48,7 @@ def _kit(bot: Bot) -> Hashable:
 
 def is_personal(refusal: Refusal) -> bool:
     """Whether a bot that differs only in its id might not refuse."""
-    return refusal.key == ID or refusal is AVOIDED
+    return refusal.key == ID or refusal in _PERSONAL
 
 
 class Shortlists:

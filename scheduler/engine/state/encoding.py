@@ -20,6 +20,7 @@ from ...core.model import (
     Hold,
     Holds,
     Job,
+    Logs,
     Outcome,
     Reason,
     Request,
@@ -80,6 +81,7 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         job.deadline = _deadline(origin)
         job.after, job.after_any, job.follows = tuple(spec.after), tuple(spec.after_any), spec.follows
         job.batch_id, job.stop_after_failures, job.rollout = origin.batch_id, spec.stop_after_failures, spec.line
+        job.retries, job.max_running, job.preemptible = spec.retries, spec.max_running, spec.preemptible
     else:
         job.merge_key = merge_key(instance, request.action) if request.cacheable else ""
         job.worker_key = worker_key(origin, needs)
@@ -104,6 +106,8 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
             memory_kill=killer or None,
             expected_memory_bytes=attempt.expected_memory or None,
         )
+        if attempt.retried or attempt.preempted_for:
+            _add_rerun(progress, attempt)
     for caller in job.callers:
         progress.callers.add(
             token=caller.token,
@@ -126,6 +130,16 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
     return progress
 
 
+def _add_rerun(progress: records_pb2.JobProgress, attempt: Attempt) -> None:
+    """Completes the last attempt so far. Clients get the attempts, so what they may not see is stored beside them."""
+    index = len(progress.attempts) - 1
+    progress.attempts[index].retried, progress.attempts[index].preempted = attempt.retried, bool(attempt.preempted_for)
+    rerun = progress.reruns.add(attempt=index, preempted_for=attempt.preempted_for)
+    if logs := attempt.logs:
+        rerun.digest_function = logs.stdout.function
+        rerun.logs.extend(digest.to_proto() for digest in logs)
+
+
 def _attempt(stored: jobs_pb2.Attempt) -> Attempt:
     usage = Usage(
         stored.cpu_seconds if stored.HasField("cpu_seconds") else None,
@@ -143,11 +157,17 @@ def _attempt(stored: jobs_pb2.Attempt) -> Attempt:
         stored.launch_failed,
         usage,
         stored.expected_memory_bytes,
+        stored.retried,
     )
 
 
 def _attempts(stored: records_pb2.JobProgress) -> tuple[Attempt, ...]:
-    return tuple(map(_attempt, stored.attempts))
+    attempts = tuple(map(_attempt, stored.attempts))
+    for rerun in stored.reruns:
+        attempt, function = attempts[rerun.attempt], digest_function(rerun.digest_function)
+        attempt.preempted_for = rerun.preempted_for
+        attempt.logs = Logs(*(Digest(one.hash, one.size_bytes, function) for one in rerun.logs)) if rerun.logs else None
+    return attempts
 
 
 def _callers(stored: records_pb2.JobProgress) -> tuple[Caller, ...]:

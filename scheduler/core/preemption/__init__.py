@@ -1,0 +1,1 @@
+"""Stops jobs that were submitted as pre-emptible, to make room for more urgent ones."""
