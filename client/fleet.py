@@ -1,6 +1,6 @@
 """Defines `client.fleet`, which lists and manages bots and their devices, and runs a command on each bot."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, Unpack
@@ -14,6 +14,8 @@ from ..protos import fleet_pb2, jobs_pb2
 from . import decode
 from .command import Command
 from .connection import Connection
+from .draining import wait_drained
+from .durations import Duration
 from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
 from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec
 from .values import Bot, Device, Explanation, History, Properties, Rollout
@@ -104,9 +106,29 @@ class Fleet:
             request.first_job_id, request.last_job_id = (job_ids(job_id)[0] for job_id in between)
         return decode.history(self._call("GetHistory", request))
 
-    def drain(self, bot_id: str, *, device: str = "", reason: str = "") -> Bot:
-        """Lets a bot, or one of its devices, finish what it has and gives it no more."""
-        return self._set_hold(_Hold.DRAIN, bot_id, device, reason)
+    def drain(
+        self, bot_id: str, *, device: str = "", reason: str = "", wait: bool = False, timeout: Duration | None = None
+    ) -> Bot:
+        """Lets a bot, or one of its devices, finish what it has and gives it no more. `wait` adds `wait_drained`."""
+        if timeout is not None and not wait:
+            raise BadRequest("a drain takes a timeout only if it waits")
+        bot = self._set_hold(_Hold.DRAIN, bot_id, device, reason)
+        return self.wait_drained(bot_id, timeout, device=device)[0] if wait and bot.job_ids else bot
+
+    def wait_drained(
+        self,
+        bots: str | Iterable[str],
+        timeout: Duration | None = None,
+        *,
+        device: str = "",
+        on_progress: Callable[[str], object] = lambda line: None,
+    ) -> list[Bot]:
+        """Returns the drained bots once they, or that device of each, have no job left.
+
+        Raises `NotReady` if one is in service, and `TimedOut` after `timeout`.
+        """
+        ids = several(bots)
+        return wait_drained(lambda: self.get_many(ids), device, timeout, on_progress)
 
     def quarantine(self, bot_id: str, reason: str, *, device: str = "") -> Bot:
         """Marks a bot, or one of its devices, as broken."""

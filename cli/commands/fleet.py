@@ -1,5 +1,6 @@
 """Defines `matchyard fleet`, which lists and manages bots and their devices."""
 
+import math
 from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import click
 from ...common.errors import NotFound
 from ...common.text import clip, count
 from .. import flags, views
-from ..options import connection_options, open_client, verbose_option
+from ..options import DURATION, connection_options, open_client, verbose_option
 from ..output import note, print_json, print_json_list, say
 from .fleet_run import run
 
@@ -101,7 +102,13 @@ def history(bot_id: str, between: tuple[int, int] | None, limit: int, as_json: b
 
 
 def _change_holds(
-    ids: tuple[str, ...], device: str, as_json: bool, change: Callable[["Fleet", str], "Bot"], *, resumes: bool = False
+    ids: tuple[str, ...],
+    device: str,
+    as_json: bool,
+    change: Callable[["Fleet", str], "Bot"],
+    *,
+    resumes: bool = False,
+    wait_seconds: float | None = None,
 ) -> None:
     farm = open_client().fleet
     if len(ids) > 1:
@@ -113,6 +120,9 @@ def _change_holds(
                     f"the bot '{clip(bot.id)}' has no device '{clip(device)}': see `matchyard fleet devices`"
                 )
     bots = [change(farm, bot_id) for bot_id in ids]
+    if wait_seconds is not None and (busy := [bot.id for bot in bots if bot.job_ids]):
+        drained = {bot.id: bot for bot in farm.wait_drained(busy, wait_seconds, device=device, on_progress=note)}
+        bots = [drained.get(bot.id, bot) for bot in bots]
     if as_json:
         print_json(bots)
         return
@@ -127,10 +137,20 @@ def _change_holds(
 @_some_bots
 @_device
 @click.option("--reason", default="", metavar="TEXT", help="Why, for others to read.")
+@click.option("--wait", is_flag=True, help="Return only once their jobs have ended.")
+@click.option("--timeout", type=DURATION, help="Give up waiting after this long, with exit code 1. The drain stays.")
 @flags.reporting_options
-def drain(ids: tuple[str, ...], device: str, reason: str, as_json: bool) -> None:
+def drain(ids: tuple[str, ...], device: str, reason: str, wait: bool, timeout: float | None, as_json: bool) -> None:
     """Let bots finish what they run, and give them no more until `resume`."""
-    _change_holds(ids, device, as_json, lambda farm, bot_id: farm.drain(bot_id, device=device, reason=reason))
+    if timeout is not None and not wait:
+        raise click.UsageError("--timeout needs --wait")
+    _change_holds(
+        ids,
+        device,
+        as_json,
+        lambda farm, bot_id: farm.drain(bot_id, device=device, reason=reason),
+        wait_seconds=math.inf if wait and timeout is None else timeout,
+    )
 
 
 @fleet.command()

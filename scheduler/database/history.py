@@ -108,9 +108,14 @@ def ran_on(
     starts = []
     for row in get_jobs(session, [job_id for (job_id,) in ids], with_results=False):
         attempts = records_pb2.JobProgress.FromString(row.progress).attempts
-        if times := [one.started_at for one in attempts if one.bot == bot_id and since <= one.started_at <= until]:
+        if times := [one.started_at for one in attempts if one.bot == bot_id and _is_within(one, since, until)]:
             starts.append((max(times), row))
     return [row for _, row in sorted(starts)[-limit:]]
+
+
+def _is_within(attempt: jobs_pb2.Attempt, since: float, until: float) -> bool:
+    """A bot's next job starts at the very moment that the last one ends, and so did not run beside it."""
+    return since <= attempt.started_at < until or attempt.started_at == attempt.ended_at == until
 
 
 def bot_events(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[BotEvent]:

@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from matchyard.cli import output
+from matchyard.cli import output, views
 from matchyard.cli.table_layout import width_of
+from matchyard.client import decode
+from matchyard.protos import fleet_pb2
 
 DIGEST = "ab" * 32 + "/12345"
 JOBS = ("ID", "STATE", "REASON", "EXIT", "USER", "BOT", "SUBMITTED", "TIME", "GROUP", "NAME")
@@ -78,3 +80,12 @@ def test_states_have_colour_on_a_terminal_unless_it_is_turned_off(state, colour)
         assert shown(*call, env={"NO_COLOR": ""})[1].count(click.style(state, fg=colour)) == 1
         for off in ({}, {"env": {"NO_COLOR": "", "TERM": "dumb"}}, {"env": {"NO_COLOR": ""}, "screen": io.StringIO}):
             assert "\x1b" not in shown(*call, **off)[1]
+
+
+def test_bots_show_their_versions_only_if_these_differ():
+    def listed(*versions):
+        bots = [decode.bot(fleet_pb2.Bot(id="lab", state=fleet_pb2.IDLE, version=one)) for one in versions]
+        return "\n".join(shown(views.print_bots, bots))
+
+    assert "VERSION" not in listed("matchyard 1.4", "matchyard 1.4")
+    assert all(text in listed("matchyard 1.4", "matchyard 1.5") for text in ("VERSION", "1.4", "1.5"))
