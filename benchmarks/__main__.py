@@ -20,6 +20,7 @@ from benchmarks import (
     scheduling,
     small_calls,
     stalls,
+    usage_reports,
 )
 from benchmarks.rows import table
 
@@ -33,6 +34,7 @@ SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENA
     "memory": memory.rows,
     "stalls": stalls.rows,
     "trees": large_trees.rows,
+    "usage": usage_reports.rows,
 }
 
 

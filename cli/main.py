@@ -25,6 +25,7 @@ COMMANDS = {
     "explain": ("explain", "explain", "Show which bots fit some needs, and why the others do not."),
     "job": ("job", "job", "Submit, follow and manage jobs."),
     "fleet": ("fleet", "fleet", "Inspect and manage bots and their devices."),
+    "usage": ("usage", "usage", "Sum up jobs, slot time, CPU time and waiting by user, bot and so on."),
     "cas": ("cas", "cas", "Upload, download and check blobs."),
     "migrate": ("migrate", "migrate", "Move a server's data to PostgreSQL and S3."),
     "token": ("token", "token", "Create, list and revoke access tokens."),

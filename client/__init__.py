@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .jobs import JobFilter, Jobs
     from .needs import Needs, NeedValue, Pairs
     from .submission import JobOptions
+    from .usage_reports import UsageReport, UsageRow
     from .values import (
         Attempt,
         Availability,
@@ -79,6 +80,8 @@ __all__ = [
     "Result",
     "Rollout",
     "Stream",
+    "UsageReport",
+    "UsageRow",
     "Verdict",
 ]
 
@@ -99,6 +102,8 @@ _MODULES = {
     "OnProgress": ".execute",
     "Pairs": ".needs",
     "Remote": ".connection",
+    "UsageReport": ".usage_reports",
+    "UsageRow": ".usage_reports",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.

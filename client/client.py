@@ -1,6 +1,7 @@
 """Defines `Client`, the entry point of the Python API."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,7 @@ from .jobs import Jobs
 from .needs import Needs, several
 from .operations import request_dummies
 from .submission import check_priority, check_range
+from .usage_reports import UsageReport, usage_report
 from .values import Operation, Result
 
 
@@ -36,6 +38,7 @@ class Client:
             remote = Remote.from_environment(remote=remote)
         self.connection = Connection(remote.for_instance(instance_name), patience_seconds=to_seconds(patience_seconds))
         all_instances = instance_name is None and not remote.instance_name
+        self._listed_instances = [] if all_instances else [self.connection.instance_name]
         self.fleet = Fleet(self.connection, all_instances=all_instances)
         self.jobs = Jobs(self.connection, self.fleet, all_instances=all_instances)
 
@@ -92,6 +95,17 @@ class Client:
     def download(self, digest: Digest, folder: Path | str) -> None:
         """Writes a stored folder's contents into `folder`."""
         download_directory(Blobs(self.connection, function=digest.function), digest, Path(folder))
+
+    def usage(
+        self,
+        by: str = "user",
+        *,
+        since: datetime | timedelta | None = None,
+        until: datetime | timedelta | None = None,
+        limit: int | None = None,
+    ) -> UsageReport:
+        """Sums up the jobs that ended in a period, by "user", "account", "pool", "bot", "device" or "mnemonic"."""
+        return usage_report(self.connection, by, since, until, self._listed_instances, limit)
 
     def close(self) -> None:
         self.connection.close()

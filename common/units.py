@@ -64,6 +64,11 @@ def format_size(size: float) -> str:
     return f"{size:.1f}".removesuffix(".0") + " " + unit
 
 
+def format_hours(seconds: float) -> str:
+    """Returns a sum of many durations. From an hour on it is in hours alone, such as '1,234.5h', which compare well."""
+    return f"{seconds / 3600:,.1f}h" if seconds >= 3600 else format_duration(seconds)
+
+
 def format_duration(seconds: float) -> str:
     """Returns the duration in its two largest units, such as '250ms', '4.2s', '3m10s' or '2d4h'."""
     if seconds < 0.9995:

@@ -17,7 +17,7 @@ from ...common.text import clip
 from . import assets, login
 from .browser_security import SECURITY_HEADERS, CrossSiteCheck
 from .metrics import Metrics
-from .pages import files, fleet, jobs, logs, overview, timeline
+from .pages import files, fleet, jobs, logs, overview, timeline, usage
 from .request_context import READ_BLOBS, RequestContext
 from .samples import Samples
 from .site import Site
@@ -77,6 +77,7 @@ def entries() -> list[RouteEntry]:
         RouteEntry("GET", "/jobs/{id}/inputs", READ_BLOBS, partial(files.browse, side="inputs")),
         RouteEntry("GET", "/jobs/{id}/outputs", READ_BLOBS, partial(files.browse, side="outputs")),
         RouteEntry("GET", "/timeline", "Jobs.ListJobs", timeline.show),
+        RouteEntry("GET", "/usage", "Usage.GetUsageReport", usage.show),
         RouteEntry("GET", "/{rest:path}", ANY_ROLE, _not_found),
     ]
 

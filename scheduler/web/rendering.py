@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from ...common.text import clip, count, printable
-from ...common.units import format_duration, format_size
+from ...common.units import format_duration, format_hours, format_size
 from ...protos import fleet_pb2, jobs_pb2
 
 T = TypeVar("T")
@@ -71,6 +71,7 @@ _templates.filters.update(
     clip=clip,
     counted=count,
     duration=format_duration,
+    hours=format_hours,
     iso=lambda at: datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"),
     lines=_lines,
     number="{:,.0f}".format,

@@ -143,6 +143,7 @@ def paths(made):
         "GET /jobs/{id}/inputs": of_jobs("/inputs"),
         "GET /jobs/{id}/outputs": of_jobs("/outputs"),
         "GET /timeline": ["/timeline", "/timeline?group=our-group", "/timeline?group=planted-group"],
+        "GET /usage": [f"/usage?by={by}&instance={name}" for by in GROUPINGS for name in ("", THEIRS)],
         "GET /{rest:path}": ["/nowhere"],
     }
 
@@ -194,7 +195,7 @@ def test_an_unlimited_token_finds_everything(made):
     found = findings(made, made.unlimited)
     assert set().union(*found.values()) == {f"planted-{name}" for name in NAMES} | made.their_ids
     assert found.keys() >= {
-        "GetUsageReport",
+        *("GetUsageReport", "GET /usage"),
         *("WaitExecution", "GetOperation", "WaitOperation", "ListOperations", "GetJobs", "ListJobs", "WatchJobs"),
         *("ExplainJob", "ReadLog", "Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory"),
         *("GET /", "GET /metrics", "GET /fleet", "GET /fleet/bot", "GET /jobs", "GET /jobs/{id}", "GET /timeline"),

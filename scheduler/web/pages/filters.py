@@ -55,7 +55,7 @@ def parse_needs(text: str) -> re_pb.Platform:
     return platform
 
 
-def _timestamp(text: str) -> float:
+def timestamp(text: str) -> float:
     return parse_moment(text, zone=UTC).timestamp() if text.strip() else 0.0
 
 
@@ -64,8 +64,8 @@ def job_filter(context: RequestContext) -> jobs_pb2.JobFilter:
     chosen = jobs_pb2.JobFilter(
         ids=[whole_number(word, "a job id") for word in ids],
         states=[choose(JOB_STATES, name, "a job's state") for name in context.queries("state")],
-        since=_timestamp(context.query("since")),
-        until=_timestamp(context.query("until")),
+        since=timestamp(context.query("since")),
+        until=timestamp(context.query("until")),
     )
     for name, field in _JOB_FIELDS.items():
         getattr(chosen, field).extend(context.queries(name))
