@@ -43,6 +43,33 @@ class ResultAdded:
 
 
 @dataclass(slots=True)
+class OutputsWanted:
+    """The outputs of this ended job have to be kept, because waiting jobs take them as inputs."""
+
+    job_id: int
+
+
+@dataclass(slots=True)
+class OutputsUnwanted:
+    job_id: int
+
+
+@dataclass(slots=True)
+class InputsDue:
+    """The first of these jobs waits for nothing but its inputs. The others follow it back to back."""
+
+    jobs: tuple[Job, ...]
+
+
+@dataclass(slots=True)
+class RequestReplaced:
+    job: Job
+
+
+HandoverEffect = OutputsWanted | OutputsUnwanted | InputsDue
+
+
+@dataclass(slots=True)
 class BatchChanged:
     batch_id: int
     batch: Batch | None  # None once its last job has ended.
@@ -90,6 +117,8 @@ Effect = (
     | LeaseGranted
     | JobEnded
     | ResultAdded
+    | RequestReplaced
+    | HandoverEffect
     | BatchChanged
     | BotChanged
     | HoldsChanged

@@ -15,7 +15,9 @@ from ...protos.dialect import KILLED_BY_KERNEL
 from .agenda import Agenda
 from .back_off import back_off_seconds
 from .backlog import Backlog, Work
-from .effects import AnswerBot, BatchChanged, JobAccepted, JobChanged, JobEnded, ResultAdded
+from .dependencies.handovers import Handovers
+from .dependencies.rollout_order import RolloutOrder
+from .effects import AnswerBot, BatchChanged, InputsDue, JobAccepted, JobChanged, JobEnded, RequestReplaced, ResultAdded
 from .matching.fleet_dependent_needs import interpret
 from .model import (
     Attempt,
@@ -30,6 +32,7 @@ from .model import (
     Policy,
     Reason,
     Report,
+    Request,
     State,
     Usage,
 )
@@ -37,7 +40,6 @@ from .placement.job_pairs import can_follow
 from .placement.placement import Placement
 from .preemption.rounds import Preemption
 from .queueing import Queueing
-from .rollout_order import RolloutOrder
 from .waits import Waits
 from .watchers import Watchers
 
@@ -102,6 +104,7 @@ class Jobs:
         self.batches: dict[int, Batch] = {}
         self.watchers = Watchers(policy, agenda, self.live, self.cancel_caller)
         self.backlog = Backlog()
+        self.handovers = Handovers(agenda)
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
@@ -114,7 +117,9 @@ class Jobs:
         self._live_by_user: Counter[str] = Counter()
         self._ended: deque[tuple[Job, Lease | None]] = deque()
         self.preemption = Preemption(agenda, placement, self.backlog, self._preempt)
-        self.waits = Waits(policy, agenda, placement, self.live, self._rollouts, self.preemption, self._end)
+        self.waits = Waits(
+            policy, agenda, placement, self.live, self._rollouts, self.handovers, self.preemption, self._end
+        )
         self._queueing = Queueing(agenda, placement, self.live, self.watchers, self.backlog, self.waits)
 
     # Arriving
@@ -218,6 +223,8 @@ class Jobs:
                 self._followers[job.follows] = job
             for other in self.live.keys() & {*job.after, *job.after_any, job.follows}:
                 self._block(job, other)
+            for other in job.input_from:
+                self.handovers.join(job, other, has_ended=other not in self.live)
         if job.deadline:
             self.waits.time_deadline(job)
 
@@ -255,12 +262,31 @@ class Jobs:
     def _take_turn(self, job: Job, now: float) -> None:
         if ahead := self._rollouts.ahead_of(job):
             self._block(job, ahead)
+        elif job.input_from:
+            jobs = [job]
+            while follower := self._followers.get(jobs[-1].id):
+                jobs.append(follower)
+            self._agenda.emit(InputsDue(tuple(jobs)))
         else:
             self._queueing.enqueue(job, now)
 
     def change_priority(self, job: Job, priority: int, now: float) -> None:
         self._queueing.change_priority(job, priority, now)
         self._agenda.emit(JobChanged(job))
+
+    def supply_inputs(self, job: Job, request: Request, hit: Outcome | None, now: float) -> None:
+        """Answers `InputsDue` for an unfinished job. `hit` is the cached result of the new request, if it has one."""
+        self.handovers.leave(job)
+        job.request, job.input_from = request, ()
+        self._agenda.emit(RequestReplaced(job))
+        if hit:
+            self._end_with(job, hit, now)
+        elif not job.follows:
+            self._take_turn(job, now)
+
+    def fail_inputs(self, job: Job, outcome: Outcome, now: float) -> None:
+        if job.id in self.live:
+            self._end_with(job, outcome, now)
 
     # Callers
 
@@ -440,6 +466,8 @@ class Jobs:
             ended[job.id] = state
         if job.rollout:
             self._rollouts.leave(job)
+        if self.handovers.takers:
+            self.handovers.note_end(job)
         if job.deadline:
             self.waits.forget_deadline()
         self._live_by_user[job.user] -= 1

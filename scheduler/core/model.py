@@ -135,7 +135,7 @@ class Outcome(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What a client asked for. It never changes, and the core reads only `cacheable`."""
+    """What a client asked for. The core reads only `cacheable`. Only laying in other jobs' outputs replaces it."""
 
     action: "Digest"
     cacheable: bool
@@ -252,6 +252,7 @@ class Job:
     end_reason: Reason = Reason.NoReason
     outcome: Outcome | None = None
     ended_at: float = 0.0
+    input_from: tuple[int, ...] = ()  # The jobs whose outputs have yet to be laid into its inputs.
 
     # The rest is derived, and never stored.
     blockers: int = 0

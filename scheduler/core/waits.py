@@ -7,11 +7,12 @@ from ...common.errors import Code
 from ...common.text import clip, count
 from ...common.units import format_duration
 from .agenda import Agenda
+from .dependencies.handovers import Handovers
+from .dependencies.rollout_order import RolloutOrder
 from .explain import Explanation, explain
 from .model import Job, Outcome, Policy, Reason, Shape, State
 from .placement.placement import Placement
 from .preemption.rounds import Preemption
-from .rollout_order import RolloutOrder
 from .sight import EVERYTHING, Sight
 
 STALE_DEADLINES_KEPT = 1000
@@ -36,6 +37,7 @@ class Waits:
         placement: Placement,
         live: Mapping[int, Job],
         rollouts: RolloutOrder,
+        handovers: Handovers,
         preemption: Preemption,
         end: Callable[[Job, State, Reason, Outcome, float], None],
     ) -> None:
@@ -44,6 +46,7 @@ class Waits:
         self._placement = placement
         self._live = live
         self._rollouts = rollouts
+        self._handovers = handovers
         self._preemption = preemption
         self._end = end
         self._stale_deadlines = 0
@@ -134,6 +137,8 @@ class Waits:
         waits += [f"job {other} to end" for other in (*job.after_any, job.follows) if other in self._live]
         if not waits and (ahead := self._rollouts.ahead_of(job)):
             waits = [f"job {ahead} to end"]
+        if not waits and job.input_from:
+            return Explanation(self._handovers.describe_wait(job))
         if not waits:
             return Explanation("it is one of many jobs that the server is dealing with just now")
         more = f" and {len(waits) - 5:,} more" if len(waits) > 5 else ""

@@ -60,6 +60,8 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
         if origin:
             arrived = records_pb2.JobOrigin.FromString(origin)
             submitted_at = arrived.submitted_at
+            if arrived.HasField("unmerged_action"):  # The only kind of origin that replaces an earlier one.
+                session.execute("UPDATE jobs SET origin = ? WHERE id = ?", [origin, job_id])
             labels.update([(one, job_id) for one in origin_labels(arrived)])
         labels.update([(one, job_id) for one in progress_labels(progress)])
         if progress.ended_at:

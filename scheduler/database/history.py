@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...protos import jobs_pb2, records_pb2
 from .connections import Session, listed
-from .job_index import label
+from .job_index import label, retry_label
 from .large_results import RESULT
 
 # Enough to tell a rare label from a common one.
@@ -34,6 +34,13 @@ def get_states(session: Session, ids: Collection[int]) -> dict[int, int]:
 
 def labelled(session: Session, wanted: int) -> list[int]:
     return [job for (job,) in session.execute("SELECT job FROM job_labels WHERE label = ? ORDER BY job", [wanted])]
+
+
+def latest_copies(session: Session, originals: Collection[int]) -> dict[int, int]:
+    """The id of the newest copy of each job that has been retried."""
+    by_label = {retry_label(job_id): job_id for job_id in originals}
+    rows = session.execute(f"SELECT label, max(job) FROM job_labels WHERE label IN {listed(by_label)} GROUP BY label")
+    return {by_label[one]: job_id for one, job_id in rows}
 
 
 def _label_sets(chosen: jobs_pb2.JobFilter) -> list[set[int]]:

@@ -16,6 +16,10 @@ def request_label(user: str, request_id: str) -> int:
     return label("request", f"{len(user)} {user}{request_id}")
 
 
+def retry_label(original_id: int) -> int:
+    return label("retry", str(original_id))
+
+
 def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
     spec = origin.spec
     yield label("instance", origin.instance_name)
@@ -33,6 +37,8 @@ def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
     if origin.submitted:
         yield from (label(kind, value) for kind in ("account", "reservation") if (value := getattr(spec, kind)))
         yield from (label("pinned", bot) for bot in spec.bots)
+        if spec.retry_of:
+            yield retry_label(spec.retry_of)
     if origin.request_id:
         yield request_label(origin.user, origin.request_id)
 

@@ -5,7 +5,7 @@ what the database adds to each row.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,11 +80,12 @@ def _first_step(rows: list[Any], size_wanted: float) -> list[Any]:
     return rows
 
 
-def delete_jobs(session: Session, before: float, size_wanted: float = math.inf) -> Deleted:
-    """Deletes some of the oldest jobs that ended before then."""
+def delete_jobs(session: Session, before: float, size_wanted: float = math.inf, spared: Iterable[int] = ()) -> Deleted:
+    """Deletes some of the oldest jobs that ended before then. Another thread may be changing `spared`."""
+    is_not_spared = f"AND id NOT IN {listed(ids)} " if (ids := list(spared)) else ""
     oldest = session.execute(
         f"SELECT {_JOB_BYTES} + {LARGE_BYTES}, id FROM jobs WHERE submitted_at <= ? AND ended_at > 0 AND ended_at <= ? "
-        f"ORDER BY submitted_at, id LIMIT {ROWS_PER_STEP}",
+        f"{is_not_spared}ORDER BY submitted_at, id LIMIT {ROWS_PER_STEP}",
         [before, before],
     )
     if not oldest:

@@ -11,6 +11,7 @@ from .bots.sessions import BotSessions
 from .fleet.administration import FleetAdministration
 from .fleet.queries import FleetQueries
 from .jobs.executions import Executions
+from .jobs.handovers import Handovers
 from .jobs.logs import Logs
 from .jobs.operations import Operations
 from .jobs.queries import JobQueries
@@ -21,7 +22,6 @@ from .jobs.usage_reports import UsageReports
 from .state.clock import Clock
 from .state.recovery import Recovery
 from .state.resources import Resources
-from .state.restoring import pin_restored_jobs
 from .state.state import EngineState, random_id
 
 
@@ -79,7 +79,7 @@ class Engine:
 
     async def _run_chores(self) -> None:
         state = self._state
-        chores = [state.run_commits(), state.keep_time(), pin_restored_jobs(state)]
+        chores = [state.run_commits(), state.keep_time(), Handovers(state).run()]
         chores += self.retention.keep_pruning(), self.retention.keep_trimming()
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:

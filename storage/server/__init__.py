@@ -18,6 +18,7 @@ from .copying import Copied, copy_blobs
 from .opening import open_storage
 from .pins import Pin
 from .storage import OpenAction, Storage, Usage
+from .tree_building import TreeBuilder
 from .verifying import verify_data_dir
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "PurposeOf",
     "ResultTable",
     "Storage",
+    "TreeBuilder",
     "Usage",
     "cache_key",
     "copy_blobs",

@@ -60,7 +60,7 @@ class MessageReader:
         """Parses blobs that hold messages of type `kind`, and leaves out the missing and the damaged."""
         parsed = {}
         for batch in _batches(digests):
-            for digest, data in (await self._read_intact(batch, kind)).items():
+            for digest, data in (await self.read_intact(batch, kind)).items():
                 is_large = digest.size > _BATCH_BYTES
                 parsed[digest] = await asyncio.to_thread(parse, digest, data) if is_large else parse(digest, data)
                 if pace.is_due(DIRECTORY_ENTRIES + digest.size // ENTRY_BYTES):
@@ -70,7 +70,7 @@ class MessageReader:
     async def tree_files(self, digest: Digest, pace: Pace) -> tuple[Digest, ...] | None:
         """Returns the files that a Tree message names, or None if the Tree is missing."""
         if (files := self._trees.get(digest)) is None:
-            if (data := (await self._read_intact([digest], "Tree", TREE_BYTES_MAX)).get(digest)) is None:
+            if (data := (await self.read_intact([digest], "Tree", TREE_BYTES_MAX)).get(digest)) is None:
                 return None
             files = await read_tree_files(digest, data, pace)
             self._trees.put(digest, files, len(files) + 10)
@@ -119,12 +119,12 @@ class MessageReader:
             else:
                 unread.append(digest)
         if unread:
-            for digest, data in (await self._read_intact(unread, "Directory")).items():
+            for digest, data in (await self.read_intact(unread, "Directory")).items():
                 directory = found[digest] = await read_directory(digest, data, paths[digest], pace)
                 self._directories.put(digest, directory, directory.entries + 10)
         return found
 
-    async def _read_intact(
+    async def read_intact(
         self, batch: list[Digest], kind: str, bytes_max: int = MESSAGE_BYTES_MAX
     ) -> dict[Digest, bytes]:
         intact, damaged = {}, []

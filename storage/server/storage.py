@@ -29,6 +29,7 @@ from .messages import MessageReader, blobs_of
 from .pace import DIRECTORY_ENTRIES, STEP_ENTRIES, Pace, missing_in_steps
 from .pins import Pin, Pins
 from .stores.interface import BlobStore, put_incoming
+from .tree_building import TreeBuilder
 from .uploads import Upload, Uploads
 
 T = TypeVar("T")
@@ -105,6 +106,7 @@ class Storage:
         self._uploads = Uploads(store.incoming, self.write_incoming, max_bytes)
         self._turns = asyncio.Lock()
         self._pins = Pins(store.catalog, self._messages, self._turns)
+        self.trees = TreeBuilder(self._messages, self.write_verified, self._turns)
         self._evictor = Evictor(store.catalog, max_bytes, self._pins)
         self._commands: LruCache[Digest, re_pb.Command] = LruCache(8 * MIB)
 
@@ -264,6 +266,9 @@ class Storage:
         function = opened.digest.function
         root = _digest_field(opened.action, "input_root_digest", function)
         blobs = opened.digest, _digest_field(opened.action, "command_digest", function)
+        return await self.pin_tree(root, blobs)
+
+    async def pin_tree(self, root: Digest, blobs: tuple[Digest, ...] = ()) -> Pin:
         bytes_max = int(self._evictor.max_bytes * PINNED_SHARE_MAX) if self._evictor.active else None
         return await self._pins.pin(root, blobs, bytes_max)
 

@@ -20,7 +20,7 @@ from .pace import DIRECTORY_ENTRIES, Pace
 # An entry of a directory takes at least about this much.
 ENTRY_BYTES = 75
 _PIECE_BYTES = 32 * KIB
-_TREE_DIRECTORY_TAGS = (1 << 3 | DELIMITED, 2 << 3 | DELIMITED)
+TREE_DIRECTORY_TAGS = (1 << 3 | DELIMITED, 2 << 3 | DELIMITED)  # The root's, and a child's.
 
 
 class ParsedDirectory(NamedTuple):
@@ -43,6 +43,11 @@ def _pieces(data: memoryview) -> Iterator[memoryview]:
         start = at
     if start < len(data):
         yield data[start:]
+
+
+def directory_parts(data: bytes) -> Iterator[re_pb.Directory]:
+    """Parses a Directory that has been checked before, as it is iterated over."""
+    return (re_pb.Directory.FromString(bytes(piece)) for piece in _pieces(memoryview(data)))
 
 
 def _files(directory: re_pb.Directory, parent: Digest) -> list[Digest]:
@@ -86,7 +91,7 @@ async def read_tree_files(digest: Digest, data: bytes, pace: Pace) -> tuple[Dige
     try:
         while at < len(tree):
             tag, start, at = read_field(tree, at)
-            for piece in _pieces(tree[start:at]) if tag in _TREE_DIRECTORY_TAGS else ():
+            for piece in _pieces(tree[start:at]) if tag in TREE_DIRECTORY_TAGS else ():
                 files.update(_files(re_pb.Directory.FromString(bytes(piece)), digest))
                 if len(files) > TREE_ENTRIES_MAX:
                     raise tree_too_large()

@@ -76,7 +76,8 @@ class Retention:
         ended_before = state.clock() - older_than_seconds
         await state.work_off()  # After a restart, a job's dependents would otherwise never learn how it ended.
         await state.catch_up()
-        return await self._delete(partial(trimming.delete_jobs, before=ended_before), size_wanted)
+        step = partial(trimming.delete_jobs, before=ended_before, spared=state.core.jobs.handovers.takers.keys())
+        return await self._delete(step, size_wanted)
 
     async def _delete_entries(self, unused_since: float, size_wanted: float = math.inf) -> int:
         try:

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from ....common.errors import BadRequest, NotFound, NotReady
 from ....common.limits import JOBS_PER_REQUEST_MAX, MIB, NAME_CHARS_MAX
+from ....common.needs.masking import masked
 from ....common.text import clip
 from ....common.units import DURATION_MAX_SECONDS, format_size
 from ....protos import jobs_pb2, records_pb2
@@ -21,13 +22,14 @@ from ..state.pacing import paced
 from ..state.state import EngineState
 from ..views import FarmView
 from .arrivals import cached, describe_action
-from .retries import copies
+from .input_sources import check_sources, wait_for_sources
+from .retries import DEPENDENCIES_PER_REQUEST_MAX, copies, not_retried_yet
 
 LABEL_CHARS_MAX = 1024  # A job's name, or one tag.
 TAGS_MAX = 64
 BOTS_PER_JOB_MAX = 10_000
 ATTEMPTS_MAX = 100
-DEPENDENCIES_PER_REQUEST_MAX = 1_000_000
+SWEEP_VALUES_MAX = 16
 # A request with more jobs, or more dependencies, is taken in a little at a time.
 JOBS_AT_ONCE_MAX, DEPENDENCIES_AT_ONCE_MAX = 32, 2000
 ARGUMENT_CHARS_LISTED = 2000
@@ -46,6 +48,8 @@ class Submissions:
         _check_count(len(request.jobs), "jobs in one request", JOBS_PER_REQUEST_MAX)
         instance, clock = request.instance_name, self._state.clock
         specs = [(instance, spec) async for spec in paced(request.jobs, clock)]
+        async for _, spec in paced(specs, clock):
+            spec.retry_of = 0
         if requester.instances is not None:
             others = await _earlier_jobs_named(specs, clock)
             _check_count(len(others), "job ids", JOBS_PER_REQUEST_MAX)
@@ -54,17 +58,21 @@ class Submissions:
 
     async def retry(self, request: jobs_pb2.RetryJobsRequest, requester: Requester) -> list[int]:
         """Submits a copy of each ended job, and returns the new ids in the same order."""
-        jobs = await FarmView(self._state, requester).get_jobs(request.ids, with_results=False)
+        state, view, by_filter = self._state, FarmView(self._state, requester), request.HasField("filter")
+        if by_filter:
+            jobs = await not_retried_yet(state, view, request.filter)
+        else:
+            jobs = await view.get_jobs(request.ids, with_results=False)
         for job in jobs:
             if job.outcome is None:
                 raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
-        order = sorted(range(len(jobs)), key=lambda index: jobs[index].id)
-        specs = await copies([jobs[index] for index in order], self._state.clock)
+        specs, order = await copies(state, jobs, keeps_all_dependencies=by_filter)
         try:
             ids = await self._accept_once(specs, requester, request.request_id)
         except MissingBlobs:
             raise NotReady("the command or inputs are no longer in the store: submit the job afresh") from None
-        return [new_id for _, new_id in sorted(zip(order, ids, strict=False))]
+        # When a request is repeated, its filter finds other jobs than it did.
+        return ids if by_filter else [new_id for _, new_id in sorted(zip(order, ids, strict=False))]
 
     async def _accept_once(self, specs: Specs, requester: Requester, request_id: str) -> list[int]:
         """A repeated `request_id` gets the same ids again."""
@@ -73,6 +81,8 @@ class Submissions:
         async with self._state.requests.earlier_jobs(user, request_id) as earlier:
             if earlier and not await FarmView(self._state, requester).find_jobs(earlier[:1], with_results=False):
                 raise BadRequest(f"the request id '{clip(request_id)}' has been used for other jobs: choose another")
+            if not earlier:
+                await check_sources(specs, FarmView(self._state, requester), self._state.clock)
             return earlier or await self._accept(specs, user, request_id)
 
     async def _accept(self, specs: Specs, user: str, request_id: str) -> list[int]:
@@ -195,7 +205,11 @@ def _check_count(number: int, what: str, limit: int) -> None:
 
 async def _check_request(specs: Specs, request_id: str, clock: Callable[[], float]) -> None:
     _check_length(request_id, "the request id")
-    dependencies = sum([len(spec.after) + len(spec.after_any) async for _, spec in paced(specs, clock)])
+    dependencies = 0
+    async for _, spec in paced(specs, clock):
+        if spec.input_from:
+            wait_for_sources(spec)
+        dependencies += max(len(spec.after), sum(len(given.jobs) for given in spec.input_from)) + len(spec.after_any)
     _check_count(dependencies, "dependencies in one request", DEPENDENCIES_PER_REQUEST_MAX)
     followed = set()
     async for index, (instance, spec) in paced(enumerate(specs), clock):
@@ -217,6 +231,11 @@ def _check_spec(spec: jobs_pb2.JobSpec) -> None:
     _check_count(len(spec.tags), "tags on one job", TAGS_MAX)
     for tag in spec.tags:
         _check_length(tag, "the tag", LABEL_CHARS_MAX)
+    _check_count(len(spec.sweep), "values of a sweep on one job", SWEEP_VALUES_MAX)
+    for swept in spec.sweep:
+        _check_length(swept.key, "the key of a sweep", LABEL_CHARS_MAX)
+        _check_length(swept.value, "the value of a sweep", LABEL_CHARS_MAX)
+        swept.value = masked(swept.key, swept.value)
     _check_count(len(spec.bots), "bots named by one job", BOTS_PER_JOB_MAX)
     for bot in spec.bots:
         _check_length(bot, "the bot id")
@@ -230,6 +249,8 @@ def _check_pair(first: Arrival, second: Arrival) -> None:
     one, other = first.origin.spec, second.origin.spec
     if other.after or other.after_any:
         raise BadRequest("a job that follows another cannot wait for more: give the dependencies to the first")
+    if one.input_from != other.input_from:
+        raise BadRequest("jobs that run back to back have to take their inputs from the same jobs")
     options = attrgetter("bots", "reservation", "exclusive", "digest_function")
     needs = attrgetter("host", "identity", "resources", "devices", "network")
     if needs(first.needs) != needs(second.needs) or options(one) != options(other):

@@ -16,6 +16,7 @@ from ...core.effects import (
     JobChanged,
     JobEnded,
     LeaseGranted,
+    RequestReplaced,
     ResultAdded,
 )
 from ...core.model import Batch, Bot, Estimate, EstimateKey, Holds
@@ -54,7 +55,7 @@ class Changes:
                 self.jobs[effect.job.id] = effect.job
                 if effect.fills_cache:
                     self.cached_jobs.add(effect.job.id)
-            case JobAccepted() | ResultAdded():
+            case JobAccepted() | ResultAdded() | RequestReplaced():
                 self.add_whole(effect.job)
             case BotChanged():
                 self.bots[effect.bot_id] = effect.bot
@@ -68,7 +69,7 @@ class Changes:
                 self.events.append(effect)
 
     def add_whole(self, job: AnyJob) -> None:
-        """For a new job, or for an ended one, which may have been pruned meanwhile."""
+        """For a new or replaced request, or for an ended job, which may have been pruned meanwhile."""
         self.jobs[job.id] = job
         self.whole_jobs.add(job.id)
 

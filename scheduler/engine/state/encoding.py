@@ -81,6 +81,8 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         job.deadline = _deadline(origin)
         job.after, job.after_any, job.follows = tuple(spec.after), tuple(spec.after_any), spec.follows
         job.batch_id, job.stop_after_failures, job.rollout = origin.batch_id, spec.stop_after_failures, spec.line
+        if spec.input_from and not origin.HasField("unmerged_action"):
+            job.input_from = tuple(dict.fromkeys(other for given in spec.input_from for other in given.jobs))
         job.retries, job.max_running, job.preemptible = spec.retries, spec.max_running, spec.preemptible
     else:
         job.merge_key = merge_key(instance, request.action) if request.cacheable else ""

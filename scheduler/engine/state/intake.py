@@ -28,7 +28,7 @@ def job_of(arrival: Arrival, job_id: int, first_id: int, now: float) -> Job:
     if origin.submitted:
         # Within a request, -1 names its first job, -2 its second, and so on.
         spec, origin.batch_id = origin.spec, first_id
-        for others in (spec.after, spec.after_any):
+        for others in (spec.after, spec.after_any, *(given.jobs for given in spec.input_from)):
             others[:] = dict.fromkeys(other if other > 0 else first_id - other - 1 for other in others)
         if spec.follows:
             spec.follows = first_id - spec.follows - 1

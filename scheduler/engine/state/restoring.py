@@ -92,7 +92,7 @@ async def pin_restored_jobs(state: EngineState) -> None:
                 continue
             except MatchyardError:
                 break  # Its bot will find what is missing, and tell the client.
-            if job.id in state.core.jobs.live:
+            if job.id in state.core.jobs.live and job.id not in state.pins:
                 state.pins[job.id] = pin
             else:
                 storage.release(pin)

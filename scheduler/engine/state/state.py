@@ -19,7 +19,21 @@ from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import Pin
 from ...core.backlog import Work
-from ...core.effects import AnswerBot, BotEvent, Effect, JobChanged, JobEnded, LeaseGranted, ResultAdded
+from ...core.effects import (
+    AnswerBot,
+    BotEvent,
+    Effect,
+    HandoverEffect,
+    InputsDue,
+    JobAccepted,
+    JobChanged,
+    JobEnded,
+    LeaseGranted,
+    OutputsUnwanted,
+    OutputsWanted,
+    RequestReplaced,
+    ResultAdded,
+)
 from ...core.matching.fleet_dependent_needs import check_new
 from ...core.model import Bot, Job, State
 from ...core.scheduler import Scheduler
@@ -87,6 +101,8 @@ class EngineState:
         self.polls = Polls()
         self.requests = Requests(self.query)
         self.pins: dict[int, Pin] = {}  # On the inputs of unfinished jobs, by job id.
+        self.output_pins: dict[int, Pin] = {}  # On the outputs that unfinished jobs wait for, by their maker's id.
+        self.handover_effects: asyncio.Queue[HandoverEffect] = asyncio.Queue()
         self.last_job_id = 0
         self._changes = Changes()
         self._encoded: list[records_pb2.JournalEntry] = []  # These go into the next commit, before `_changes`.
@@ -251,12 +267,17 @@ class EngineState:
                 case AnswerBot():
                     self.polls.answer(effect.bot_id)
                     continue
+                case JobAccepted():
+                    pass
                 case LeaseGranted():
                     self._on_lease(effect)
                 case JobEnded():
                     self._on_end(effect.job)
-                case JobChanged() | ResultAdded():
+                case JobChanged() | ResultAdded() | RequestReplaced():
                     self._on_change(effect.job)
+                case OutputsWanted() | OutputsUnwanted() | InputsDue():
+                    self.handover_effects.put_nowait(effect)
+                    continue
                 case BotEvent():
                     log.info(
                         "bot %s%s", effect.kind, effect.detail and f": {effect.detail}", extra={"bot": effect.bot_id}
@@ -356,5 +377,6 @@ class EngineState:
     def release_all(self) -> None:
         gc.unfreeze()  # The core is full of cycles, which would otherwise outlast it.
         self.storage.stop_evicting()
-        while self.pins:
-            self.storage.release(self.pins.popitem()[1])
+        for pins in (self.pins, self.output_pins):
+            while pins:
+                self.storage.release(pins.popitem()[1])

@@ -6,7 +6,7 @@ is cancelled. Waiting for all of them instead would take a dependency for every 
 
 from collections import OrderedDict
 
-from .model import Job
+from ..model import Job
 
 
 class RolloutOrder:
