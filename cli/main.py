@@ -24,6 +24,7 @@ COMMANDS = {
     "execute": ("execute", "execute", "Run a command remotely and wait for it."),
     "explain": ("explain", "explain", "Show which bots fit some needs, and why the others do not."),
     "job": ("job", "job", "Submit, follow and manage jobs."),
+    "build": ("build", "build", "Find builds, and see their failures and tests."),
     "fleet": ("fleet", "fleet", "Inspect and manage bots and their devices."),
     "usage": ("usage", "usage", "Sum up jobs, slot time, CPU time and waiting by user, bot and so on."),
     "cas": ("cas", "cas", "Upload, download and check blobs."),
