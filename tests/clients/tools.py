@@ -101,3 +101,12 @@ def catatonit():
 def podman_programs():
     """The folder with podman, runc and a recent skopeo."""
     return _prefix("podman") / "bin"
+
+
+def adb():
+    return _prefix("adb") / "launchers" / "adb"
+
+
+def ddmlib_jars():
+    """The folder with the library through which Gradle talks to adb, and what that needs."""
+    return _prefix("adb") / "usr/share/java"
