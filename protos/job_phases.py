@@ -1,4 +1,4 @@
-"""Splits a job's life into phases: queued, fetching, running, uploading, and attempts that were lost."""
+"""Splits a job's life into phases, from its wait for other jobs to the upload of its outputs."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from . import jobs_pb2
 from . import remote_execution_pb2 as re_pb
 
-PHASES = ("queued", "fetch", "run", "upload", "lost")
+# "blocked" is the wait for other jobs, and "away" the time in which a bot could not reach the server.
+PHASES = ("blocked", "queued", "fetch", "run", "upload", "away", "lost")
+# A bot finds the server again within about this long of its return.
+_RECONNECT_SECONDS = 5.0
 
 
 class Span(NamedTuple):
@@ -27,21 +30,34 @@ def spans_of(job: jobs_pb2.Job, now: float | None = None) -> list[Span]:
     """Returns spans that cover the time from the job's submission to its end without gaps, on the server's clock."""
     spans, at = [], job.submitted_at
     over = max(job.ended_at or now or time.time(), at)
+    if job.ready_at or job.reason in (jobs_pb2.Dependency, jobs_pb2.DependencyNeverSatisfied):
+        at = max(min(job.ready_at or over, over), at)
+        spans.append(Span("blocked", job.submitted_at, at))
     for index, attempt in enumerate(job.attempts):
         start = max(attempt.started_at, at)
         end = max(attempt.ended_at or over, start)
         spans.append(Span("queued", at, start))
-        if index < len(job.attempts) - 1 or job.state == jobs_pb2.PENDING or job.reason == jobs_pb2.BotLost:
+        if is_lost(job, index):
             spans.append(Span("lost", start, end, index))
         else:
-            spans += _split(job.result.execution_metadata, start, end, index)
+            spans += _split(job.result.execution_metadata, start, end, index, attempt.server_back_at)
         at = end
-    if not job.attempts or job.state == jobs_pb2.PENDING:
+    if not job.attempts or job.state == jobs_pb2.PENDING or at < over:
         spans.append(Span("queued", at, max(over, at)))
     return spans
 
 
-def _split(timings: re_pb.ExecutedActionMetadata, start: float, end: float, attempt: int) -> Iterator[Span]:
+def is_lost(job: jobs_pb2.Job, index: int) -> bool:
+    """Whether that attempt has ended without giving the job its result."""
+    attempt = job.attempts[index]
+    if index < len(job.attempts) - 1 or job.state == jobs_pb2.PENDING or job.reason == jobs_pb2.BotLost:
+        return True
+    return attempt.launch_failed or attempt.handed_back or 0 < attempt.ended_at < job.ended_at
+
+
+def _split(
+    timings: re_pb.ExecutedActionMetadata, start: float, end: float, attempt: int, server_back_at: float
+) -> Iterator[Span]:
     """Splits one attempt into its phases. The bot's clock may be wrong, so only its durations are used."""
     began, ended = _seconds(timings.execution_start_timestamp), _seconds(timings.execution_completed_timestamp)
     if not (began and ended):
@@ -50,8 +66,14 @@ def _split(timings: re_pb.ExecutedActionMetadata, start: float, end: float, atte
     taken_up = _seconds(timings.worker_start_timestamp) or _seconds(timings.input_fetch_start_timestamp) or began
     run_start = min(start + max(began - taken_up, 0), end)
     run_end = min(run_start + max(ended - began, 0), end)
+    if start < server_back_at < run_start:
+        yield Span("away", start, start := server_back_at, attempt)
     yield Span("fetch", start, run_start, attempt)
     yield Span("run", run_start, run_end, attempt)
+    if server_back_at > max(run_start, run_end - _RECONNECT_SECONDS):
+        uploaded = _seconds(timings.output_upload_completed_timestamp) - _seconds(timings.output_upload_start_timestamp)
+        upload_start = min(max(end - uploaded, server_back_at, run_end), end)
+        yield Span("away", run_end, run_end := upload_start, attempt)
     yield Span("upload", run_end, end, attempt)
 
 

@@ -26,6 +26,7 @@ class Agenda:
         self._effects: list[Effect] = []
         self.emit: Callable[[Effect], None] = self._effects.append
         self._away_until = 0.0
+        self.back_at = 0.0  # When the server last came back, from a restart, an outage or a stall.
         # Each one's end and length, and whether it was long.
         self._stalls: deque[tuple[float, float, bool]] = deque(maxlen=STALLS_REMEMBERED_MAX)
         self._timers: list[_Timer] = []
@@ -74,10 +75,11 @@ class Agenda:
     # Time in which the server could hear nobody
 
     def note_outage(self, now: float) -> None:
-        self._away_until = now
+        self._away_until = self.back_at = now
         self._stalls.clear()
 
     def note_stall(self, now: float, seconds: float, *, is_long: bool) -> None:
+        self.back_at = now
         self._stalls.append((now, seconds, is_long))
 
     def counted_from(self, since: float) -> float:

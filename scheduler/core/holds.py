@@ -47,12 +47,17 @@ class HoldBook:
             holds.devices[device] = hold
         else:
             holds.devices.pop(device, None)
+        if hold == current:
+            return
         detail = (
             (f"device {device}, " if device else "")
             + f"by {user}"
             + (f": {hold.reason}" if hold and hold.reason else "")
         )
-        self._changed(bot_id, holds, _EVENTS[hold.kind] if hold else "resumed", detail, now)
+        if hold is None and bot and (fault := bot.fault_of(device)):
+            self._changed(bot_id, holds, "hold lifted", f"{detail}; it stays out of service: {fault}", now)
+        else:
+            self._changed(bot_id, holds, _EVENTS[hold.kind] if hold else "resumed", detail, now)
 
     def reserve(self, reservation: Reservation, bot_ids: Sequence[str], user: str, now: float) -> None:
         """Reserves all of the bots or none."""

@@ -195,6 +195,7 @@ class Attempt:
     retried: bool = False  # Its command failed, and that used up one of the job's retries.
     preempted_for: int = 0  # The job that it gave way to, or is being stopped for.
     logs: Logs | None = None  # After either of those. The last attempt's are in the job's result.
+    server_back_at: float = 0.0  # If the server restarted or was frozen meanwhile: when it came back.
 
 
 @dataclass(slots=True, eq=False)
@@ -252,6 +253,7 @@ class Job:
     end_reason: Reason = Reason.NoReason
     outcome: Outcome | None = None
     ended_at: float = 0.0
+    ready_at: float = 0.0  # When the last of the jobs that it waited for ended.
     input_from: tuple[int, ...] = ()  # The jobs whose outputs have yet to be laid into its inputs.
 
     # The rest is derived, and never stored.
@@ -280,6 +282,11 @@ class Job:
     @property
     def start_by(self) -> float:
         return start_by(self.deadline, self.submitted_at, self.attempts, self.ended_at)
+
+    @property
+    def waiting_since(self) -> float:
+        """When its present wait for a bot began. Unlike `queued_at`, this lasts through a restart."""
+        return self.attempts[-1].ended_at if self.attempts else self.ready_at or self.submitted_at
 
     @property
     def instance(self) -> str:
@@ -392,6 +399,16 @@ class Bot:
     def has_clash(self, now: float) -> bool:
         return bool(self.clashed_at) and now < self.clashed_at + CLASH_SHOWN_SECONDS
 
+    def fault_of(self, handle: str = "") -> str:
+        """Why the bot has taken itself, or that device, out of service. No operator can lift that."""
+        if not self.session:
+            return ""
+        if handle:
+            return device.fault if (device := self.offer.devices.get(handle)) else ""
+        if self.status == BotStatus.UNHEALTHY:
+            return self.offer.unhealthy_reason or "it reports itself unhealthy"
+        return ""
+
     @property
     def is_leaving(self) -> bool:
         return self.status in (BotStatus.BOT_TERMINATING, BotStatus.HOST_REBOOTING)
@@ -404,7 +421,7 @@ class Bot:
         if self.holds.bot:
             return self.holds.bot
         if self.status == BotStatus.UNHEALTHY:
-            return Availability.QUARANTINED, self.offer.unhealthy_reason or "it reports itself unhealthy"
+            return Availability.QUARANTINED, self.fault_of()
         if self.is_leaving:
             return Availability.DRAINING, "stopping"
         busy = self.leases or self.strays or self.status == BotStatus.INITIALIZING

@@ -8,7 +8,7 @@ from ...protos import jobs_pb2, records_pb2
 from . import large_results
 from .action_results import store_late_results
 from .connections import Session, insert
-from .job_index import label, origin_labels, progress_labels
+from .job_index import event_label, origin_labels, progress_labels
 from .usage.counting import count_endings
 
 Entry = records_pb2.JournalEntry
@@ -41,7 +41,7 @@ def _fold_entry(session: Session, merged: Entry) -> None:
     insert(session, "facts", kept, "ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value")
     for key in (key for key, value in facts.items() if value is None):
         session.execute("DELETE FROM facts WHERE kind = ? AND key = ?", key)
-    events = [(label("bot", event.bot), event.at, event.SerializeToString()) for event in merged.events]
+    events = [(event_label(event), event.at, event.SerializeToString()) for event in merged.events]
     insert(session, "bot_events (bot, at, event)", events)
 
 

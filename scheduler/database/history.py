@@ -11,6 +11,7 @@ from .large_results import RESULT
 # Enough to tell a rare label from a common one.
 COUNTED_MAX = 5000
 ID_MAX = 2**63 - 1
+EVENTS_PER_HOLD_KEPT = 5
 
 BotEvent = records_pb2.JournalEntry.BotEvent
 
@@ -126,8 +127,15 @@ def _is_within(attempt: jobs_pb2.Attempt, since: float, until: float) -> bool:
 
 
 def bot_events(session: Session, bot_id: str, since: float, until: float, limit: int) -> list[BotEvent]:
-    rows = session.execute(
-        "SELECT event FROM bot_events WHERE bot = ? AND at BETWEEN ? AND ? ORDER BY at DESC, id DESC LIMIT ?",
-        [label("bot", bot_id), since, until, limit],
+    """The newest events, oldest first. A share of the places is kept for changes of holds, however old they are."""
+    holds, others = (
+        session.execute(
+            "SELECT at, id, event FROM bot_events WHERE bot = ? AND at BETWEEN ? AND ? "
+            "ORDER BY at DESC, id DESC LIMIT ?",
+            [label(kind, bot_id), since, until, limit],
+        )
+        for kind in ("holds", "bot")
     )
-    return [BotEvent.FromString(event) for (event,) in reversed(rows)]
+    kept = limit // EVENTS_PER_HOLD_KEPT
+    rows = (holds[:kept] + sorted(holds[kept:] + others, reverse=True))[:limit]
+    return [BotEvent.FromString(event) for _, _, event in sorted(rows)]

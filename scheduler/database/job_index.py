@@ -6,10 +6,17 @@ from hashlib import blake2b
 
 from ...protos import records_pb2
 
+_HOLD_EVENTS = frozenset({"drained", "quarantined", "resumed", "hold lifted", "reserved", "released"})
+
 
 @lru_cache(maxsize=4096)
 def label(kind: str, value: str) -> int:
     return int.from_bytes(blake2b(f"{kind}={value}".encode(), digest_size=8).digest(), signed=True)
+
+
+def event_label(event: records_pb2.JournalEntry.BotEvent) -> int:
+    """Changes of holds have a label of their own, so that a flood of other events cannot bury them."""
+    return label("holds" if event.kind in _HOLD_EVENTS else "bot", event.bot)
 
 
 def request_label(user: str, request_id: str) -> int:

@@ -67,9 +67,9 @@ def move_dates(session: Session, name: str, seconds: float, since: float, wrong_
 def _moved_jobs(session: Session, ids: list[int], move: Callable[..., Any]) -> Iterator[tuple[Any, ...]]:
     for row in get_jobs(session, ids, with_results=False):
         origin = move(records_pb2.JobOrigin.FromString(row.origin), "submitted_at")
-        progress = move(records_pb2.JobProgress.FromString(row.progress), "ended_at")
+        progress = move(records_pb2.JobProgress.FromString(row.progress), "ready_at", "ended_at")
         for attempt in progress.attempts:
-            move(attempt, "started_at", "ended_at")
+            move(attempt, "started_at", "ended_at", "server_back_at")
         dates = origin.submitted_at, progress.ended_at
         yield row.id, progress.state, *dates, origin.SerializeToString(), progress.SerializeToString()
 

@@ -39,6 +39,10 @@ def test_a_chart_is_scaled_and_shows_an_outage_as_a_gap():
     assert drawn["hits"].line == drawn["utilisation"].line == ""
 
 
+def phases(job):
+    return {phase: seconds for phase, seconds in totals(spans_of(job)).items() if seconds}
+
+
 def test_phases_hold_whatever_the_bot_s_clock_says():
     attempts = [{"bot": "a", "started_at": 101, "ended_at": 131}, {"bot": "b", "started_at": 133, "ended_at": 143}]
     job = jobs_pb2.Job(submitted_at=100, ended_at=143, state=jobs_pb2.COMPLETED, attempts=attempts)
@@ -46,9 +50,9 @@ def test_phases_hold_whatever_the_bot_s_clock_says():
     timings.worker_start_timestamp.seconds = 5000
     timings.execution_start_timestamp.seconds = 5002
     timings.execution_completed_timestamp.seconds = 5009
-    assert totals(spans_of(job)) == {"queued": 3, "fetch": 2, "run": 7, "upload": 1, "lost": 30}
+    assert phases(job) == {"queued": 3, "fetch": 2, "run": 7, "upload": 1, "lost": 30}
     timings.execution_completed_timestamp.seconds = 9999
-    assert totals(spans_of(job)) == {"queued": 3, "fetch": 2, "run": 8, "upload": 0, "lost": 30}
+    assert phases(job) == {"queued": 3, "fetch": 2, "run": 8, "lost": 30}
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 20)), min_size=1), st.sampled_from([0.001, 1, 1e5]))

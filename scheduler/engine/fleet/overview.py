@@ -16,25 +16,31 @@ SHAPES_SHOWN_MAX = 100
 # Each explanation looks at every bot, so a large fleet gets fewer of them.
 BOTS_LOOKED_AT_MAX = 50_000
 EXPLANATIONS_MIN = 3
+PINNED_SHOWN_MAX = 5
 
 
 async def overview(
     state: EngineState, request: fleet_pb2.GetOverviewRequest, requester: Requester
 ) -> fleet_pb2.Overview:
     farm = FarmView(state, requester)
-    states, slots = await _count_bots(state, farm)
+    states, slots, running_bots = await _count_bots(state, farm)
     shapes = farm.queued_shapes()
     view = farm.count_jobs(shapes)
-    view.slots = slots
+    view.slots, view.running_bots = slots, running_bots
     view.bots.update({state.name: number for state, number in states.items()})
     longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))
     for shape in longest:
         front = _front(shape)
+        origin = origin_of(front)
         view.shapes.add(
             instance_name=shape.demand.instance,
-            needs=origin_of(front).needs,
+            needs=origin.needs,
+            bots=heapq.nsmallest(PINNED_SHOWN_MAX, origin.spec.bots),
+            bots_total=len(origin.spec.bots),
+            reservation=shape.demand.reservation,
+            exclusive=shape.demand.exclusive,
             queued=len(shape.jobs),
-            waiting_since=front.submitted_at,
+            waiting_since=front.waiting_since,
             example_job_id=front.id,
             unmatched=not shape.witness,
         )
@@ -53,11 +59,12 @@ def _front(shape: Shape) -> Job:
     return next(iter(shape.jobs.values()))
 
 
-async def _count_bots(state: EngineState, farm: FarmView) -> tuple[Counter[Availability], int]:
-    """Returns the number of bots in each state, and the slots of those that are not dead."""
-    states, slots = Counter[Availability](), 0
+async def _count_bots(state: EngineState, farm: FarmView) -> tuple[Counter[Availability], int, int]:
+    """Returns the number of bots in each state, the slots of those that are not dead, and how many run a job."""
+    states, slots, running = Counter[Availability](), 0, 0
     async for bots in in_turns(state.core.fleet.bots.values()):
         seen = [(bot.availability[0], bot.offer.slots) for bot in farm.visible(bots)]
         states.update(state for state, _ in seen)
         slots += sum(number for state, number in seen if state != Availability.DEAD)
-    return states, slots
+        running += sum(farm.runs_jobs(bot) for bot in bots if bot.leases)
+    return states, slots, running

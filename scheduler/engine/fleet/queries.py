@@ -1,21 +1,25 @@
 """Answers questions about the fleet. Nothing here changes the core."""
 
+import contextlib
 import heapq
 import math
+from collections import Counter
+from collections.abc import AsyncIterator
 from functools import lru_cache
 
-from ....common.errors import BadRequest
+from ....common.errors import BadRequest, NotFound
 from ....common.limits import NAME_CHARS_MAX
 from ....common.text import clip, natural_key
 from ....protos import fleet_pb2, jobs_pb2
 from ...core.explain import verdicts
 from ...core.matching.fleet_dependent_needs import preview
 from ...core.matching.refusals import has_working_devices
-from ...core.model import Bot, Demand
+from ...core.model import Availability, Bot, Demand
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size
 from ..state.state import EngineState
 from ..views import FarmView
+from ..views.bots import held_states, states_by_holds
 from .overview import overview
 from .pacing import in_turns
 
@@ -32,7 +36,8 @@ class FleetQueries:
         needs = state.needs(request.needs)
         demand = Demand(needs, request.instance_name, exclusive=request.exclusive, reservation=request.reservation)
         state.check()
-        return FarmView(state, requester).explain(demand)
+        view = FarmView(state, requester)
+        return view.explain_in_any_instance(demand) if request.all_instances else view.explain(demand)
 
     def presets(self, requester: Requester) -> fleet_pb2.Presets:
         reply = fleet_pb2.Presets()
@@ -50,26 +55,48 @@ class FleetQueries:
         state = self._state
         state.check()
         view = FarmView(state, requester)
-        named = set(map(view.get_bot, request.ids))
         states = set[int](request.states)
         size, last = page_size(request.page_size), request.page_token[:NAME_CHARS_MAX]
-        reply, room, first = fleet_pb2.BotList(), PAGE_BYTES_MAX, list[Bot]()
-        fitting, needs = self._fitting(request, view), state.needs(request.needs)
-        async for some in in_turns(filter(named.__contains__, fitting) if named else fitting):
-            bots = [bot for bot in view.visible(some) if not states or bot.availability[0] in states]
-            if request.working_devices:
-                bots = [bot for bot in bots if has_working_devices(needs, bot)]
-            reply.total += len(bots)
+        reply, room, first = fleet_pb2.BotList(), PAGE_BYTES_MAX, list[str]()
+        totals = Counter[Availability]()
+        async for some in self._states_by_id(request, view):
+            totals.update(one for its in some.values() for one in its)
+            reply.totals[""] += len(some)
+            ids = [bot_id for bot_id, its in some.items() if not (states and states.isdisjoint(its))]
+            reply.total += len(ids)
             if last:
-                bots = [bot for bot in bots if _order(bot.id) > _order(last)]
-            first = heapq.nsmallest(size + 1, first + bots, key=lambda bot: _order(bot.id))
-        for bot in first:
+                ids = [bot_id for bot_id in ids if _order(bot_id) > _order(last)]
+            first = heapq.nsmallest(size + 1, first + ids, key=_order)
+        reply.totals.update({one.name: number for one, number in totals.items()})
+        for bot_id in first:
             if len(reply.bots) == size or room <= 0:
                 reply.next_page_token = reply.bots[-1].id
                 break
-            reply.bots.append(view.bot(bot))
-            room -= reply.bots[-1].ByteSize()
+            with contextlib.suppress(NotFound):  # It may have been forgotten during a pause.
+                reply.bots.append(view.held_bot(bot_id))
+                room -= reply.bots[-1].ByteSize()
         return reply
+
+    async def _states_by_id(
+        self, request: fleet_pb2.ListBotsRequest, view: FarmView
+    ) -> AsyncIterator[dict[str, set[Availability]]]:
+        """The bots that pass all of the request but its `states`, some at a time, each with the states it is in."""
+        forgotten = view.forgotten_holds()
+        named = {bot_id if bot_id in forgotten else view.get_bot(bot_id).id for bot_id in request.ids}
+        fitting, needs = self._fitting(request, view), self._state.needs(request.needs)
+        if not (request.needs.properties or request.free or request.working_devices):
+            yield {
+                bot_id: {Availability.DEAD, *(held_states(holds) if request.by_holds else ())}
+                for bot_id, holds in forgotten.items()
+                if (not named or bot_id in named)
+                and (request.all_instances or holds.instance in ("", request.instance_name))
+            }
+        async for some in in_turns((bot for bot in fitting if bot.id in named) if named else fitting):
+            yield {
+                bot.id: states_by_holds(bot) if request.by_holds else {bot.availability[0]}
+                for bot in view.visible(some)
+                if not request.working_devices or has_working_devices(needs, bot)
+            }
 
     def _fitting(self, request: fleet_pb2.ListBotsRequest, view: FarmView) -> list[Bot]:
         fleet = self._state.core.fleet

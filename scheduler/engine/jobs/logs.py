@@ -10,6 +10,7 @@ from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, MissingBlobs
 from ...identity import Requester
 from ..state.job_record import AnyJob
+from ..state.live_logs import STREAM_BYTES_MAX
 from ..state.state import EngineState
 from ..views import FarmView
 
@@ -41,6 +42,7 @@ class LogReader:
     async def chunks(self) -> AsyncGenerator[jobs_pb2.LogChunk]:
         state, job, request = self._state, self._job, self._request
         attempt, offsets = request.attempt, [request.stdout_offset, request.stderr_offset]
+        skips, told_full = bool(request.tail_bytes), set[tuple[int, int]]()
         with state.signals.on([job.id, ("log", job.id)]) as signal:
             while True:
                 outcome, is_stopping, latest = job.outcome, job.is_stopping, max(len(job.attempts), 1)
@@ -48,19 +50,37 @@ class LogReader:
                 if attempt != latest:
                     attempt, offsets = latest, [0, 0]
                 for stream in (jobs_pb2.STDOUT, jobs_pb2.STDERR):
-                    if outcome and outcome.result is not None:
-                        pieces = _stored(state, job, outcome.result, stream, offsets[stream])
+                    result = outcome.result if outcome else None
+                    if skips:
+                        size = (
+                            state.resources.live_logs.size(lease_id, stream)
+                            if result is None
+                            else _size(result, stream)
+                        )
+                        offsets[stream] = max(offsets[stream], size - request.tail_bytes)
+                    if result is not None:
+                        pieces = _stored(state, job, result, stream, offsets[stream])
                     else:
                         pieces = _live(state, lease_id, stream, offsets[stream])
                     async for data in pieces:
-                        offsets[stream] += len(data)
                         self._last_attempt_sent = attempt
-                        yield jobs_pb2.LogChunk(stream=stream, data=data, attempt=attempt)
+                        yield jobs_pb2.LogChunk(stream=stream, data=data, attempt=attempt, offset=offsets[stream])
+                        offsets[stream] += len(data)
+                    if result is None and offsets[stream] == STREAM_BYTES_MAX and (attempt, stream) not in told_full:
+                        told_full.add((attempt, stream))
+                        yield jobs_pb2.LogChunk(stream=stream, attempt=attempt, offset=STREAM_BYTES_MAX, is_full=True)
+                skips = False
                 if job.outcome is not outcome:
                     continue  # The live log may have given way to the result while it was read.
                 if not request.follow or (outcome and not is_stopping):
                     return
                 await signal.wait(STOPPING_CHECKED_EVERY_SECONDS if is_stopping else HEARTBEAT_SECONDS)
+
+
+def _size(result: re_pb.ActionResult, stream: int) -> int:
+    if stream == jobs_pb2.STDERR:
+        return len(result.stderr_raw) or result.stderr_digest.size_bytes
+    return len(result.stdout_raw) or result.stdout_digest.size_bytes
 
 
 async def _live(state: EngineState, lease_id: str, stream: int, offset: int) -> AsyncIterator[bytes]:

@@ -42,7 +42,7 @@ async def not_retried_yet(state: EngineState, view: FarmView, chosen: jobs_pb2.J
 
 
 async def copies(
-    state: EngineState, jobs: Sequence[AnyJob], *, keeps_all_dependencies: bool
+    state: EngineState, jobs: Sequence[AnyJob], *, keeps_all_dependencies: bool, without_group: bool = False
 ) -> tuple[list[tuple[str, jobs_pb2.JobSpec]], list[int]]:
     """Returns the instance and the spec of each copy, and which of `jobs` each is the copy of."""
     origins = [origin_of(job) async for job in paced(jobs, state.clock)]
@@ -57,6 +57,9 @@ async def copies(
         job, origin = jobs[at], origins[at]
         spec, reference = origin.spec, -index - 1
         specs.append((job.instance, spec))
+        if without_group or not origin.submitted:  # A build is over, whoever runs one of its actions again.
+            spec.group, spec.max_running = "", 0
+            spec.tags[:] = [tag for tag in spec.tags if origin.submitted or not tag.startswith("invocation=")]
         if origin.HasField("unmerged_action"):
             spec.action_digest.CopyFrom(origin.unmerged_action)
         waited_for = max(spec.after_any, default=0)

@@ -66,7 +66,7 @@ class Submissions:
         for job in jobs:
             if job.outcome is None:
                 raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
-        specs, order = await copies(state, jobs, keeps_all_dependencies=by_filter)
+        specs, order = await copies(state, jobs, keeps_all_dependencies=by_filter, without_group=request.without_group)
         try:
             ids = await self._accept_once(specs, requester, request.request_id)
         except MissingBlobs:

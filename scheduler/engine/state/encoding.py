@@ -92,6 +92,8 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
 
 def progress_of(job: AnyJob) -> records_pb2.JobProgress:
     progress = records_pb2.JobProgress(state=job.state, priority=job.priority, notes=job.notes)
+    if job.ready_at:
+        progress.ready_at = job.ready_at
     for attempt in job.attempts:
         cpu_seconds, peak_memory_bytes, killer = attempt.usage
         progress.attempts.add(
@@ -108,6 +110,8 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
             memory_kill=killer or None,
             expected_memory_bytes=attempt.expected_memory or None,
         )
+        if attempt.server_back_at:
+            progress.attempts[-1].server_back_at = attempt.server_back_at
         if attempt.retried or attempt.preempted_for:
             _add_rerun(progress, attempt)
     for caller in job.callers:
@@ -160,6 +164,7 @@ def _attempt(stored: jobs_pb2.Attempt) -> Attempt:
         usage,
         stored.expected_memory_bytes,
         stored.retried,
+        server_back_at=stored.server_back_at,
     )
 
 
@@ -182,7 +187,7 @@ def _callers(stored: records_pb2.JobProgress) -> tuple[Caller, ...]:
 def decode_job(job_id: int, origin: records_pb2.JobOrigin, progress: bytes, needs: Needs) -> Job:
     """An unfinished job, to be scheduled again."""
     job, stored = new_job(job_id, origin, needs), records_pb2.JobProgress.FromString(progress)
-    job.state, job.priority = State(stored.state), stored.priority
+    job.state, job.priority, job.ready_at = State(stored.state), stored.priority, stored.ready_at
     job.attempts, job.callers = _attempts(stored), _callers(stored)
     return job
 
@@ -213,6 +218,7 @@ def decode_record(row: JobRow) -> JobRecord:
         outcome=None if stored.state in (State.PENDING, State.RUNNING) else outcome,
         submitted_at=origin.submitted_at,
         start_by=start_by(_deadline(origin), origin.submitted_at, attempts, stored.ended_at),
+        ready_at=stored.ready_at,
         ended_at=stored.ended_at,
     )
 

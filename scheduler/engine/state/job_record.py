@@ -22,6 +22,7 @@ class JobRecord:
     outcome: Outcome | None  # None for an unfinished job, which only a history of a bot reads from the database.
     submitted_at: float
     start_by: float
+    ready_at: float
     ended_at: float
     is_stopping: bool = False
 

@@ -27,8 +27,32 @@ def _with_hold(reason: str, hold: Hold | None) -> str:
     return f"{reason}; {kind}" + (f": {hold.reason}" if hold.reason else "")
 
 
+def _add_hold(view: fleet_pb2.Bot | fleet_pb2.AttachedDevice, hold: Hold | None) -> None:
+    if hold:
+        view.hold, view.hold_reason = hold  # type: ignore[assignment]
+
+
+def states_by_holds(bot: Bot) -> set[Availability]:
+    """The bot's own state, and that of each hold or fault that it or one of its devices has."""
+    states = {bot.availability[0]}
+    if bot.holds:
+        states |= held_states(bot.holds)
+    if bot.fault_of() or any(map(bot.fault_of, bot.offer.devices)):
+        states.add(Availability.QUARANTINED)
+    return states
+
+
+def held_states(holds: Holds) -> set[Availability]:
+    return {hold.kind for hold in (holds.bot, *holds.devices.values()) if hold}
+
+
 def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
     view = fleet_pb2.Bot(id=bot_id, state=fleet_pb2.DEAD, reason=_with_hold("not seen lately", holds.bot))
+    _add_hold(view, holds.bot)
+    for handle in sorted(holds.devices, key=natural_key):
+        hold = holds.devices[handle]
+        reason = _with_hold("its bot: not seen lately", hold)
+        _add_hold(view.devices.add(handle=handle, state=fleet_pb2.DEAD, reason=reason), hold)
     if holds.reservation:
         view.reservation, view.reserved_until = holds.reservation
     return view
@@ -49,13 +73,17 @@ def bot_view(bot: Bot, now: float, sight: Sight) -> fleet_pb2.Bot:
         version=bot.version,
         pull_images=sorted(bot.offer.runtime.pulled_prefixes),
         clashed_at=bot.clashed_at if bot.has_clash(now) else 0,
+        fault=bot.fault_of(),
     )
+    _add_hold(view, bot.holds.bot)
     for key, total in bot.offer.resources.items():
         view.resources.add(key=key, total=total / AMOUNT_SCALE, used=bot.used.get(key, 0) / AMOUNT_SCALE)
     for handle in sorted(bot.offer.devices, key=natural_key):
         device, lease = bot.offer.devices[handle], bot.busy_devices.get(handle)
         shown = view.devices.add(handle=handle, properties=_properties(device.properties))
         shown.state, shown.reason = _device_availability(bot, device)  # type: ignore[assignment]
+        shown.fault = bot.fault_of(handle)
+        _add_hold(shown, bot.holds.devices.get(handle))
         shown.job_id = lease.job.id if lease and sight.sees(lease.job.instance) else 0
     if bot.holds.reservation:
         view.reservation, view.reserved_until = bot.holds.reservation

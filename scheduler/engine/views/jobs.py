@@ -30,6 +30,7 @@ def job_view(job: AnyJob, *, with_result: bool = False, with_timings: bool = Fal
         state=job.state,  # type: ignore[arg-type]
         reason=job.reason,  # type: ignore[arg-type]
         started_at=job.attempts[-1].started_at if job.attempts and job.state != State.PENDING else 0,
+        ready_at=job.ready_at,
         ended_at=job.ended_at,
         attempts=progress.attempts,
         notes=progress.notes,

@@ -23,7 +23,8 @@ class FleetService:
 
     async def Explain(self, request: fleet_pb2.ExplainRequest, call: Call) -> jobs_pb2.Explanation:
         check_instance_name(request.instance_name)
-        call.check_instance(request.instance_name)
+        if not request.all_instances:
+            call.check_instance(request.instance_name)
         if request.reservation:
             _check_reservation_name(request.reservation)
         return self._engine.fleet.explain(request, call)
