@@ -2,7 +2,7 @@
 
 A piece of work is a generator. Each `now = yield` starts a step that deals with one job, and anything may have happened
 since the step before. A `settle` takes the first steps of new work, so a small piece is done at once. The rest waits.
-The backlog is not stored: after a restart, `Jobs.catch_up` works out from the jobs what was left to do.
+The backlog is not stored: after a restart, `Links.catch_up` works out from the jobs what was left to do.
 """
 
 from collections import deque

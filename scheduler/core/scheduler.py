@@ -44,7 +44,7 @@ class Scheduler:
         self.queue = self.placement.queue
         self.jobs = Jobs(policy, self._agenda, self.placement)
         self.holds = HoldBook(self._agenda, self.placement)
-        self.sessions = Sessions(policy, self._agenda, self.placement, self.jobs, self.holds)
+        self.sessions = Sessions(policy, self._agenda, self.placement, self.jobs.attempts, self.holds)
         self._rescored_at = 0.0
         for bot in on_demand:
             self.fleet.add(bot)
@@ -66,7 +66,7 @@ class Scheduler:
                 lease = self.placement.hold(job, self.fleet.bots[attempt.bot_id], attempt)
                 lease.state = lease.told = LeaseState.CANCELLED if attempt.preempted_for else LeaseState.PENDING
         for job in list(self.jobs.live.values()):
-            self.jobs.catch_up(job, snapshot.ended, now)
+            self.jobs.links.catch_up(job, snapshot.ended, now)
         self.jobs.preemption.restore(self.jobs.live)
 
     def forgive_silence(self, now: float) -> None:

@@ -6,14 +6,14 @@ from ...common.errors import Aborted, BadRequest, Code, Exhausted
 from ...common.text import clip, count
 from ...common.units import format_duration
 from .agenda import Agenda
+from .attempts.attempts import Attempts
+from .attempts.timeouts import overrun
 from .duplicate_bot_ids import Claim, judge_claim
 from .effects import AnswerBot, BotChanged, BotEvent
 from .holds import HoldBook
-from .jobs import Jobs
 from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
 from .offers import Offer
 from .placement.placement import Placement
-from .timeouts import overrun
 
 BOTS_MAX = 100_000
 HELD_SHARE = 0.8  # An update is held for this share of its deadline or of the bot timeout, whichever is less.
@@ -34,12 +34,14 @@ _STATUS_EVENTS = {
 
 
 class Sessions:
-    def __init__(self, policy: Policy, agenda: Agenda, placement: Placement, jobs: Jobs, holds: HoldBook) -> None:
+    def __init__(
+        self, policy: Policy, agenda: Agenda, placement: Placement, attempts: Attempts, holds: HoldBook
+    ) -> None:
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
         self._fleet = placement.fleet
-        self._jobs = jobs
+        self._attempts = attempts
         self._holds = holds
         self._by_name: dict[str, Bot] = {}
         self._replaced: dict[str, str] = {}
@@ -211,10 +213,10 @@ class Sessions:
                 if lease.state == LeaseState.PENDING and report.state == LeaseState.ACTIVE:
                     lease.state = LeaseState.ACTIVE
             elif lease.state == LeaseState.CANCELLED or report.state == LeaseState.CANCELLED:
-                self._jobs.take_stopped(lease, report, now)
+                self._attempts.take_stopped(lease, report, now)
             else:
                 lease.job.attempts[-1].usage = report.usage
-                self._jobs.finish(lease, report.outcome, report.handed_back, now)
+                self._attempts.finish(lease, report.outcome, report.handed_back, now)
                 if report.outcome.code == Code.OK and not report.handed_back:
                     self._judge_bots(lease.job, bot, now)
         bot.strays = tuple(strays)
@@ -224,7 +226,7 @@ class Sessions:
             if lease.state != LeaseState.PENDING:
                 changed = True
                 if lease.omitted:
-                    self._jobs.lose(lease, "the bot dropped the lease", now)
+                    self._attempts.lose(lease, "the bot dropped the lease", now)
                 lease.omitted = True
         return changed
 
@@ -233,7 +235,7 @@ class Sessions:
         by_id, changed = {report.lease_id: report for report in reports}, False
         for lease in list(bot.leases.values()):
             if lease.job.lease is lease and (why := overrun(lease, by_id.get(lease.id), self._policy, now)):
-                self._jobs.time_out(lease, why, now)
+                self._attempts.time_out(lease, why, now)
                 changed = True
         return changed
 
@@ -266,7 +268,7 @@ class Sessions:
         self._stop_listening(bot)
         self._placement.room_saving.stop(bot)
         for lease in list(bot.leases.values()):
-            self._jobs.lose(lease, why, now)
+            self._attempts.lose(lease, why, now)
         self._agenda.emit(BotChanged(bot.id, bot))
         self._agenda.emit(AnswerBot(bot.id))
 

@@ -5,7 +5,7 @@ import pytest
 from matchyard.common.errors import Aborted, BadRequest, Code, Exhausted, NotFound, NotReady
 from matchyard.protos import dialect
 from matchyard.scheduler.core import sessions
-from matchyard.scheduler.core.jobs import HAND_BACKS_MAX
+from matchyard.scheduler.core.attempts.attempts import HAND_BACKS_MAX
 from matchyard.scheduler.core.model import (
     Availability,
     BotStatus,

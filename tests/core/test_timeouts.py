@@ -4,7 +4,7 @@ import pytest
 
 from matchyard.common.errors import Code
 from matchyard.protos import dialect
-from matchyard.scheduler.core.jobs import STOPPING_SECONDS_MAX
+from matchyard.scheduler.core.attempts.attempts import STOPPING_SECONDS_MAX
 from matchyard.scheduler.core.model import LeaseState, Outcome, Reason, Report, State
 
 CURRENT = f"hold-while-busy=true {dialect.REVISION}=1"

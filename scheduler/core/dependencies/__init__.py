@@ -1,1 +1,1 @@
-"""What jobs wait for besides a bot: their turn in a rollout, and the outputs of other jobs."""
+"""What ties jobs to each other: dependencies, pairs, rollouts, shared failures and outputs taken as inputs."""

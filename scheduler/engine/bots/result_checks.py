@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ....common.errors import Exhausted, Unavailable
 from ....common.tasks import detach
 from ....protos import bots_pb2, dialect
-from ...core.jobs import RETRIED_CODES
+from ...core.attempts.outcomes import RETRIED_CODES
 from ...core.model import Bot, LeaseState, Report
 from ..state.state import EngineState
 from .reports import read_completion, read_progress, read_usage

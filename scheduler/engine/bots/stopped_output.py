@@ -33,7 +33,7 @@ async def keep_late_result(state: EngineState, reported: bots_pb2.Lease, bot: Bo
         amended = dataclasses.replace(job, attempts=attempts, outcome=job.outcome._replace(result=result))
         state.apply(lambda _: state.amend(amended))
     else:
-        state.apply(lambda _: state.core.jobs.add_result(job, result, usage))
+        state.apply(lambda _: state.core.jobs.attempts.add_result(job, result, usage))
     if result is not None:
         state.resources.live_logs.discard(reported.id)
 

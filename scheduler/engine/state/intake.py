@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ....common.needs.language import Needs
 from ....protos import records_pb2
 from ....storage.server import Pin
-from ...core.jobs import ending_of
+from ...core.attempts.outcomes import ending_of
 from ...core.model import Caller, Job, Outcome, Reason, State
 from .changes import JOBS_ENCODED_AT_ONCE, Changes
 from .encoding import new_job

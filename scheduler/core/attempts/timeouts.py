@@ -5,8 +5,8 @@ an update from its bot, after any results in it, and never on a timer: a bot tha
 Nothing but the job's record and that update is needed, so a restart of the server changes no verdict.
 """
 
-from ...common.units import format_duration
-from .model import Lease, Policy, Report
+from ....common.units import format_duration
+from ..model import Lease, Policy, Report
 
 
 def overrun(lease: Lease, report: Report | None, policy: Policy, now: float) -> str:

@@ -1,7 +1,7 @@
 """Says how long a job pauses before another attempt, so that a passing fault does not use up all of them at once."""
 
-from ...common.errors import Code
-from .model import Bot, Job
+from ....common.errors import Code
+from ..model import Bot, Job
 
 FIRST_SECONDS = 1.0
 SECONDS_MAX = 60.0
