@@ -66,7 +66,7 @@ def _rows_on(name, url, options):
     jobs = JOBS // 10 if options.brief else JOBS
     with servers.farm() as farm:
         counting, fold = asyncio.run(_fill(farm.folder / "server", url, jobs))
-        server = farm.start_server("--retention", "30d", *(["--store", url] if url else []))
+        server = farm.start_server("--job-retention", "30d", *(["--store", url] if url else []))
         with Wire(server.address) as wire:
             values = interleaved(options.rounds, {name: partial(_reports, wire, jobs)})
     return [
