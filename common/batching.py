@@ -10,11 +10,14 @@ from .tasks import detach
 Request = TypeVar("Request", bound=Sized)
 T = TypeVar("T")
 
+_GATHER_ROUNDS_MAX = 4
+
 
 class Batcher(Generic[Request, T]):
     """Runs one batch at a time. The requests that arrive meanwhile make up the next batch.
 
-    With `gather_seconds`, a lone request waits that long for company, but only if one had company in the last second.
+    With `gather_seconds`, a request waits that long for company, and up to four times as long while more arrives.
+    It waits only if a request had company in the last second.
     Each request is a collection of items, and a batch takes no more requests once it has `items_max` items.
     Every request in a batch gets the result of the whole batch, or its exception.
     """
@@ -38,8 +41,8 @@ class Batcher(Generic[Request, T]):
 
     async def _drain(self) -> None:
         try:
-            if len(self._waiting) == 1 and time.monotonic() < self._gather_until:
-                await asyncio.sleep(self._gather_seconds)
+            if time.monotonic() < self._gather_until:
+                await self._gather()
             while self._waiting:
                 batch = self._take()
                 if self._gather_seconds and (len(batch) > 1 or self._waiting):
@@ -56,6 +59,13 @@ class Batcher(Generic[Request, T]):
                             future.set_result(outcome)
         finally:
             self._task = None
+
+    async def _gather(self) -> None:
+        for _ in range(_GATHER_ROUNDS_MAX):
+            waiting = len(self._waiting)
+            await asyncio.sleep(self._gather_seconds)
+            if len(self._waiting) == waiting:
+                return
 
     def _take(self) -> list[tuple[Request, asyncio.Future[T]]]:
         taken = items = 0

@@ -18,11 +18,11 @@ FIELDS_MAX = 1_000_000
 _FIELDS_PER_SLICE = 5000
 
 
-def parse(kind: type[M], raw: bytes) -> M:
+def parse(kind: type[M], raw: bytes, known_as: type[Message] | None = None) -> M:
     try:
         return kind.FromString(raw)
     except DecodeError:
-        raise _invalid(kind) from None
+        raise _invalid(known_as or kind) from None
 
 
 async def slices(kind: type[Message], raw: bytes) -> AsyncIterator[slice]:

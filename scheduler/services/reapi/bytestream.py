@@ -139,7 +139,13 @@ class ByteStreamService:
         data = compression.decompress(sent, digest.size) if resource.compressed else sent
         if (actual := Digest.of(data, digest.function)) != digest:
             raise digest_mismatch(digest, actual)
-        await asyncio.shield(detach(self._storage.write_verified({digest: data}, purpose_of(self._writers, call))))
+        blobs, purpose = {digest: data}, purpose_of(self._writers, call)
+        try:
+            await self._storage.write_verified(blobs, purpose)
+        except asyncio.CancelledError:
+            # A client may hang up once it has sent its last message. Shielding would cost every write a task.
+            detach(self._storage.write_verified(blobs, purpose))
+            raise
         return _write_reply(resource, len(sent), call)
 
     async def _write_stream(self, resource: Resource, message: _LatestMessage, call: Call) -> bs_pb.WriteResponse:

@@ -7,7 +7,7 @@ import asyncio
 import functools
 import io
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
@@ -18,15 +18,17 @@ from ....common.limits import BATCH_BYTES_MAX, KIB, MESSAGE_BYTES_MAX, MIB, TREE
 from ....common.text import clip
 from ....protos import remote_execution_pb2 as re_pb
 from ....protos.field_encoding import encode_field, field_header
+from ....protos.unparsed_pb2 import UnparsedFindMissingBlobsRequest
 from ....storage import compression
 from ....storage.batches import batches_by_size
-from ....storage.digests import EMPTY, Digest, Function, digest_function, digests_from_protos, new_hasher
+from ....storage.digests import Digest, Function, digest_function, digests_from_protos, new_hasher
 from ....storage.resource_names import check_instance_name
 from ....storage.server import Storage, digest_mismatch
 from ....storage.trees import tree_too_large
 from ...engine import ResultWriters
 from ...transport.call import Call
 from ...transport.parsing import parse, slices
+from .asked_digests import RememberedDigests, asked_digest, asked_digests
 from .result_uploads import purpose_of, refusal
 
 BATCH_BLOBS_MAX = 100_000
@@ -58,7 +60,14 @@ def _read_frame(size: int) -> tuple[bytes, bytes]:
     return field_header(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
 
 
-def _checked_function(request: re_pb.FindMissingBlobsRequest, call: Call) -> Function:
+@functools.lru_cache(maxsize=8192)
+def _missing_frame(size: int) -> tuple[bytes, bytes]:
+    """Returns the bytes of a FindMissingBlobs reply that precede a blob's hash, and those that follow it."""
+    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
+    return field_header(2, 66 + len(size_field)) + field_header(1, 64), size_field
+
+
+def _checked_function(request: re_pb.FindMissingBlobsRequest | UnparsedFindMissingBlobsRequest, call: Call) -> Function:
     check_instance_name(request.instance_name)
     call.check_instance(request.instance_name)
     return digest_function(request.digest_function)
@@ -114,15 +123,16 @@ class CasService:
 
     def __init__(self, storage: Storage, writers: ResultWriters) -> None:
         self._storage, self._writers = storage, writers
+        self._asked = RememberedDigests()
 
     async def FindMissingBlobs(self, raw: bytes, call: Call) -> bytes:
         """A large request is never parsed whole, which would take several times its size."""
         kind = re_pb.FindMissingBlobsRequest
         if len(raw) <= _PARSED_WHOLE_BYTES_MAX:
-            request = parse(kind, raw)
-            function = _checked_function(request, call)
+            unparsed = parse(UnparsedFindMissingBlobsRequest, raw, kind)
+            function = _checked_function(unparsed, call)
             await call.reserve(len(raw))
-            return await self._missing(request.blob_digests[:], function)
+            return await self._missing(self._asked.read(unparsed.blob_digests[:], function))
         # The other fields may come after the digests.
         request, parts = kind(), []
         async for part in slices(kind, raw):
@@ -134,22 +144,13 @@ class CasService:
         function, reply = _checked_function(request, call), io.BytesIO()
         await call.reserve(len(raw))
         for part in parts:
-            reply.write(await self._missing(parse(kind, raw[part]).blob_digests[:], function))
+            reply.write(await self._missing(asked_digests(parse(kind, raw[part]).blob_digests[:], function)))
             await asyncio.sleep(0)
         return reply.getvalue()
 
-    async def _missing(self, messages: list[re_pb.Digest], function: Function) -> bytes:
-        try:
-            digests = digests_from_protos(messages, function)
-        except BadRequest:
-            digests = [_asked_digest(message, function) for message in messages]
-        if not (missing := await self._storage.missing(digests)):
-            return b""
-        # A build asks about all of an action's inputs, of which few are missing.
-        absent: Iterable[re_pb.Digest] = map(Digest.to_proto, dict.fromkeys(missing))
-        if 4 * len(missing) > len(digests):
-            absent = map(dict(zip(digests, messages, strict=True)).__getitem__, dict.fromkeys(missing))
-        return re_pb.FindMissingBlobsResponse(missing_blob_digests=absent).SerializeToString()
+    async def _missing(self, digests: list[Digest]) -> bytes:
+        missing = dict.fromkeys(await self._storage.missing(digests))
+        return b"".join([hash_.encode().join(_missing_frame(size)) for hash_, size, _ in missing])
 
     async def BatchUpdateBlobs(self, request: re_pb.BatchUpdateBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
@@ -259,13 +260,8 @@ class CasService:
             queue += batches_by_size(below, _PAGE_BYTES)
 
 
-def _asked_digest(message: re_pb.Digest, function: Function) -> Digest:
-    """A digest with nothing set stands for the empty blob. Please asks for one for each symlink in an output folder."""
-    return Digest.from_proto(message, function) if message.hash or message.size_bytes else EMPTY[function]
-
-
 def _digest_or_error(message: re_pb.Digest, function: Function) -> Digest | BadRequest:
     try:
-        return _asked_digest(message, function)
+        return asked_digest(message, function)
     except BadRequest as error:
         return error

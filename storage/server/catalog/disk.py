@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from ....common.batching import Batcher
 from ....common.errors import MatchyardError, Unavailable
 from ....common.sql.threads import ConnectionThreads
-from ....common.tasks import detach
+from ....common.tasks import background, detach
 from ...batches import batches_by_length
 from ...digests import Digest
 from ..blobs.disk_io import DiskThreads
@@ -29,6 +29,7 @@ from ..blobs.files import SHARDS, BlobFiles, sync_path
 from ..blobs.sizes import SMALL_BYTES_MAX
 from .disk_tables import DiskTables
 from .interface import CatalogEntry, now
+from .known_absent import KnownAbsent
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -90,6 +91,7 @@ class DiskCatalog:
         self._small_reads = Batcher(self._read_together, 4 * _SHARED_READ_MAX)
 
         self._known = _KnownPresent()
+        self._absent = KnownAbsent(lambda last: self._readers.call(tables.hashes_after, last))
         # These times are not in the tables yet.
         self._used: dict[Digest, int] = {}
         self._kept_until: dict[Digest, int] = {}
@@ -106,7 +108,7 @@ class DiskCatalog:
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
         absent = unknown = self.unknown(digests)
-        if unknown:
+        if unknown and (len(unknown) > _SHARED_LOOKUP_MAX or not self._absent.covers(unknown)):
             with self.holding(digests):
                 found = await self._find(unknown)
             self._known.update(found)
@@ -160,13 +162,13 @@ class DiskCatalog:
 
     async def add_packed(self, blobs: Mapping[Digest, bytes]) -> None:
         """Stores small blobs in one commit."""
-        with self.holding(blobs):
+        with self._adding(blobs):
             self.mark_used(await self._change(self._tables.add, blobs))
         self._known.update(blobs)
 
     async def add_file(self, digest: Digest, path: Path) -> None:
         """Moves the file of a large blob into its place, unless a sound copy is there already."""
-        with self.holding([digest]):
+        with self._adding([digest]):
             await self._change(self._place_file, digest, path)
         self._unverified.discard(digest)
         if not self._fsync:
@@ -231,22 +233,8 @@ class DiskCatalog:
 
     async def maintain(self) -> None:
         """Runs for ever. It records uses, gives free pages back, syncs files, and sweeps each shard once."""
-        shards = list(SHARDS)
-        for tick in itertools.count(1):
-            await asyncio.sleep(1)
-            try:
-                await self._watch()
-                if tick % _RECORD_USES_SECONDS == 0 or len(self._used) > _UNRECORDED_USES_MAX:
-                    await self._record_uses()
-                await self._janitor.call(self._tables.checkpoint)
-                for _ in range(32):
-                    if not await self._writer.call(self._tables.shrink):
-                        break
-                await self._sync_files()
-                for _ in range(min(8, len(shards))):
-                    await self._writer.call(self._remove_stray_files, shards.pop())
-            except MatchyardError as error:
-                log.debug("upkeep of the blob store has to wait: %s", error)
+        async with background(self._keep_filter()):
+            await self._keep_tables()
 
     async def close(self) -> None:
         await self._record_uses()
@@ -291,6 +279,14 @@ class DiskCatalog:
         self._on_gone(digest)
 
     # Changes
+
+    @contextlib.contextmanager
+    def _adding(self, digests: Collection[Digest]) -> Iterator[None]:
+        try:
+            with self.holding(digests):
+                yield
+        finally:
+            self._absent.note_added(digests)
 
     def _change(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Runs `work` on the writer's thread, and then takes the new totals."""
@@ -340,6 +336,30 @@ class DiskCatalog:
         return removed
 
     # Upkeep
+
+    async def _keep_tables(self) -> None:
+        shards = list(SHARDS)
+        for tick in itertools.count(1):
+            await asyncio.sleep(1)
+            try:
+                await self._watch()
+                if tick % _RECORD_USES_SECONDS == 0 or len(self._used) > _UNRECORDED_USES_MAX:
+                    await self._record_uses()
+                await self._janitor.call(self._tables.checkpoint)
+                for _ in range(32):
+                    if not await self._writer.call(self._tables.shrink):
+                        break
+                await self._sync_files()
+                for _ in range(min(8, len(shards))):
+                    await self._writer.call(self._remove_stray_files, shards.pop())
+            except MatchyardError as error:
+                log.debug("upkeep of the blob store has to wait: %s", error)
+
+    async def _keep_filter(self) -> None:
+        while True:
+            with contextlib.suppress(MatchyardError):
+                await self._absent.refresh(self.blobs)
+            await asyncio.sleep(10)
 
     async def _watch(self) -> None:
         """Notices what has been deleted under the server."""

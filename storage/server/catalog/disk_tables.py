@@ -287,6 +287,15 @@ class DiskTables:
             for used, serial, key, kept in sorted(json.loads(rows))
         ]
 
+    def hashes_after(self, last: str) -> list[str]:
+        """Returns the next page of the blobs' hashes, in order. The byte after a key's hash is never 0xff."""
+        (hashes,) = self._db.execute(
+            f"""SELECT json_group_array(lower(hex(substr(key, 1, 32))))
+                FROM (SELECT key FROM blobs WHERE key > ? ORDER BY key LIMIT {PAGE_ENTRIES_MAX})""",
+            (bytes.fromhex(last) + b"\xff" if last else b"",),
+        ).fetchone()
+        return sorted(json.loads(hashes))
+
     def kept_bytes(self) -> int:
         return int(self._db.execute("SELECT total(size) FROM uses WHERE kept_until > ?", (now(),)).fetchone()[0])
 
