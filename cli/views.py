@@ -184,9 +184,21 @@ def print_bots(bots: Sequence["Bot"]) -> None:
     print_table(header, rows, may_cut=True, spare=("PROPERTIES", "DEVICES"))
 
 
+def _device_note(device: "Device") -> str:
+    last_seen = device.last_seen_at and f"last seen {local_time(device.last_seen_at)}"
+    return "; ".join(filter(None, [last_seen, device.reason]))
+
+
 def print_devices(devices: Iterable["Device"], indent: str = "") -> None:
     rows = (
-        (device.bot, device.handle, device.state, device.job_id, device.reason, " ".join(_pairs(device.properties)))
+        (
+            device.bot,
+            device.handle,
+            device.state,
+            device.job_id,
+            _device_note(device),
+            " ".join(_pairs(device.properties)),
+        )
         for device in devices
     )
     print_table(("BOT", "DEVICE", "STATE", "JOB", "NOTE", "PROPERTIES"), rows, indent=indent, may_cut=not indent)
@@ -213,9 +225,9 @@ def print_bot(bot: "Bot") -> None:
         "Version": bot.version,
     }
     print_record(f"Bot {bot.id}", fields)
-    if bot.devices:
+    if devices := bot.devices + bot.missing_devices:
         say("")
-        print_devices(bot.devices, indent="  ")
+        print_devices(devices, indent="  ")
 
 
 def print_history(bot_id: str, history: "History") -> None:

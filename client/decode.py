@@ -30,7 +30,7 @@ _Value = TypeVar("_Value", JobState, Reason, Availability)
 _STATES: Mapping[int, JobState] = {jobs_pb2.JobState.Value(state.value): state for state in JobState}
 _REASONS: Mapping[int, Reason] = {jobs_pb2.JobReason.Value(reason.value): reason for reason in Reason}
 _AVAILABILITIES: Mapping[int, Availability] = {
-    fleet_pb2.Availability.Value(state.name): state for state in Availability
+    number: Availability[name] for name, number in fleet_pb2.Availability.items() if number
 }
 _VERDICTS: Mapping[int, Literal["fits", "busy", "unfit"]] = {0: "fits", 1: "busy", 2: "unfit"}
 
@@ -153,7 +153,9 @@ def _device(message: fleet_pb2.AttachedDevice, bot_id: str) -> Device:
     return Device(
         handle=message.handle,
         bot=bot_id,
-        state=_named(message.state, _AVAILABILITIES, Availability),
+        hardware_id=message.hardware_id,
+        last_seen_at=_time(message.last_seen_at),
+        state=Availability.MISSING if message.last_seen_at else _named(message.state, _AVAILABILITIES, Availability),
         reason=message.reason,
         job_id=message.job_id or None,
         properties=_properties(message.properties),
@@ -170,6 +172,7 @@ def bot(message: fleet_pb2.Bot) -> Bot:
         properties=_properties(message.properties),
         resources={resource.key: Resource(resource.total, resource.used) for resource in message.resources},
         devices=tuple(_device(device, message.id) for device in message.devices),
+        missing_devices=tuple(_device(device, message.id) for device in message.missing_devices),
         reservation=message.reservation,
         reserved_until=_time(message.reserved_until),
         instance_name=message.instance_name,

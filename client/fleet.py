@@ -69,12 +69,14 @@ class Fleet:
         ids = several(bot_ids)
         return self._bots(fleet_pb2.ListBotsRequest(all_instances=True, ids=ids)) if ids else []
 
-    def devices(self, needs: Needs = ()) -> list[Device]:
-        """Returns the attached devices of the bots that fit `needs`."""
+    def devices(self, needs: Needs = (), *, missing: bool = False) -> list[Device]:
+        """Returns the attached devices of the bots that fit `needs`. `missing` adds those that they have lost."""
         return [
             device
             for bot in self.list(needs)
-            for device in sorted(bot.devices, key=lambda device: natural_key(device.handle))
+            for device in sorted(
+                bot.devices + (bot.missing_devices if missing else ()), key=lambda device: natural_key(device.handle)
+            )
         ]
 
     def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = "") -> list[str]:

@@ -73,6 +73,8 @@ class Availability(_OpenEnum):
     DRAINING = "draining"
     QUARANTINED = "quarantined"
     DEAD = "dead"
+    # Only a device has this state, and only among a bot's `missing_devices`.
+    MISSING = "missing"
 
     @property
     def takes_work(self) -> bool:
@@ -273,6 +275,10 @@ class Device:
     reason: str
     job_id: int | None
     properties: Properties
+    # This is a phone's hardware serial or a GPU's UUID, if it has one that tells it from all others.
+    hardware_id: str = ""
+    # This is set only if the device is missing.
+    last_seen_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,6 +308,8 @@ class Bot:
     clashed_at: datetime | None = None
     # These are the values of its `--pull-images`.
     pull_images: tuple[str, ...] = ()
+    # The bot no longer lists these, and they have not turned up elsewhere.
+    missing_devices: tuple[Device, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,9 @@ SANDBOX = "sandbox"  # An action that names no image runs in this: "none", "bwra
 SERVED_IMAGE = "served-image"  # One for each --image and --image-wrapper name, as spelled, whatever -w says.
 PULLS_IMAGES = "pulls-images"  # One for each --pull-images value.
 WARM = "warm"  # One for each thing that the bot keeps ready, as `common/needs/warm_keys.py` names it.
+# With a device's handle after it, this names the device itself, whatever its handle and host. It is no property, so
+# that devices of one kind stay alike.
+HARDWARE_ID_OF = "hardware-id:"
 
 # A bot sends these as properties of its devices.
 OUT_OF_SERVICE = "out-of-service"  # This says why an attached device must not be leased.

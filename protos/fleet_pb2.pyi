@@ -156,6 +156,8 @@ class AttachedDevice(_message.Message):
     HOLD_FIELD_NUMBER: _builtins.int
     HOLD_REASON_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
+    HARDWARE_ID_FIELD_NUMBER: _builtins.int
+    LAST_SEEN_AT_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     state: Global___Availability.ValueType
     reason: _builtins.str
@@ -167,6 +169,10 @@ class AttachedDevice(_message.Message):
     hold_reason: _builtins.str
     fault: _builtins.str
     """Why its bot has taken it out of service. Resuming it does not change that."""
+    hardware_id: _builtins.str
+    """A phone's hardware serial or a GPU's UUID, if it has one that tells it from all others."""
+    last_seen_at: _builtins.float
+    """Set only if it is missing."""
     @_builtins.property
     def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Property]: ...
     def __init__(
@@ -180,10 +186,12 @@ class AttachedDevice(_message.Message):
         hold: Global___Availability.ValueType = ...,
         hold_reason: _builtins.str = ...,
         fault: _builtins.str = ...,
+        hardware_id: _builtins.str = ...,
+        last_seen_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "handle", b"handle", "hold", b"hold", "hold_reason", b"hold_reason", "job_id", b"job_id", "properties", b"properties", "reason", b"reason", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "handle", b"handle", "hardware_id", b"hardware_id", "hold", b"hold", "hold_reason", b"hold_reason", "job_id", b"job_id", "last_seen_at", b"last_seen_at", "properties", b"properties", "reason", b"reason", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -231,6 +239,7 @@ class Bot(_message.Message):
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
     CLASHED_AT_FIELD_NUMBER: _builtins.int
     PULL_IMAGES_FIELD_NUMBER: _builtins.int
+    MISSING_DEVICES_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     HOLD_REASON_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
@@ -264,6 +273,10 @@ class Bot(_message.Message):
     def pull_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its --pull-images."""
 
+    @_builtins.property
+    def missing_devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachedDevice]:
+        """Those that it no longer lists, and that have not turned up elsewhere. Their state is DEAD."""
+
     def __init__(
         self,
         *,
@@ -282,13 +295,14 @@ class Bot(_message.Message):
         reserved_until: _builtins.float = ...,
         clashed_at: _builtins.float = ...,
         pull_images: _abc.Iterable[_builtins.str] | None = ...,
+        missing_devices: _abc.Iterable[Global___AttachedDevice] | None = ...,
         hold: Global___Availability.ValueType = ...,
         hold_reason: _builtins.str = ...,
         fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "fault", b"fault", "hold", b"hold", "hold_reason", b"hold_reason", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "properties", b"properties", "pull_images", b"pull_images", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clashed_at", b"clashed_at", "devices", b"devices", "fault", b"fault", "hold", b"hold", "hold_reason", b"hold_reason", "id", b"id", "instance_name", b"instance_name", "job_ids", b"job_ids", "last_seen_at", b"last_seen_at", "missing_devices", b"missing_devices", "properties", b"properties", "pull_images", b"pull_images", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "resources", b"resources", "slots", b"slots", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -669,6 +683,26 @@ class Overview(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DevicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUEUED_FIELD_NUMBER: _builtins.int
     UNMATCHED_FIELD_NUMBER: _builtins.int
     BLOCKED_FIELD_NUMBER: _builtins.int
@@ -679,6 +713,7 @@ class Overview(_message.Message):
     SHAPES_TOTAL_FIELD_NUMBER: _builtins.int
     CACHE_HITS_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     RUNNING_BOTS_FIELD_NUMBER: _builtins.int
     queued: _builtins.int
     unmatched: _builtins.int
@@ -700,6 +735,10 @@ class Overview(_message.Message):
 
     @_builtins.property
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Overview.Shape]: ...
+    @_builtins.property
+    def devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By the name of their Availability, or under "MISSING"."""
+
     def __init__(
         self,
         *,
@@ -713,11 +752,12 @@ class Overview(_message.Message):
         shapes_total: _builtins.int = ...,
         cache_hits: _builtins.int = ...,
         leases: _builtins.int = ...,
+        devices: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         running_bots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "leases", b"leases", "queued", b"queued", "running", b"running", "running_bots", b"running_bots", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "devices", b"devices", "leases", b"leases", "queued", b"queued", "running", b"running", "running_bots", b"running_bots", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

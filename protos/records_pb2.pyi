@@ -11,6 +11,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.rpc import status_pb2 as _status_pb2
+from . import fleet_pb2 as _fleet_pb2
 from . import jobs_pb2 as _jobs_pb2
 from . import remote_execution_pb2 as _remote_execution_pb2
 import builtins as _builtins
@@ -302,6 +303,33 @@ class Holds(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class MissingDevice(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PROPERTIES_FIELD_NUMBER: _builtins.int
+        HARDWARE_ID_FIELD_NUMBER: _builtins.int
+        INSTANCE_NAME_FIELD_NUMBER: _builtins.int
+        LAST_SEEN_FIELD_NUMBER: _builtins.int
+        hardware_id: _builtins.str
+        instance_name: _builtins.str
+        last_seen: _builtins.float
+        @_builtins.property
+        def properties(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Property]: ...
+        def __init__(
+            self,
+            *,
+            properties: _abc.Iterable[_fleet_pb2.Property] | None = ...,
+            hardware_id: _builtins.str = ...,
+            instance_name: _builtins.str = ...,
+            last_seen: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["hardware_id", b"hardware_id", "instance_name", b"instance_name", "last_seen", b"last_seen", "properties", b"properties"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class DevicesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -322,11 +350,33 @@ class Holds(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MissingEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Holds.MissingDevice: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Holds.MissingDevice | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BOT_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     RESERVATION_FIELD_NUMBER: _builtins.int
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
     INSTANCE_NAME_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
     reservation: _builtins.str
     reserved_until: _builtins.float
     instance_name: _builtins.str
@@ -335,6 +385,10 @@ class Holds(_message.Message):
     def bot(self) -> Global___Holds.Hold: ...
     @_builtins.property
     def devices(self) -> _containers.MessageMap[_builtins.str, Global___Holds.Hold]: ...
+    @_builtins.property
+    def missing(self) -> _containers.MessageMap[_builtins.str, Global___Holds.MissingDevice]:
+        """By handle."""
+
     def __init__(
         self,
         *,
@@ -343,10 +397,11 @@ class Holds(_message.Message):
         reservation: _builtins.str = ...,
         reserved_until: _builtins.float = ...,
         instance_name: _builtins.str = ...,
+        missing: _abc.Mapping[_builtins.str, Global___Holds.MissingDevice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "devices", b"devices", "instance_name", b"instance_name", "reservation", b"reservation", "reserved_until", b"reserved_until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "devices", b"devices", "instance_name", b"instance_name", "missing", b"missing", "reservation", b"reservation", "reserved_until", b"reserved_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

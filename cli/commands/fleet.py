@@ -71,9 +71,9 @@ def show(ids: tuple[str, ...], as_json: bool) -> None:
 @flags.need_options
 @flags.reporting_options
 def devices(as_json: bool) -> None:
-    """List the devices attached to the bots that fit the needs given."""
+    """List the attached and missing devices of the bots that fit the needs given."""
     client = open_client()
-    (print_json_list if as_json else views.print_devices)(client.fleet.devices(flags.needs(client)))
+    (print_json_list if as_json else views.print_devices)(client.fleet.devices(flags.needs(client), missing=True))
 
 
 @fleet.command()
@@ -113,9 +113,9 @@ def _change_holds(
     farm = open_client().fleet
     if len(ids) > 1:
         # All bots are checked first, so that one mistake changes none of them. `resume` skips the check for the
-        # device, because a held device may be unplugged, and is then not listed.
+        # device, because a held device may be unplugged, and is then not always listed.
         for bot in farm.get_many(ids):
-            if device and not resumes and all(one.handle != device for one in bot.devices):
+            if device and not resumes and all(one.handle != device for one in bot.devices + bot.missing_devices):
                 raise NotFound(
                     f"the bot '{clip(bot.id)}' has no device '{clip(device)}': see `matchyard fleet devices`"
                 )
@@ -127,7 +127,7 @@ def _change_holds(
         print_json(bots)
         return
     for bot in bots:
-        if held := next((one for one in bot.devices if one.handle == device), None):
+        if held := next((one for one in bot.devices + bot.missing_devices if one.handle == device), None):
             say(f"{held.handle} on {bot.id} is {held.state}" + (f": {held.reason}" if held.reason else ""))
         else:
             say(f"{bot.id} is {views.bot_status(bot)}")

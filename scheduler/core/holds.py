@@ -41,7 +41,7 @@ class HoldBook:
             holds.bot = hold
             if bot:
                 bot.strikes = 0
-        elif device not in holds.devices and not (bot and device in bot.offer.devices):
+        elif device not in holds.devices and device not in holds.missing and not (bot and device in bot.offer.devices):
             raise NotFound(f"the bot '{clip(bot_id)}' has no device '{clip(device)}': see `matchyard fleet devices`")
         elif hold:
             holds.devices[device] = hold
@@ -104,6 +104,11 @@ class HoldBook:
             raise NotFound(f"there is no bot '{clip(bot_id)}': see `matchyard fleet list`")
 
     def _changed(self, bot_id: str, holds: Holds, kind: str, detail: str, now: float) -> None:
+        self.store(bot_id, holds)
+        self._agenda.emit(BotEvent(bot_id, now, kind, clip(detail, 1000), holds.instance))
+
+    def store(self, bot_id: str, holds: Holds) -> None:
+        """Call this after changing what `of` returned."""
         if (bot := self._bots.get(bot_id)) and bot.instance != holds.instance:
             holds.instance = "" if bot_id in self.by_bot else bot.instance
         if holds:
@@ -111,6 +116,5 @@ class HoldBook:
         else:
             self.by_bot.pop(bot_id, None)
         self._agenda.emit(HoldsChanged(bot_id, holds or None))
-        self._agenda.emit(BotEvent(bot_id, now, kind, clip(detail, 1000), holds.instance))
         if bot:
             self._placement.room_saving.stop(bot)

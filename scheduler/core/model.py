@@ -167,17 +167,27 @@ class Reservation(NamedTuple):
     until: float
 
 
+class MissingDevice(NamedTuple):
+    """A device that its bot no longer lists, as it was when it last did."""
+
+    properties: Properties
+    hardware_id: str
+    instance: str
+    last_seen: float
+
+
 @dataclass(slots=True)
 class Holds:
-    """What operators have decided about one bot id. It outlives the bot's sessions."""
+    """What operators have decided about one bot id, and its missing devices. It outlives the bot's sessions."""
 
     bot: Hold | None = None
     devices: dict[str, Hold] = field(default_factory=dict)
     reservation: Reservation | None = None
     instance: str = ""  # The one that the bot served when all of this was decided, if there is just one.
+    missing: dict[str, MissingDevice] = field(default_factory=dict)  # By handle. See `inventory.py`.
 
     def __bool__(self) -> bool:
-        return bool(self.bot or self.devices or self.reservation)
+        return bool(self.bot or self.devices or self.missing or self.reservation)
 
 
 @dataclass(slots=True)

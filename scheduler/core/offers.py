@@ -27,6 +27,7 @@ class Device:
     properties: Properties  # With the handle under `id`.
     kind: str  # Equal for devices that differ in their handle alone.
     fault: str  # Why the bot has taken it out of service, if it has.
+    hardware_id: str = ""  # The same under any handle and on any host, if the bot knows one.
 
 
 class Runtime(NamedTuple):
@@ -101,8 +102,8 @@ def parse_offer(
         for key in sorted(properties)
         if key.startswith(RESOURCE_PREFIX) and (total := _total(key, properties.pop(key))) is not None
     }
-    attached = _devices(devices, vocabulary)
     settings = {key: value for key, value in configs if key != dialect.WARM}
+    attached = _devices(devices, settings, vocabulary)
     served = [(IMAGE, name) for key, name in configs if key == dialect.SERVED_IMAGE]
     return Offer(
         host=properties,
@@ -167,7 +168,9 @@ def _slots(text: str) -> int:
     return int(text)
 
 
-def _devices(reported: Sequence[tuple[str, Pairs]], vocabulary: Vocabulary) -> dict[str, Device]:
+def _devices(
+    reported: Sequence[tuple[str, Pairs]], configs: Mapping[str, str], vocabulary: Vocabulary
+) -> dict[str, Device]:
     devices: dict[str, Device] = {}
     for handle, pairs in reported:
         if not handle or len(handle) > NAME_CHARS_MAX:
@@ -179,7 +182,9 @@ def _devices(reported: Sequence[tuple[str, Pairs]], vocabulary: Vocabulary) -> d
         faults = properties.pop(dialect.OUT_OF_SERVICE, None)
         kind = repr([(key, sorted(values)) for key, values in properties.items()])
         fault = "" if faults is None else clip(max(faults), 500) or "out of service"
-        devices[handle] = Device(handle, properties | {ID: frozenset({handle})}, kind, fault)
+        if len(hardware_id := configs.get(dialect.HARDWARE_ID_OF + handle, "")) > NAME_CHARS_MAX:
+            raise BadRequest(f"the hardware id of the device '{clip(handle)}' is over {NAME_CHARS_MAX} characters")
+        devices[handle] = Device(handle, properties | {ID: frozenset({handle})}, kind, fault, hardware_id)
     kinds = Counter(device.kind for device in devices.values())
     return dict(sorted(devices.items(), key=lambda item: -kinds[item[1].kind]))
 

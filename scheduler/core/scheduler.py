@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from .agenda import Agenda
 from .effects import Effect
 from .holds import HoldBook
+from .inventory import Inventory
 from .jobs import Jobs
 from .model import Batch, Bot, Estimate, EstimateKey, Holds, Job, LeaseState, Policy, State
 from .placement.placement import Placement
@@ -44,7 +45,8 @@ class Scheduler:
         self.queue = self.placement.queue
         self.jobs = Jobs(policy, self._agenda, self.placement)
         self.holds = HoldBook(self._agenda, self.placement)
-        self.sessions = Sessions(policy, self._agenda, self.placement, self.jobs.attempts, self.holds)
+        self.inventory = Inventory(policy, self._agenda, self.fleet.bots, self.holds)
+        self.sessions = Sessions(policy, self._agenda, self.placement, self.jobs.attempts, self.holds, self.inventory)
         self._rescored_at = 0.0
         for bot in on_demand:
             self.fleet.add(bot)
@@ -56,6 +58,7 @@ class Scheduler:
             self.holds.adopt(bot_id, holds)
         for bot in snapshot.bots:
             self.sessions.adopt(bot, now)
+        self.inventory.restore(now)
         for batch_id, failures in snapshot.batch_failures.items():
             self.jobs.batches[batch_id] = Batch(batch_id, failures)
         for job in snapshot.jobs:

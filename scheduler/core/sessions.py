@@ -11,6 +11,7 @@ from .attempts.timeouts import overrun
 from .duplicate_bot_ids import Claim, judge_claim
 from .effects import AnswerBot, BotChanged, BotEvent
 from .holds import HoldBook
+from .inventory import Inventory
 from .model import Availability, Bot, BotStatus, Hold, Job, Lease, LeaseState, Policy, Report
 from .offers import Offer
 from .placement.placement import Placement
@@ -35,7 +36,13 @@ _STATUS_EVENTS = {
 
 class Sessions:
     def __init__(
-        self, policy: Policy, agenda: Agenda, placement: Placement, attempts: Attempts, holds: HoldBook
+        self,
+        policy: Policy,
+        agenda: Agenda,
+        placement: Placement,
+        attempts: Attempts,
+        holds: HoldBook,
+        inventory: Inventory,
     ) -> None:
         self._policy = policy
         self._agenda = agenda
@@ -43,6 +50,7 @@ class Sessions:
         self._fleet = placement.fleet
         self._attempts = attempts
         self._holds = holds
+        self._inventory = inventory
         self._by_name: dict[str, Bot] = {}
         self._replaced: dict[str, str] = {}
         self._updated: list[tuple[Bot, bool]] = []  # Since the last `settle`, each with whether anything changed.
@@ -74,6 +82,7 @@ class Sessions:
     def register(self, new: Bot, now: float) -> Bot:
         """Opens `new.session`, closing any other with that bot id. Returns the bot as the fleet holds it."""
         bot = self._fleet.bots.get(new.id)
+        before = (bot.offer.devices, bot.instance, bot.last_seen) if bot else ({}, new.instance, now)
         if bot is None:
             if len(self._fleet.bots) >= BOTS_MAX:
                 raise Exhausted(f"the server already knows its limit of {BOTS_MAX:,} bots")
@@ -94,6 +103,7 @@ class Sessions:
         self._note(
             bot, "registered", f"{count(bot.offer.slots, 'slot')}, {count(len(bot.offer.devices), 'device')}", now
         )
+        self._inventory.note_offer(bot, *before, now)
         return bot
 
     def adopt(self, bot: Bot, now: float) -> None:
@@ -191,6 +201,7 @@ class Sessions:
             self._note(bot, "devices", "; ".join(changes), now)
         self._placement.room_saving.stop(bot)
         self._fleet.change(bot, bot.instance, offer, now)
+        self._inventory.note_offer(bot, before, bot.instance, now, now)
         self._agenda.emit(BotChanged(bot.id, bot))
 
     def _take_reports(self, bot: Bot, reports: Sequence[Report], now: float) -> bool:
@@ -290,6 +301,7 @@ class Sessions:
             if not bot.session:
                 del self._check_times[bot]
                 self._fleet.remove(bot, now)
+                self._inventory.note_forgotten(bot, now)
                 self._agenda.emit(BotChanged(bot.id, None))
                 return
             silence = f"silent for {format_duration(self._policy.bot_timeout)}"

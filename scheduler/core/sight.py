@@ -56,4 +56,4 @@ def _without_words(holds: Holds, named_reservation: str) -> Holds:
         # The stand-in must not equal the name that was asked about.
         reservation = reservation._replace(name=HIDDEN if named_reservation != HIDDEN else f"({HIDDEN})")
     devices = {handle: hidden(hold) for handle, hold in holds.devices.items()}
-    return Holds(holds.bot and hidden(holds.bot), devices, reservation)
+    return Holds(holds.bot and hidden(holds.bot), devices, reservation, missing=holds.missing)

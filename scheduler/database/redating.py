@@ -61,6 +61,8 @@ def move_dates(session: Session, name: str, seconds: float, since: float, wrong_
         _store_fact(session, _Fact.BOT, key, bot.SerializeToString())
     for key, value in _facts(session, _Fact.HOLDS):
         holds = move(records_pb2.Holds.FromString(value), "reserved_until")
+        for device in holds.missing.values():
+            move(device, "last_seen")
         _store_fact(session, _Fact.HOLDS, key, holds.SerializeToString())
 
 

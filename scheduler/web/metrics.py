@@ -120,6 +120,8 @@ class Metrics:
         states = [name for name, state in fleet_pb2.Availability.items() if state]
         bots: dict[Labels, float] = {(name.lower(),): farm.bots.get(name, 0) for name in states}
         yield _labelled(GaugeMetricFamily, "bots", "Known bots.", ("state",), bots)
+        devices: dict[Labels, float] = {(name.lower(),): farm.devices.get(name, 0) for name in [*states, "MISSING"]}
+        yield _labelled(GaugeMetricFamily, "devices", "Known devices.", ("state",), devices)
 
 
 def _job_metrics(site: Site) -> Iterator[Metric]:

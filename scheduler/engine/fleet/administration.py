@@ -25,7 +25,7 @@ class FleetAdministration:
         hold = None if request.hold == _Request.RESUME else Hold(_HOLDS[request.hold], request.reason)
         view = FarmView(state, requester)
         _check_steerable([request.bot], view, requester)
-        state.apply(lambda now: state.core.holds.set(request.bot, request.device, hold, requester.user, now))
+        state.apply(lambda now: state.core.inventory.set_hold(request.bot, request.device, hold, requester.user, now))
         return await state.confirmed(view.held_bot(request.bot))
 
     async def reserve(self, name: str, bots: Sequence[str], until: float, requester: Requester) -> fleet_pb2.BotList:

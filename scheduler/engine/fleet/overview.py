@@ -24,8 +24,10 @@ async def overview(
 ) -> fleet_pb2.Overview:
     farm = FarmView(state, requester)
     states, slots, running_bots = await _count_bots(state, farm)
+    devices = await _count_devices(state, farm)
     shapes = farm.queued_shapes()
     view = farm.count_jobs(shapes)
+    view.devices.update(devices)
     view.slots, view.running_bots = slots, running_bots
     view.bots.update({state.name: number for state, number in states.items()})
     longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))
@@ -57,6 +59,17 @@ async def overview(
 
 def _front(shape: Shape) -> Job:
     return next(iter(shape.jobs.values()))
+
+
+async def _count_devices(state: EngineState, farm: FarmView) -> Counter[str]:
+    states = Counter(MISSING=sum(map(farm.count_missing, farm.forgotten_holds().values())))
+    async for bots in in_turns(
+        [bot for bot in state.core.fleet.bots.values() if bot.offer.devices or bot.holds.missing]
+    ):
+        for bot in farm.visible(bots):
+            states.update(one.name for one in farm.device_states(bot))
+            states["MISSING"] += farm.count_missing(bot.holds)
+    return +states
 
 
 async def _count_bots(state: EngineState, farm: FarmView) -> tuple[Counter[Availability], int, int]:

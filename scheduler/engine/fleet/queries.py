@@ -19,7 +19,6 @@ from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size
 from ..state.state import EngineState
 from ..views import FarmView
-from ..views.bots import held_states, states_by_holds
 from .overview import overview
 from .pacing import in_turns
 
@@ -86,14 +85,14 @@ class FleetQueries:
         fitting, needs = self._fitting(request, view), self._state.needs(request.needs)
         if not (request.needs.properties or request.free or request.working_devices):
             yield {
-                bot_id: {Availability.DEAD, *(held_states(holds) if request.by_holds else ())}
+                bot_id: {Availability.DEAD, *(view.held_states(holds) if request.by_holds else ())}
                 for bot_id, holds in forgotten.items()
                 if (not named or bot_id in named)
                 and (request.all_instances or holds.instance in ("", request.instance_name))
             }
         async for some in in_turns((bot for bot in fitting if bot.id in named) if named else fitting):
             yield {
-                bot.id: states_by_holds(bot) if request.by_holds else {bot.availability[0]}
+                bot.id: view.states_by_holds(bot) if request.by_holds else {bot.availability[0]}
                 for bot in view.visible(some)
                 if not request.working_devices or has_working_devices(needs, bot)
             }

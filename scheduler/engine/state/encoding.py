@@ -21,6 +21,7 @@ from ...core.model import (
     Holds,
     Job,
     Logs,
+    MissingDevice,
     Outcome,
     Reason,
     Request,
@@ -274,6 +275,11 @@ def encode_holds(holds: Holds) -> bytes:
         stored.bot.kind, stored.bot.reason = holds.bot
     for handle, hold in holds.devices.items():
         stored.devices[handle].kind, stored.devices[handle].reason = hold
+    for handle, device in holds.missing.items():
+        missing = stored.missing[handle]
+        missing.hardware_id, missing.instance_name, missing.last_seen = device[1:]
+        for key, values in device.properties.items():
+            missing.properties.add(key=key, values=sorted(values))
     if holds.reservation:
         stored.reservation, stored.reserved_until = holds.reservation
     return stored.SerializeToString()
@@ -286,4 +292,10 @@ def decode_holds(data: bytes) -> Holds:
         {handle: Hold(Availability(hold.kind), hold.reason) for handle, hold in stored.devices.items()},
         Reservation(stored.reservation, stored.reserved_until) if stored.reservation else None,
         stored.instance_name,
+        missing={handle: _missing_device(device) for handle, device in stored.missing.items()},
     )
+
+
+def _missing_device(stored: records_pb2.Holds.MissingDevice) -> MissingDevice:
+    properties = {one.key: frozenset(one.values) for one in stored.properties}
+    return MissingDevice(properties, stored.hardware_id, stored.instance_name, stored.last_seen)

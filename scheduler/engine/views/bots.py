@@ -10,7 +10,7 @@ from ....common.text import natural_key
 from ....protos import fleet_pb2
 from ...core.model import Availability, Bot, Hold, Holds
 from ...core.offers import Device
-from ...core.sight import Sight
+from ...core.sight import EVERYTHING, Sight
 
 
 def _properties(properties: Properties) -> Iterable[fleet_pb2.Property]:
@@ -24,7 +24,7 @@ def _with_hold(reason: str, hold: Hold | None) -> str:
     if hold is None:
         return reason
     kind = "drained" if hold.kind == Availability.DRAINING else "quarantined"
-    return f"{reason}; {kind}" + (f": {hold.reason}" if hold.reason else "")
+    return (f"{reason}; {kind}" if reason else kind) + (f": {hold.reason}" if hold.reason else "")
 
 
 def _add_hold(view: fleet_pb2.Bot | fleet_pb2.AttachedDevice, hold: Hold | None) -> None:
@@ -46,10 +46,30 @@ def held_states(holds: Holds) -> set[Availability]:
     return {hold.kind for hold in (holds.bot, *holds.devices.values()) if hold}
 
 
+def _add_missing_devices(view: fleet_pb2.Bot, holds: Holds, sight: Sight) -> None:
+    for handle in sorted(holds.missing, key=natural_key):
+        device, hold = holds.missing[handle], holds.devices.get(handle)
+        if sight.sees_bots_of(device.instance):
+            shown = view.missing_devices.add(
+                handle=handle,
+                properties=_properties(device.properties),
+                state=fleet_pb2.DEAD,
+                reason=_with_hold("", hold),
+                hardware_id=device.hardware_id,
+                last_seen_at=device.last_seen,
+            )
+            _add_hold(shown, hold)
+
+
+def device_states(bot: Bot) -> list[Availability]:
+    return [_device_availability(bot, device)[0] for device in bot.offer.devices.values()]
+
+
 def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
     view = fleet_pb2.Bot(id=bot_id, state=fleet_pb2.DEAD, reason=_with_hold("not seen lately", holds.bot))
     _add_hold(view, holds.bot)
-    for handle in sorted(holds.devices, key=natural_key):
+    _add_missing_devices(view, holds, EVERYTHING)
+    for handle in sorted(holds.devices.keys() - holds.missing.keys(), key=natural_key):
         hold = holds.devices[handle]
         reason = _with_hold("its bot: not seen lately", hold)
         _add_hold(view.devices.add(handle=handle, state=fleet_pb2.DEAD, reason=reason), hold)
@@ -82,9 +102,10 @@ def bot_view(bot: Bot, now: float, sight: Sight) -> fleet_pb2.Bot:
         device, lease = bot.offer.devices[handle], bot.busy_devices.get(handle)
         shown = view.devices.add(handle=handle, properties=_properties(device.properties))
         shown.state, shown.reason = _device_availability(bot, device)  # type: ignore[assignment]
-        shown.fault = bot.fault_of(handle)
+        shown.fault, shown.hardware_id = bot.fault_of(handle), device.hardware_id
         _add_hold(shown, bot.holds.devices.get(handle))
         shown.job_id = lease.job.id if lease and sight.sees(lease.job.instance) else 0
+    _add_missing_devices(view, bot.holds, sight)
     if bot.holds.reservation:
         view.reservation, view.reserved_until = bot.holds.reservation
     return view

@@ -18,7 +18,7 @@ from ..state.encoding import decode_record, origin_of
 from ..state.job_record import AnyJob
 from ..state.pacing import paced
 from ..state.state import EngineState
-from .bots import absent_bot_view, bot_view
+from .bots import absent_bot_view, bot_view, device_states, held_states, states_by_holds
 from .jobs import add_details, explanation_view, job_view, standing
 
 _LOADED_BYTES_MAX = 4 * MIB
@@ -218,6 +218,14 @@ class FarmView:
         core = self._state.core
         held = core.holds.by_bot if self.is_whole else {}
         return {bot_id: held[bot_id] for bot_id in held.keys() - core.fleet.bots.keys()}
+
+    # Whoever may see a bot may know these states.
+    device_states = staticmethod(device_states)
+    held_states = staticmethod(held_states)
+    states_by_holds = staticmethod(states_by_holds)
+
+    def count_missing(self, holds: Holds) -> int:
+        return sum(self._sight.sees_bots_of(device.instance) for device in holds.missing.values())
 
     def runs_jobs(self, bot: Bot) -> bool:
         """A cancelled job's lease may still hold a slot, but the job no longer counts as running."""
