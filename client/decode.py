@@ -81,6 +81,8 @@ def _attempt(message: jobs_pb2.Attempt) -> Attempt:
         peak_memory_bytes=message.peak_memory_bytes if message.HasField("peak_memory_bytes") else None,
         killed_for_memory=bool(message.memory_kill),
         expected_memory_bytes=message.expected_memory_bytes or None,
+        retried=message.retried,
+        preempted=message.preempted,
     )
 
 
@@ -106,6 +108,10 @@ def job(message: jobs_pb2.Job) -> Job:
         reservation=spec.reservation,
         allowed_bots=tuple(spec.bots),
         exclusive=spec.exclusive,
+        retries=spec.retries,
+        max_running=spec.max_running or None,
+        preemptible=spec.preemptible,
+        await_restart=spec.await_restart_seconds or None,
         after=tuple(spec.after),
         after_any=tuple(spec.after_any),
         follows=spec.follows or None,

@@ -12,12 +12,20 @@ from ..protos import jobs_pb2
 from .command import Command, Upload, check_seconds
 from .connection import Connection
 from .durations import Duration
+from .features import require
 from .logs import JOBS
 from .needs import several
 from .request_ids import naming_unknown_outcome, request_id_or_new
 
 JOB_ID_MAX = 2**63 - 1
 COUNT_MAX = 2**32 - 1
+# The fields of a job that the first release would ignore, each with its feature and its flag.
+_NEWER_FIELDS = {
+    "retries": ("retries", "--retries"),
+    "max_running": ("throttles", "--max-running"),
+    "preemptible": ("preemption", "--preemptible"),
+    "await_restart_seconds": ("await-restart", "--await-restart"),
+}
 
 
 class JobOptions(TypedDict, total=False):
@@ -32,6 +40,12 @@ class JobOptions(TypedDict, total=False):
     # The job has to start within this many seconds from now.
     deadline: Duration | None
     max_attempts: int | None
+    # A command that fails or times out runs again this often, on another device or bot if there is one.
+    retries: int
+    # At most this many jobs of the group run at once.
+    max_running: int | None
+    # The job is stopped and queued again if that lets a more urgent one start.
+    preemptible: bool
     reservation: str
     # The job may run on any one of these bots.
     bots: str | Iterable[str]
@@ -79,6 +93,7 @@ def new_group(prefix: str, request_id: str = "") -> str:
 def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
     check_keywords(options, JobOptions.__annotations__)
     deadline, max_attempts = options.get("deadline"), options.get("max_attempts")
+    max_running = options.get("max_running")
     return jobs_pb2.JobSpec(
         name=checked_text(options.get("name", "")),
         group=checked_text(options.get("group", "")),
@@ -87,6 +102,9 @@ def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
         priority=check_priority(options.get("priority", 0)),
         start_within_seconds=0 if deadline is None else check_seconds(deadline, "a deadline"),
         max_attempts=0 if max_attempts is None else check_range(max_attempts, 1, COUNT_MAX, "the number of attempts"),
+        retries=check_range(options.get("retries", 0), 0, COUNT_MAX, "the number of retries"),
+        max_running=0 if max_running is None else check_range(max_running, 1, COUNT_MAX, "the limit on running jobs"),
+        preemptible=options.get("preemptible", False),
         reservation=checked_text(options.get("reservation", "")),
         bots=several(options.get("bots", ())),
         exclusive=options.get("exclusive", False),
@@ -122,6 +140,9 @@ class Submission:
         return -len(self._request.jobs)
 
     def send(self) -> list[int]:
+        for field, (feature, flag) in _NEWER_FIELDS.items():
+            if any(getattr(spec, field) for spec in self._request.jobs):
+                require(self._connection, feature, flag)
         self._upload.send()
         with naming_unknown_outcome(self._connection, self._request.request_id):
             return list(self._connection.call(JOBS, "SubmitJobs", self._request).ids)

@@ -118,6 +118,10 @@ class Attempt:
     killed_for_memory: bool = False
     # If it stated no memory, this is how much was kept for it because of earlier runs.
     expected_memory_bytes: int | None = None
+    # Its command failed, and that used up one of the job's `retries`.
+    retried: bool = False
+    # It gave way to a more urgent job, or is being stopped to do so.
+    preempted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +174,11 @@ class Job:
     input_digest: Digest | None = None
     # These are the seconds so far in "queued", "fetch", "run", "upload" and "lost", which is earlier attempts.
     phases: Mapping[str, float] = field(default_factory=dict, compare=False)
+    # These are the options that it was submitted with. `await_restart` is in seconds.
+    retries: int = 0
+    max_running: int | None = None
+    preemptible: bool = False
+    await_restart: float | None = None
 
     @property
     def has_ended(self) -> bool:

@@ -1149,7 +1149,9 @@ class ReadLogRequest(_message.Message):
     stdout_offset: _builtins.int
     stderr_offset: _builtins.int
     only_attempt: _builtins.bool
-    """Read `attempt` alone, even if the job has started again since."""
+    """Read `attempt` alone. Otherwise later attempts follow it in order. Without `attempt`, reading starts at the latest.
+    The first release reads only the latest, and lacks the feature "retries".
+    """
     tail_bytes: _builtins.int
     """If not 0, skip all but this many bytes of what each stream has so far."""
     def __init__(

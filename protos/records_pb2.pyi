@@ -171,6 +171,32 @@ class Rerun(_message.Message):
 Global___Rerun: _TypeAlias = Rerun  # noqa: Y015
 
 @_typing.final
+class AwaitedRestart(_message.Message):
+    """A job whose command has succeeded, and which waits for its bot to start again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """The session in which the command ran."""
+    @_builtins.property
+    def result(self) -> _remote_execution_pb2.ActionResult: ...
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        result: _remote_execution_pb2.ActionResult | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitedRestart: _TypeAlias = AwaitedRestart  # noqa: Y015
+
+@_typing.final
 class JobProgress(_message.Message):
     """What changes during a job's life, apart from its result."""
 
@@ -188,6 +214,7 @@ class JobProgress(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     INSTANCE_MESSAGE_FIELD_NUMBER: _builtins.int
     RERUNS_FIELD_NUMBER: _builtins.int
+    AWAITED_RESTART_FIELD_NUMBER: _builtins.int
     READY_AT_FIELD_NUMBER: _builtins.int
     state: _builtins.int
     reason: _builtins.int
@@ -210,6 +237,8 @@ class JobProgress(_message.Message):
 
     @_builtins.property
     def reruns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rerun]: ...
+    @_builtins.property
+    def awaited_restart(self) -> Global___AwaitedRestart: ...
     def __init__(
         self,
         *,
@@ -225,11 +254,12 @@ class JobProgress(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         instance_message: _builtins.str = ...,
         reruns: _abc.Iterable[Global___Rerun] | None = ...,
+        awaited_restart: Global___AwaitedRestart | None = ...,
         ready_at: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "awaited_restart", b"awaited_restart", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "reruns", b"reruns", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "awaited_restart", b"awaited_restart", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "reruns", b"reruns", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

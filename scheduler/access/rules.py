@@ -56,6 +56,7 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "SubmitJobs": _CLIENTS,
         "RetryJobs": _CLIENTS,
         "CancelJobs": _CLIENTS,
+        "UpdateJobs": _CLIENTS,
         "PruneJobs": _OPERATORS,
     },
     "matchyard.v1.Usage": {"GetUsageReport": _READERS},

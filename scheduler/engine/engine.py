@@ -18,6 +18,7 @@ from .jobs.queries import JobQueries
 from .jobs.removal import JobRemoval
 from .jobs.retention import Retention
 from .jobs.submissions import Submissions
+from .jobs.updates import JobUpdates
 from .jobs.usage_reports import UsageReports
 from .state.clock import Clock
 from .state.recovery import Recovery
@@ -52,6 +53,7 @@ class Engine:
         self.executions = Executions(state, self.operations)
         self.submissions = Submissions(state)
         self.jobs = JobQueries(state)
+        self.updates = JobUpdates(state)
         self.removal = JobRemoval(state)
         self.retention = Retention(state)
         self.logs = Logs(state)

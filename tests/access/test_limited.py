@@ -92,6 +92,7 @@ def requests(made):
         "ListJobs": [{"filter": one, "with_timings": True} for one in filters],
         "RetryJobs": [{"ids": [one]} for one in (made.their_ended, made.their_running, made.our_blocked)],
         "CancelJobs": [{"filter": {"ids": made.their_ids}}, {"filter": {"groups": ["planted-group"]}}],
+        "UpdateJobs": [{"filter": one, "priority": 0} for one in filters[1:]],
         "GetGroups": [{"names": ["our-group", "planted-group"]}],
         "PruneJobs": [{}],
         "GetUsageReport": [{"by": by, "instance_names": names} for by in GROUPINGS for names in ([], [THEIRS])],

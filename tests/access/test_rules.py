@@ -24,7 +24,7 @@ LOOK = {
     *("GetFeatures", "GetJobs", "ListJobs", "GetGroups", "WatchJobs", "ExplainJob", "ReadLog"),
     *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory", "GetUsageReport"),
 }
-RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs"}
+RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs", "UpdateJobs"}
 WORK = {"CreateBotSession", "UpdateBotSession", "PostBotEventTemp", "AppendLog"}
 STEER = {"PruneJobs", "SetHold", "Reserve"}
 ALLOWED = {

@@ -29,6 +29,7 @@ LABEL_CHARS_MAX = 1024  # A job's name, or one tag.
 TAGS_MAX = 64
 BOTS_PER_JOB_MAX = 10_000
 ATTEMPTS_MAX = 100
+RETRIES_MAX = 100
 SWEEP_VALUES_MAX = 16
 # A request with more jobs, or more dependencies, is taken in a little at a time.
 JOBS_AT_ONCE_MAX, DEPENDENCIES_AT_ONCE_MAX = 32, 2000
@@ -240,6 +241,11 @@ def _check_spec(spec: jobs_pb2.JobSpec) -> None:
     for bot in spec.bots:
         _check_length(bot, "the bot id")
     _check_count(spec.max_attempts, "attempts", ATTEMPTS_MAX)
+    _check_count(spec.retries, "retries", RETRIES_MAX)
+    if spec.max_running and not spec.group:
+        raise BadRequest("a limit on running jobs applies to a group: give --group, or submit a sweep")
+    if not 0 <= (seconds := spec.await_restart_seconds) <= DURATION_MAX_SECONDS:
+        raise BadRequest(f"the wait for a restart is from 0 seconds to 100 years, not {seconds:g} seconds")
     if math.isnan(spec.start_within_seconds) or not 0 <= spec.start_within_seconds <= DURATION_MAX_SECONDS:
         raise BadRequest(f"a deadline is from 0 seconds to 100 years away, not {spec.start_within_seconds:g} seconds")
 
@@ -249,8 +255,12 @@ def _check_pair(first: Arrival, second: Arrival) -> None:
     one, other = first.origin.spec, second.origin.spec
     if other.after or other.after_any:
         raise BadRequest("a job that follows another cannot wait for more: give the dependencies to the first")
+    if any(spec.retries or spec.preemptible or spec.await_restart_seconds for spec in (one, other)):
+        raise BadRequest("nothing may come between jobs that run back to back: leave out --retries and --preemptible")
     if one.input_from != other.input_from:
         raise BadRequest("jobs that run back to back have to take their inputs from the same jobs")
+    if one.max_running != other.max_running or (one.max_running and one.group != other.group):
+        raise BadRequest("jobs that run back to back have to have the same limit on running jobs, in the same group")
     options = attrgetter("bots", "reservation", "exclusive", "digest_function")
     needs = attrgetter("host", "identity", "resources", "devices", "network")
     if needs(first.needs) != needs(second.needs) or options(one) != options(other):

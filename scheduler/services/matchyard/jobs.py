@@ -18,7 +18,11 @@ VALUES_PER_FILTER_MAX = 1000
 TAGS_PER_FILTER_MAX = 64
 GOT_AT_ONCE_MAX = 1000
 # What the first release lacked, and would ignore in a request.
-FEATURES: list[str] = []
+FEATURES = [
+    "preemption",
+    "retries",
+    "throttles",
+]
 
 
 class JobsService:
@@ -69,6 +73,16 @@ class JobsService:
         _check_filter(chosen)
         chosen.states[:] = chosen.states or [jobs_pb2.PENDING, jobs_pb2.RUNNING]
         return jobs_pb2.JobIds(ids=await self._engine.removal.cancel(chosen, call))
+
+    async def UpdateJobs(self, request: jobs_pb2.UpdateJobsRequest, call: Call) -> jobs_pb2.JobIds:
+        chosen = request.filter
+        if not (chosen.ids or chosen.groups or chosen.tags):
+            raise BadRequest("say which jobs to change: by id, group or tag")
+        if not request.HasField("priority"):
+            raise BadRequest("say what to change: give a priority")
+        _check_filter(chosen)
+        chosen.states[:] = [jobs_pb2.PENDING]
+        return jobs_pb2.JobIds(ids=await self._engine.updates.change_priority(chosen, request.priority, call))
 
     async def PruneJobs(self, request: jobs_pb2.PruneJobsRequest, call: Call) -> jobs_pb2.PruneJobsResponse:
         if call.instances is not None:
