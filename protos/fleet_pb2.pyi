@@ -322,6 +322,7 @@ class ListBotsRequest(_message.Message):
     STATES_FIELD_NUMBER: _builtins.int
     WORKING_DEVICES_FIELD_NUMBER: _builtins.int
     BY_HOLDS_FIELD_NUMBER: _builtins.int
+    MISSING_DEVICES_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     """Only bots that serve this instance, unless `all_instances`."""
     all_instances: _builtins.bool
@@ -333,6 +334,8 @@ class ListBotsRequest(_message.Message):
     """Devices that are drained, quarantined or out of service do not count towards `needs`."""
     by_holds: _builtins.bool
     """A bot is also in each of `states` in which it or one of its devices has a hold or a fault."""
+    missing_devices: _builtins.bool
+    """Bots that miss a device pass as well as those in `states`. Without `states`, only they do."""
     @_builtins.property
     def needs(self) -> _remote_execution_pb2.Platform:
         """Only bots that could run a job with these needs."""
@@ -356,10 +359,11 @@ class ListBotsRequest(_message.Message):
         states: _abc.Iterable[Global___Availability.ValueType] | None = ...,
         working_devices: _builtins.bool = ...,
         by_holds: _builtins.bool = ...,
+        missing_devices: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "by_holds", b"by_holds", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "by_holds", b"by_holds", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "missing_devices", b"missing_devices", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,7 +405,9 @@ class BotList(_message.Message):
     def bots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bot]: ...
     @_builtins.property
     def totals(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """What `total` would be for each state alone, by the name of its Availability, and for any state under ""."""
+        """What `total` would be for each state alone, by the name of its Availability, and for any state under "".
+        "MISSING" counts the bots that miss a device.
+        """
 
     def __init__(
         self,

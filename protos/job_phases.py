@@ -55,6 +55,16 @@ def is_lost(job: jobs_pb2.Job, index: int) -> bool:
     return attempt.launch_failed or attempt.handed_back or 0 < attempt.ended_at < job.ended_at
 
 
+def mishap_of(job: jobs_pb2.Job, index: int) -> str:
+    """What became of that attempt, in a word or two. It is empty if the job's own state tells."""
+    attempt = job.attempts[index]
+    if not is_lost(job, index):
+        return ""
+    if attempt.retried or attempt.preempted:
+        return "retried" if attempt.retried else "pre-empted"
+    return "handed back" if attempt.handed_back else "lost"
+
+
 def _split(
     timings: re_pb.ExecutedActionMetadata, start: float, end: float, attempt: int, server_back_at: float
 ) -> Iterator[Span]:

@@ -469,7 +469,7 @@ class Job(_message.Message):
     timeout_seconds: _builtins.float
     """The Action's own, or else the server's default."""
     ready_at: _builtins.float
-    """When the last of the jobs that it waited for ended. 0 if it waited for none, or still waits."""
+    """When its wait for other jobs ended. 0 if it waited for none, or still waits."""
     @_builtins.property
     def spec(self) -> Global___JobSpec:
         """With every job id made absolute. A build tool's action has its invocation as group, its

@@ -181,6 +181,8 @@ class Jobs:
     ) -> None:
         job.move(state)
         job.end_reason, job.outcome, job.ended_at = reason, outcome, now
+        if job.blockers:
+            job.ready_at = now
         if job.shape:
             self._placement.dequeue(job, now)
         del self.live[job.id]

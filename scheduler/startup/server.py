@@ -110,6 +110,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
                 authenticator=authenticator,
                 tls=tls,
                 http_host=http.host,
+                data_dir=None if settings.store else settings.data_dir.absolute(),
             )
             await stack.enter_async_context(open_web(listener, site))
         await server.start(routes_of(services, timings.observe, guard, resources.budget))

@@ -48,6 +48,15 @@ def _labelled(
     return family
 
 
+def _needs_label(shape: fleet_pb2.Overview.Shape) -> str:
+    needs = [f"{need.name}={need.value}" for need in shape.needs.properties]
+    if shape.bots:
+        needs.append(f"id={'|'.join(shape.bots)}{'|…' if shape.bots_total > len(shape.bots) else ''}")
+    if shape.reservation:
+        needs.append(f"reservation={shape.reservation}")
+    return ",".join(sorted(needs))
+
+
 class Demand:
     """Counts queued jobs by their needs. Users choose the needs, so only `DEMANDS_MAX` of them get a label at a time.
 
@@ -61,8 +70,7 @@ class Demand:
         known = {key: at for key, at in self._last_queued.items() if now - at < DEMAND_KEPT_SECONDS}
         queued = Counter[Labels]()
         for shape in farm.shapes:
-            needs = ",".join(sorted(f"{need.name}={need.value}" for need in shape.needs.properties))
-            key = shape.instance_name, clip(needs, NEEDS_CHARS_MAX)
+            key = shape.instance_name, clip(_needs_label(shape), NEEDS_CHARS_MAX)
             if key in known or len(known) < DEMANDS_MAX:
                 known[key] = now
                 queued[key] += shape.queued

@@ -35,10 +35,13 @@ def _lines(text: str) -> Markup:
     return escape("\n".join("\t".join(map(printable, line.split("\t"))) for line in lines))
 
 
+def terminal_line(line: str) -> str:
+    """Removes a line's colours, and keeps only its last state if it was overwritten."""
+    return _TERMINAL_CODES.sub("", line).rstrip("\r").rpartition("\r")[2]
+
+
 def _terminal(text: str) -> Markup:
-    """Removes a log's colours, and keeps only the last state of each line that was overwritten."""
-    lines = _TERMINAL_CODES.sub("", text).split("\n")
-    return _lines("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+    return _lines("\n".join(map(terminal_line, text.split("\n"))))
 
 
 def _shell(words: Iterable[str]) -> str:
@@ -55,6 +58,17 @@ def _amount(value: float, key: str) -> str:
     return format_size(value) if _SIZES.search(key) else f"{value:,.3f}".rstrip("0").removesuffix(".")
 
 
+def _is_quarantined(held: fleet_pb2.Bot | fleet_pb2.AttachedDevice) -> bool:
+    """Says whether it has a quarantine or a fault of its own, whatever its state is."""
+    return held.hold == fleet_pb2.QUARANTINED or bool(held.fault)
+
+
+def _device_state(device: fleet_pb2.AttachedDevice) -> str:
+    if device.last_seen_at:
+        return "missing"
+    return "quarantined" if _is_quarantined(device) else fleet_pb2.Availability.Name(device.state).lower()
+
+
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
@@ -64,12 +78,14 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+_templates.tests.update(quarantined=_is_quarantined)
 _templates.filters.update(
     amount=_amount,
     availability=lambda state: fleet_pb2.Availability.Name(state).lower(),
     brief=_brief,
     clip=clip,
     counted=count,
+    device_state=_device_state,
     duration=format_duration,
     hours=format_hours,
     iso=lambda at: datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"),

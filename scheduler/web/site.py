@@ -24,3 +24,4 @@ class Site:
     authenticator: "Authenticator | None" = None  # It is None while authentication is off.
     tls: tuple[Path, Path] | None = None  # These are the certificate and its key.
     http_host: str = ""  # This is the host that --http names.
+    data_dir: Path | None = None  # The tokens are kept here. It is None if they are in --store.

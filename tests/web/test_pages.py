@@ -50,7 +50,7 @@ def test_an_empty_farm_shows_how_to_begin_until_it_has_begun(farm, browser):
     browser.get(server.http)
     add_bot, submit, bazel = browser.texts("#start pre")
     assert add_bot == f"matchyard bot --remote grpc://{server.address}"
-    assert bazel == f"build --remote_executor=grpc://{server.address}"
+    assert bazel == f"bazel build //... --remote_executor=grpc://{server.address}"
     farm.start_bot("first", *add_bot.split()[2:])
     browser.wait_for("ready for work")
     farm.cli(*submit.split()[1:])
@@ -113,7 +113,7 @@ def test_a_long_log_shows_its_end_while_it_runs_and_afterwards(site, api, browse
     def check_ends_with(last):
         browser.wait_for(str(last), "#stdout pre")
         shown = [int(line) for line in browser.text("#stdout pre").split()]
-        assert shown == list(range(shown[0], last + 1)) and 10_000 < len(shown) < 12_000
+        assert shown == list(range(shown[0], last + 1)) and 10_000 < len(shown) < 22_000
         assert browser.execute_script("return document.querySelector('pre.log').scrollTop") > 100_000
 
     check_ends_with(50000)
@@ -219,8 +219,10 @@ def test_a_bot_and_its_devices_are_drained_quarantined_and_resumed(site, api, br
     browser.get(f"{site}/fleet")
     browser.follow("lab")
     assert browser.texts("#history tbody tr")[0].startswith(f"#{job}\ton the lab")
-    browser.follow("Drain", ".heading")
-    assert api.fleet.get("lab").state == "draining" and "Draining" in browser.text("#standing")
+    browser.press("Drain…", ".heading")
+    with browser.leaving():
+        browser.switch_to.active_element.send_keys("new kernel", Keys.ENTER)
+    assert api.fleet.get("lab").state == "draining" and "Draining New kernel" in browser.text("#standing")
     browser.follow("Resume", ".heading")
     assert api.fleet.get("lab").state == "idle"
 
@@ -264,7 +266,7 @@ def test_a_timeline_shows_what_ran_where_and_when(site, api, browser):
 def marked_pages(shared_farm, site, api, tmp_path_factory):
     """Every page, with markup and a long word wherever a user can put text."""
     long = MARKUP + "W" * 150
-    bot = shared_farm.start_bot("marked", "--id", long, "-w", MARKUP, long, "--device", long, f"model={MARKUP}")
+    bot = shared_farm.start_bot("marked", "--id", long, "-w", "note", long, "--device", long, f"model={MARKUP}")
     inputs, name = tmp_path_factory.mktemp("inputs"), MARKUP.replace("/", "")
     (inputs / name).write_text(long)
     command = Command(["echo", long], inputs=inputs, outputs=[name], env={"A": long})

@@ -120,6 +120,7 @@ def test_logging_in_and_out(shared_farm, site, tokens, browser):
     wait_until(lambda: site.holding(brief).get("/").status == 200, "the server to learn of the token")
     log_in(brief.read_text())
     browser.get(f"{site.url}/fleet/bot?id=worker")
+    browser.press("Drain…")
     browser.follow("Drain")
     assert "by brief" in browser.text("#events")
     browser.follow("Resume")

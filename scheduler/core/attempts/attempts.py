@@ -150,6 +150,8 @@ class Attempts:
     def _close_attempt(self, job: Job, cause: str, now: float) -> Attempt:
         attempt = job.attempts[-1]
         attempt.ended_at, attempt.cause = now, clip(cause, 1000)
+        if self._agenda.back_at > attempt.started_at:
+            attempt.server_back_at = self._agenda.back_at
         self._placement.detach(job)
         return attempt
 

@@ -106,7 +106,7 @@ class Links:
 
     def _block(self, job: Job, other: int) -> None:
         self._dependents.setdefault(other, {})[job.id] = job
-        job.blockers += 1
+        job.blockers, job.ready_at = job.blockers + 1, 0.0
 
     def take_turn(self, job: Job, now: float) -> None:
         if ahead := self._rollouts.ahead_of(job):
@@ -158,6 +158,8 @@ class Links:
 
     def _unblock(self, job: Job, ended: Job, lease: Lease | None, now: float) -> None:
         job.blockers -= 1
+        if not job.blockers:
+            job.ready_at = now
         if self._batches.stop_if_failing(job, now):
             return
         if ended.state != State.COMPLETED and ended.id in job.after:

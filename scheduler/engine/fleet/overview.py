@@ -17,6 +17,7 @@ SHAPES_SHOWN_MAX = 100
 BOTS_LOOKED_AT_MAX = 50_000
 EXPLANATIONS_MIN = 3
 PINNED_SHOWN_MAX = 5
+MISSING = "MISSING"  # It is counted beside the states, but is not one, because released clients know no other.
 
 
 async def overview(
@@ -62,13 +63,13 @@ def _front(shape: Shape) -> Job:
 
 
 async def _count_devices(state: EngineState, farm: FarmView) -> Counter[str]:
-    states = Counter(MISSING=sum(map(farm.count_missing, farm.forgotten_holds().values())))
+    states = Counter({MISSING: sum(map(farm.count_missing, farm.forgotten_holds().values()))})
     async for bots in in_turns(
         [bot for bot in state.core.fleet.bots.values() if bot.offer.devices or bot.holds.missing]
     ):
         for bot in farm.visible(bots):
             states.update(one.name for one in farm.device_states(bot))
-            states["MISSING"] += farm.count_missing(bot.holds)
+            states[MISSING] += farm.count_missing(bot.holds)
     return +states
 
 

@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import math
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from functools import lru_cache
 
 from ....common.errors import BadRequest, NotFound
@@ -14,12 +14,12 @@ from ....protos import fleet_pb2, jobs_pb2
 from ...core.explain import verdicts
 from ...core.matching.fleet_dependent_needs import preview
 from ...core.matching.refusals import has_working_devices
-from ...core.model import Availability, Bot, Demand
+from ...core.model import Availability, Bot, Demand, Holds
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size
 from ..state.state import EngineState
 from ..views import FarmView
-from .overview import overview
+from .overview import MISSING, overview
 from .pacing import in_turns
 
 # Each page of a listing sorts the whole fleet. A key takes 4 µs to make, and 0.1 µs to look up.
@@ -54,10 +54,11 @@ class FleetQueries:
         state = self._state
         state.check()
         view = FarmView(state, requester)
-        states = set[int](request.states)
+        states = {name for name, state in fleet_pb2.Availability.items() if state in request.states}
+        states |= {MISSING} if request.missing_devices else set()
         size, last = page_size(request.page_size), request.page_token[:NAME_CHARS_MAX]
         reply, room, first = fleet_pb2.BotList(), PAGE_BYTES_MAX, list[str]()
-        totals = Counter[Availability]()
+        totals = Counter[str]()
         async for some in self._states_by_id(request, view):
             totals.update(one for its in some.values() for one in its)
             reply.totals[""] += len(some)
@@ -66,7 +67,7 @@ class FleetQueries:
             if last:
                 ids = [bot_id for bot_id in ids if _order(bot_id) > _order(last)]
             first = heapq.nsmallest(size + 1, first + ids, key=_order)
-        reply.totals.update({one.name: number for one, number in totals.items()})
+        reply.totals.update(totals)
         for bot_id in first:
             if len(reply.bots) == size or room <= 0:
                 reply.next_page_token = reply.bots[-1].id
@@ -78,21 +79,26 @@ class FleetQueries:
 
     async def _states_by_id(
         self, request: fleet_pb2.ListBotsRequest, view: FarmView
-    ) -> AsyncIterator[dict[str, set[Availability]]]:
+    ) -> AsyncIterator[dict[str, set[str]]]:
         """The bots that pass all of the request but its `states`, some at a time, each with the states it is in."""
+
+        def names(states: Iterable[Availability], holds: Holds) -> set[str]:
+            found = {state.name for state in states}
+            return found | {MISSING} if holds.missing and view.count_missing(holds) else found
+
         forgotten = view.forgotten_holds()
         named = {bot_id if bot_id in forgotten else view.get_bot(bot_id).id for bot_id in request.ids}
         fitting, needs = self._fitting(request, view), self._state.needs(request.needs)
         if not (request.needs.properties or request.free or request.working_devices):
             yield {
-                bot_id: {Availability.DEAD, *(view.held_states(holds) if request.by_holds else ())}
+                bot_id: names([Availability.DEAD, *(view.held_states(holds) if request.by_holds else ())], holds)
                 for bot_id, holds in forgotten.items()
                 if (not named or bot_id in named)
                 and (request.all_instances or holds.instance in ("", request.instance_name))
             }
         async for some in in_turns((bot for bot in fitting if bot.id in named) if named else fitting):
             yield {
-                bot.id: view.states_by_holds(bot) if request.by_holds else {bot.availability[0]}
+                bot.id: names(view.states_by_holds(bot) if request.by_holds else [bot.availability[0]], bot.holds)
                 for bot in view.visible(some)
                 if not request.working_devices or has_working_devices(needs, bot)
             }

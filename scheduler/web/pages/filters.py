@@ -56,17 +56,24 @@ def parse_needs(text: str) -> re_pb.Platform:
 
 
 def timestamp(text: str) -> float:
-    return parse_moment(text, zone=UTC).timestamp() if text.strip() else 0.0
+    return parse_moment(text.strip(), zone=UTC).timestamp() if text.strip() else 0.0
+
+
+def spellings(values: list[str]) -> list[str]:
+    """Spaces around a value were most likely pasted with it, but a link may give a name that really has them."""
+    return list(dict.fromkeys([*values, *map(str.strip, values)]))
 
 
 def job_filter(context: RequestContext) -> jobs_pb2.JobFilter:
     ids = " ".join(context.queries("id")).replace(",", " ").split()
     chosen = jobs_pb2.JobFilter(
-        ids=[whole_number(word, "a job id") for word in ids],
+        ids=[whole_number(word.removeprefix("#"), "a job id") for word in ids],
         states=[choose(JOB_STATES, name, "a job's state") for name in context.queries("state")],
         since=timestamp(context.query("since")),
         until=timestamp(context.query("until")),
     )
     for name, field in _JOB_FIELDS.items():
-        getattr(chosen, field).extend(context.queries(name))
+        values = [value for value in context.queries(name) if value.strip()]
+        # A job has to have all of the tags, but only one of any other field's values.
+        getattr(chosen, field).extend(map(str.strip, values) if name == "tag" else spellings(values))
     return chosen

@@ -1,6 +1,8 @@
 """Serves the list of jobs and each job's page, with its buttons to cancel and retry."""
 
 import contextlib
+import re
+import uuid
 
 from starlette.responses import Response
 
@@ -13,6 +15,7 @@ from ..request_context import READ_BLOBS, RequestContext
 from .file_trees import action_digest, output_entries
 from .filters import JOB_STATES, job_filter
 from .logs import Tails, read_tails
+from .sample_commands import SampleCommands
 
 JOBS_PER_PAGE = 50
 
@@ -24,6 +27,9 @@ async def list_jobs(context: RequestContext) -> Response:
             filter=job_filter(context), page_size=JOBS_PER_PAGE, page_token=context.query("page")
         )
         found = await context.ask("Jobs.ListJobs", request)
+        if not found.jobs and (numbered := re.fullmatch(r"#([0-9]{1,18})", context.query("name").strip())):
+            request.filter.ids[:], request.filter.names[:] = [int(numbered[1])], []
+            found = await context.ask("Jobs.ListJobs", request)
     except BadRequest as error:
         problem = str(error)
     return await context.render("jobs.html", 400 if problem else 200, found=found, states=JOB_STATES, problem=problem)
@@ -51,6 +57,8 @@ async def show_job(context: RequestContext) -> Response:
         digest=action_digest(job),
         opened=opened,
         tails=tails,
+        commands=SampleCommands(context),
+        request_id=uuid.uuid4().hex,
         no_log=no_log,
         spans=spans,
         totals=totals(spans),
@@ -65,5 +73,9 @@ async def cancel(context: RequestContext) -> Response:
 
 
 async def retry(context: RequestContext) -> Response:
-    copies = await context.ask("Jobs.RetryJobs", jobs_pb2.RetryJobsRequest(ids=[context.job_id]))
+    """The form has an id, so that sending it twice makes one copy."""
+    form_id = (await context.form()).get("request")
+    request_id = f"page-{context.job_id}-{form_id}" if form_id else ""
+    request = jobs_pb2.RetryJobsRequest(ids=[context.job_id], request_id=request_id, without_group=True)
+    copies = await context.ask("Jobs.RetryJobs", request)
     return context.redirect(f"/jobs/{copies.ids[0]}")

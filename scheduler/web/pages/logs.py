@@ -2,47 +2,33 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from starlette.responses import Response
 
-from ....common.limits import KIB
+from ....common.limits import KIB, MIB
 from ....protos import jobs_pb2
+from ..rendering import in_render_thread
 from ..request_context import RequestContext
 from .downloads import streamed
 from .filters import choose
+from .log_tails import Tail, cut
 
-TAIL_BYTES = 64 * KIB
+# The larger amount is read only if long or overwritten lines leave too little of the smaller one to show.
+READ_BYTES = (128 * KIB, 4 * MIB)
 _STREAMS = {"stdout": jobs_pb2.STDOUT, "stderr": jobs_pb2.STDERR}
 _PAST_THE_END = 2**62
 
 
-@dataclass
-class Tail:
-    start: int = 0
-    data: bytes = b""
-
-    def add(self, more: bytes) -> None:
-        data = self.data + more
-        self.start += max(len(data) - TAIL_BYTES, 0)
-        self.data = data[-TAIL_BYTES:]
-
-    @property
-    def text(self) -> str:
-        """Returns the text from its first whole line on."""
-        data = (self.data.partition(b"\n")[2] if self.start else b"") or self.data
-        return data.decode(errors="replace")
-
-
-@dataclass
-class Tails:
+class Tails(NamedTuple):
     attempt: int = 0
-    streams: tuple[Tail, Tail] = field(default_factory=lambda: (Tail(), Tail()))
+    streams: tuple[Tail, ...] = (Tail(), Tail())
+    full: frozenset[int] = frozenset()  # These streams have reached the limit of a live log.
 
     @property
     def resume(self) -> dict[str, int]:
-        """Returns the query with which the page's next refresh skips the part of the log that is no longer shown."""
-        return {"attempt": self.attempt, "stdout": self.streams[0].start, "stderr": self.streams[1].start}
+        """Returns the query with which the page's next refresh gets only what the page lacks."""
+        return {"attempt": self.attempt, "stdout": self.streams[0].open_at, "stderr": self.streams[1].open_at}
 
 
 def _latest_attempt(job: jobs_pb2.Job) -> int:
@@ -50,20 +36,35 @@ def _latest_attempt(job: jobs_pb2.Job) -> int:
 
 
 async def read_tails(context: RequestContext, job: jobs_pb2.Job) -> Tails:
-    attempt, result = _latest_attempt(job), job.result
-    if job.HasField("result"):
-        sizes = result.stdout_digest.size_bytes, result.stderr_digest.size_bytes
-        starts = [max(size - TAIL_BYTES, 0) for size in sizes]
-    else:
-        starts = [context.number(name) if context.number("attempt") == attempt else 0 for name in _STREAMS]
-    tails = Tails(attempt, (Tail(starts[0]), Tail(starts[1])))
-    request = jobs_pb2.ReadLogRequest(id=job.id, attempt=attempt, stdout_offset=starts[0], stderr_offset=starts[1])
+    attempt = _latest_attempt(job)
+    wanted = [context.number(name) if context.number("attempt") == attempt else 0 for name in _STREAMS]
+    for size in READ_BYTES:
+        tails, is_enough = await _read(context, job.id, attempt, wanted, size)
+        if is_enough:
+            break
+    return tails
+
+
+async def _read(context: RequestContext, job_id: int, attempt: int, wanted: list[int], size: int) -> tuple[Tails, bool]:
+    """Reads at most `size` bytes of each stream. Also returns whether more would show nothing more."""
+    request = jobs_pb2.ReadLogRequest(
+        id=job_id, attempt=attempt, stdout_offset=wanted[0], stderr_offset=wanted[1], tail_bytes=size
+    )
+    offsets, data, full = list(wanted), (bytearray(), bytearray()), set[int]()
     async with aclosing(context.stream("Jobs.ReadLog", request)) as chunks:
         async for chunk in chunks:
-            if chunk.attempt != tails.attempt:
-                tails = Tails(chunk.attempt)
-            tails.streams[chunk.stream].add(chunk.data)
-    return tails
+            if chunk.attempt != attempt:  # The next refresh shows that one.
+                break
+            if chunk.is_full:
+                full.add(chunk.stream)
+            elif chunk.data:
+                kept = data[chunk.stream]
+                kept += chunk.data
+                del kept[:-size]
+                offsets[chunk.stream] = chunk.offset + len(chunk.data) - len(kept)
+    streams = await in_render_thread(lambda: tuple(map(cut, map(bytes, data), offsets, wanted)))
+    is_enough = all(tail.start > offset or not tail.has_gap for tail, offset in zip(streams, offsets, strict=True))
+    return Tails(attempt, streams, frozenset(full)), is_enough
 
 
 async def download(context: RequestContext) -> Response:

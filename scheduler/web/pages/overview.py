@@ -7,13 +7,14 @@ from starlette.responses import Response
 from ....common.errors import BadRequest
 from ....common.text import clip
 from ....protos import fleet_pb2, jobs_pb2
-from ..browser_security import host_name
 from ..request_context import RequestContext
 from ..samples import SPANS_SECONDS
 from .charts import charts, hit_rate, utilisation
+from .sample_commands import SampleCommands
 
 SHAPES_SHOWN = 12
 JOBS_SHOWN = 8
+HELD_BOTS_SHOWN = 5
 
 
 async def show(context: RequestContext) -> Response:
@@ -22,6 +23,14 @@ async def show(context: RequestContext) -> Response:
         raise BadRequest(f"'{clip(span)}' is not a span: choose {', '.join(SPANS_SECONDS)}")
     farm = await context.ask("Fleet.GetOverview", fleet_pb2.GetOverviewRequest(shapes_max=SHAPES_SHOWN))
     recent = await context.ask("Jobs.ListJobs", jobs_pb2.ListJobsRequest(page_size=JOBS_SHOWN))
+    request = fleet_pb2.ListBotsRequest(
+        all_instances=True,
+        states=[fleet_pb2.QUARANTINED],
+        by_holds=True,
+        missing_devices=True,
+        page_size=HELD_BOTS_SHOWN,
+    )
+    held = await context.ask("Fleet.ListBots", request)
     points = context.samples.within(span, now) if context.sees_all else []
     return await context.render(
         "overview.html",
@@ -34,15 +43,6 @@ async def show(context: RequestContext) -> Response:
         hits=sum(point.cache_hits for point in points),
         utilisation=utilisation(farm.running, farm.slots),
         storage=context.site.resources.storage.usage() if context.sees_all else None,
-        remote=_remote(context),
+        held=held,
+        commands=SampleCommands(context),
     )
-
-
-def _remote(context: RequestContext) -> str:
-    """Returns the gRPC address by which this caller would reach the server."""
-    address = context.site.address
-    if address.port is None:
-        return str(address)
-    if address.is_wildcard:
-        address = address._replace(host=host_name(context.request))
-    return f"{'grpcs' if context.site.tls else 'grpc'}://{address}"

@@ -1,10 +1,10 @@
 """Serves the list of recent builds and job groups, and the timeline of each one."""
 
 import heapq
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from starlette.responses import Response
 from ....common.errors import NotFound
 from ....common.text import clip, natural_key
 from ....protos import jobs_pb2
-from ....protos.job_phases import Span, spans_of, totals
+from ....protos.job_phases import Span, mishap_of, spans_of, totals
 from ..rendering import in_render_thread
 from ..request_context import RequestContext
 from .charts import round_up
-from .filters import choose
+from .filters import choose, spellings
 
 JOBS_PER_CALL = 200
 JOBS_PER_INDEX = 1000
@@ -29,19 +29,11 @@ TICKS = 6
 _ROUND_SECONDS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, 86400)
 
 
-@dataclass
-class Group:
-    name: str
-    user: str
-    start: float
-    end: float = 0.0
-    states: Counter[str] = field(default_factory=Counter)
-
-
 class Row(NamedTuple):
     job: jobs_pb2.Job
     spans: list[Span]
     totals: dict[str, float]
+    mishaps: Counter[str]  # These count the attempts that gave the job no result, by what became of them.
 
 
 class Bar(NamedTuple):
@@ -49,6 +41,7 @@ class Bar(NamedTuple):
 
     job: jobs_pb2.Job
     spans: list[Span]
+    mishap: str
 
 
 class Timeline(NamedTuple):
@@ -58,17 +51,12 @@ class Timeline(NamedTuple):
     seconds: float
     ticks: list[float]
     totals: dict[str, float]
-    states: Counter[str]
 
 
 _ORDERS: dict[str, Callable[[Row], float]] = {
     "start": lambda row: row.job.id,
-    "longest": lambda row: row.spans[0].start - row.spans[-1].end,
+    "longest": lambda row: -sum(row.totals[phase] for phase in ("fetch", "run", "upload")),
 }
-
-
-def _state(job: jobs_pb2.Job) -> str:
-    return jobs_pb2.JobState.Name(job.state).lower()
 
 
 async def _jobs(context: RequestContext, groups: list[str], limit: int) -> tuple[list[jobs_pb2.Job], str]:
@@ -88,17 +76,19 @@ async def _jobs(context: RequestContext, groups: list[str], limit: int) -> tuple
 
 
 async def show(context: RequestContext) -> Response:
-    if not (group := context.query("group")):
+    if not (name := context.query("group")):
         return await _list_groups(context)
     order = choose(_ORDERS, context.query("order") or "start", "an order")
-    jobs, earlier = await _jobs(context, [group], JOBS_PER_TIMELINE)
+    groups = (await context.ask("Jobs.GetGroups", jobs_pb2.GetGroupsRequest(names=spellings([name])))).groups
+    jobs, earlier = await _jobs(context, [groups[0].name], JOBS_PER_TIMELINE) if groups else ([], "")
     if not jobs:
-        raise NotFound(f"no job is in the group '{clip(group)}'; an action that the cache answers may leave none")
+        raise NotFound(f"no job is in the group '{clip(name)}'; an action that the cache answers may leave none")
     timeline = await in_render_thread(lambda: lay_out(jobs, time.time()))
     start = context.number("from")
     return await context.render(
         "timeline.html",
-        group=group,
+        group=groups[0].name,
+        states=groups[0].jobs,
         timeline=timeline,
         rows=sorted(timeline.rows, key=order)[start : start + ROWS_PER_PAGE],
         end=start + ROWS_PER_PAGE,
@@ -108,27 +98,31 @@ async def show(context: RequestContext) -> Response:
 
 
 async def _list_groups(context: RequestContext) -> Response:
+    """A group is listed once, on the page that has its newest job, and with all of its jobs counted."""
     jobs, earlier = await _jobs(context, [], JOBS_PER_INDEX)
-    groups: dict[str, Group] = {}
-    now = time.time()
+    newest: dict[str, int] = {}
     for job in jobs:
-        if name := job.spec.group:
-            if name not in groups and len(groups) == GROUPS_PER_PAGE:
-                earlier = str(job.id + 1)
-                break
-            group = groups.setdefault(name, Group(name, job.user, job.submitted_at))
-            group.start, group.end = min(group.start, job.submitted_at), max(group.end, job.ended_at or now)
-            group.states[_state(job)] += 1
-    return await context.render("groups.html", groups=list(groups.values()), earlier=earlier, limit=JOBS_PER_INDEX)
+        if job.spec.group:
+            newest.setdefault(job.spec.group, job.id)
+    names = list(newest)
+    found = await context.ask("Jobs.GetGroups", jobs_pb2.GetGroupsRequest(names=names[:GROUPS_PER_PAGE]))
+    if found.names_covered < len(names):
+        earlier = str(newest[names[found.names_covered]] + 1)
+    groups = [group for group in found.groups if group.last_job_id < (context.number("page") or math.inf)]
+    return await context.render("groups.html", groups=groups, earlier=earlier)
+
+
+def _mishaps(job: jobs_pb2.Job) -> Counter[str]:
+    return Counter(filter(None, (mishap_of(job, index) for index in range(len(job.attempts)))))
 
 
 def lay_out(jobs: list[jobs_pb2.Job], now: float) -> Timeline:
-    rows = [Row(job, spans := spans_of(job, now), totals(spans)) for job in jobs]
+    rows = [Row(job, spans := spans_of(job, now), totals(spans), _mishaps(job)) for job in jobs]
     bars = defaultdict[str, list[Bar]](list)
     for row in rows:
         for attempt, parts in groupby(row.spans, lambda span: span.attempt):
             if attempt is not None:
-                bars[row.job.attempts[attempt].bot].append(Bar(row.job, list(parts)))
+                bars[row.job.attempts[attempt].bot].append(Bar(row.job, list(parts), mishap_of(row.job, attempt)))
     start = min(row.spans[0].start for row in rows)
     seconds = max(max(row.spans[-1].end for row in rows) - start, 0.01)
     return Timeline(
@@ -138,7 +132,6 @@ def lay_out(jobs: list[jobs_pb2.Job], now: float) -> Timeline:
         seconds,
         _ticks(seconds),
         totals(span for row in rows for span in row.spans),
-        Counter(map(_state, jobs)),
     )
 
 

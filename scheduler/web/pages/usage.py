@@ -17,9 +17,9 @@ async def show(context: RequestContext) -> Response:
     try:
         request = usage_pb2.GetUsageReportRequest(
             by=by,
-            since=timestamp(context.query("since") or SINCE_DEFAULT),
+            since=timestamp(context.query("since").strip() or SINCE_DEFAULT),
             until=timestamp(context.query("until")),
-            instance_names=[name.strip() for name in context.queries("instance")],
+            instance_names=[name.strip() for name in context.queries("instance") if name.strip()],
             limit=ROWS_SHOWN,
         )
         report = await context.ask("Usage.GetUsageReport", request)
