@@ -24,7 +24,7 @@ LARGE_INPUT_FILES = 2000
 LARGE_INPUT_BYTES = 100 * MIB
 
 
-def _parse_job_id(text: str) -> int:
+def parse_job_id(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text)):
         raise BadRequest(f"'{clip(text)}' is not a job id: an id is the number that `job submit` printed")
     return int(text)
@@ -61,8 +61,9 @@ def _parse_variable(text: str) -> tuple[str, str]:
 PAST = Parsed("time", parse_moment)
 FUTURE = Parsed("time", lambda text: parse_moment(text, ahead=True))
 LATER_BY = Parsed("duration", lambda text: parse_moment(text, ahead=True, is_length=True))
-JOB_ID = Parsed("id", _parse_job_id)
+JOB_ID = Parsed("id", parse_job_id)
 DIGEST = Parsed("digest", _parse_digest)
+PRIORITY = click.IntRange(PRIORITY_MIN, PRIORITY_MAX)
 POSITIVE = click.IntRange(min=1)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 INPUT_FOLDER = Parsed("directory", _parse_input_folder)
@@ -94,8 +95,8 @@ def list_option(flag: str, name: str, metavar: str, help_text: str) -> Callable[
 
 
 def job_ids_option(flag: str, name: str, help_text: str) -> Callable[[F], F]:
-    """Defines a repeatable flag that takes lists of ids, as in `--after 3,4` or the output of `job submit --each`."""
-    ids = Parsed("id", lambda text: [_parse_job_id(part) for part in text.replace(",", " ").split() or [text]])
+    """Defines a repeatable flag that takes lists of ids, as in `--id 3,4` or the output of `job submit --each`."""
+    ids = Parsed("id", lambda text: [parse_job_id(part) for part in text.replace(",", " ").split() or [text]])
 
     def flatten(ctx: click.Context, param: click.Parameter, lists: tuple[list[int], ...]) -> list[int]:
         return [job_id for listed in lists for job_id in listed]
@@ -143,9 +144,7 @@ run_options = combine_options(
     ),
     click.option("--timeout", type=DURATION, help="Stop the command after it has run this long, such as 90s or 2h."),
     click.option("--grace", type=DURATION, help="How long a stopped command has between SIGTERM and SIGKILL."),
-    click.option(
-        "--priority", type=click.IntRange(PRIORITY_MIN, PRIORITY_MAX), default=0, metavar="N", help="Lower runs sooner."
-    ),
+    click.option("--priority", type=PRIORITY, default=0, metavar="N", help="Lower runs sooner."),
 )
 output_option = click.option(
     "--output", "outputs", multiple=True, metavar="PATH", help="A file or folder that the command makes. Repeatable."
@@ -153,6 +152,7 @@ output_option = click.option(
 cache_option = click.option(
     "--cache", is_flag=True, help="Use the cached result of an identical earlier run, or else cache this one."
 )
+wait_option = click.option("--wait", is_flag=True, help="Wait for the end, and exit with the highest exit code.")
 request_id_option = click.option(
     "--request-id", default="", metavar="ID", help="Makes this safe to repeat: the same ID queues nothing twice."
 )

@@ -40,6 +40,10 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
+def warn(text: str) -> None:
+    note(f"Warning: {text}")
+
+
 def relay(stream: str, data: bytes) -> None:
     """Passes on a remote command's output. It is filtered for a terminal, and otherwise written byte for byte."""
     target = sys.stderr if stream == "stderr" else sys.stdout

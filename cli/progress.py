@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from ..common.errors import NotFound, TimedOut
-from .output import note
+from .output import note, print_json
+from .tally import print_tally
 from .views import leased_devices, outcome
 
 if TYPE_CHECKING:
@@ -70,12 +71,16 @@ def with_outputs(client: "Client", jobs: Sequence["Job"]) -> Sequence["Job"]:
         return jobs
 
 
-def exit_with_worst_status(jobs: Sequence["Job"]) -> NoReturn:
-    """Exits with the worst of the jobs' codes, after saying how to read that job's output."""
+def wait_and_exit(
+    client: "Client", ids: Sequence[int], *, group: str = "", timeout: float | None = None, as_json: bool = False
+) -> NoReturn:
+    """Follows the jobs, ends with their tally, and exits with the worst of their codes."""
     from ..client.values import worst_exit_status
 
-    if ran := [job for job in jobs if job.exit_code]:
-        note(f"For the output, run `matchyard job logs {max(ran, key=lambda job: job.exit_status).id}`.")
+    jobs = with_outputs(client, follow(client, ids, group=group, timeout=timeout))
+    if as_json:
+        print_json(jobs)
+    print_tally(jobs)
     sys.exit(worst_exit_status(jobs))
 
 

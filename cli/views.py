@@ -11,7 +11,7 @@ from ..common.units import format_duration, format_size
 from .output import local_time, print_record, print_table, say
 
 if TYPE_CHECKING:
-    from ..client import Attempt, Bot, Device, Explanation, History, Job, Output, Resource
+    from ..client import Attempt, Bot, Device, Explanation, History, InputFrom, Job, Output, Resource
 
 T = TypeVar("T")
 
@@ -37,6 +37,19 @@ def outcome(job: "Job") -> str:
     if job.exit_code:
         text += f", exit code {job.exit_code}"
     return f"{text}: {job.message}" if job.message else text
+
+
+def label(job: "Job") -> str:
+    """Returns the job's name and its values in a sweep, as in 'test model=pixel-8 SEED=3'. It may be empty."""
+    return " ".join(
+        filter(None, [job.name, *(f"{key.rpartition(':')[2]}={value}" for key, value in job.sweep.items())])
+    )
+
+
+def _input_from(given: "InputFrom") -> str:
+    assert isinstance(given.jobs, tuple)
+    folder = "/".join(filter(None, [given.folder, "ID" * given.by_id]))
+    return _joined(given.jobs) + (f" into {folder}" if folder else "")
 
 
 def leased_devices(attempt: "Attempt") -> str:
@@ -75,7 +88,7 @@ def print_jobs(jobs: Iterable["Job"]) -> int:
     def rows() -> Iterator[Sequence[object]]:
         for job in jobs:
             times = local_time(job.submitted_at), _duration(job.started_at, job.ended_at)
-            name = job.name or shlex.join(job.command)
+            name = label(job) if job.name else f"{label(job)} {shlex.join(job.command)}".lstrip()
             yield job.id, job.state, job.reason, job.exit_code, job.user, job.bot, *times, job.group, name
 
     return print_table(header, rows(), may_cut=True, spare=("USER", "GROUP", "SUBMITTED", "EXIT"))
@@ -102,6 +115,7 @@ def print_job(job: "Job") -> None:
         "Message": job.message,
         "Exit code": job.exit_code,
         "Command": shlex.join(job.command),
+        "Sweep": [f"{key}={value}" for key, value in job.sweep.items()],
         "Environment": [f"{name}={masked(name, value)}" for name, value in job.env.items()],
         "Timeout": job.timeout and format_duration(job.timeout),
         "Needs": [f"{key}={value}" for key, values in job.needs.items() for value in values],
@@ -122,6 +136,8 @@ def print_job(job: "Job") -> None:
         "Await restart": job.await_restart and format_duration(job.await_restart),
         "After": _joined(job.after),
         "After any": _joined(job.after_any),
+        "Input from": [_input_from(given) for given in job.input_from],
+        "Retry of": job.retry_of,
         "Follows": job.follows,
         "Submitted": local_time(job.submitted_at),
         "Start by": local_time(job.deadline_at),
@@ -132,6 +148,7 @@ def print_job(job: "Job") -> None:
         "Cached": "yes" if job.cached else "",
         "Action": job.action_digest,
         "Input": job.input_digest,
+        "Not made": list(job.missing_outputs),
         "Stdout": job.stdout_digest,
         "Stderr": job.stderr_digest,
     }

@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from .client import Client
     from .command import Command
     from .connection import Remote
+    from .dependencies import Dependencies, InputFrom, Step
     from .durations import Duration
     from .execute import OnOutput, OnProgress
     from .fleet import Fleet
     from .jobs import JobFilter, Jobs
     from .needs import Needs, NeedValue, Pairs
+    from .pipelines import Pipeline
     from .submission import JobOptions
+    from .sweeps import EachEnv, OnWarning
     from .usage_reports import UsageReport, UsageRow
     from .values import (
         Attempt,
@@ -51,13 +54,16 @@ __all__ = [
     "BotEvent",
     "Client",
     "Command",
+    "Dependencies",
     "Device",
     "Digest",
     "Duration",
+    "EachEnv",
     "Explanation",
     "Fleet",
     "Function",
     "History",
+    "InputFrom",
     "Job",
     "JobFilter",
     "JobOptions",
@@ -70,15 +76,18 @@ __all__ = [
     "Needs",
     "OnOutput",
     "OnProgress",
+    "OnWarning",
     "Operation",
     "Output",
     "Pairs",
+    "Pipeline",
     "Properties",
     "Reason",
     "Remote",
     "Resource",
     "Result",
     "Rollout",
+    "Step",
     "Stream",
     "UsageReport",
     "UsageRow",
@@ -88,10 +97,13 @@ __all__ = [
 _MODULES = {
     "Client": ".client",
     "Command": ".command",
+    "Dependencies": ".dependencies",
     "Digest": "..storage.digests",
     "Duration": ".durations",
+    "EachEnv": ".sweeps",
     "Fleet": ".fleet",
     "Function": "..storage.digests",
+    "InputFrom": ".dependencies",
     "JobFilter": ".jobs",
     "JobOptions": ".submission",
     "Jobs": ".jobs",
@@ -100,8 +112,11 @@ _MODULES = {
     "Needs": ".needs",
     "OnOutput": ".execute",
     "OnProgress": ".execute",
+    "OnWarning": ".sweeps",
     "Pairs": ".needs",
+    "Pipeline": ".pipelines",
     "Remote": ".connection",
+    "Step": ".dependencies",
     "UsageReport": ".usage_reports",
     "UsageRow": ".usage_reports",
 }

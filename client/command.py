@@ -16,7 +16,7 @@ from ..storage.digests import EMPTY, SHA256, Digest, Function
 from .blobs import Blobs, Source
 from .connection import Connection
 from .durations import Duration, to_seconds
-from .files import scan_directory
+from .inputs import InputTrees
 from .needs import Needs, pairs, platform, several, without
 
 
@@ -27,7 +27,8 @@ class Command:
     arguments: Sequence[str]
     _: KW_ONLY
     # It starts in a copy of this folder, which may be a local one or a stored one. None is an empty folder.
-    inputs: Path | str | Digest | None = None
+    # Several folders are merged, and it is an error if they have different things at one path.
+    inputs: Path | str | Digest | Sequence[Path | str | Digest] | None = None
     # These files and folders are kept. Their paths are relative to that folder.
     outputs: Sequence[str] = ()
     needs: Needs = ()
@@ -86,12 +87,12 @@ class Upload:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._roots: dict[Path, Digest] = {}
         self._sources: dict[Function, dict[Digest, Source]] = {}
+        self._inputs = InputTrees(connection, self._sources)
 
     def add(self, command: Command) -> Digest:
         """Returns the digest of the command's Action."""
-        root, needs = self._root(command.inputs), platform(_needs_with_grace(command))
+        root, needs = self._inputs.root(command.inputs), platform(_needs_with_grace(command))
         message = re_pb.Command(arguments=command.arguments, output_paths=command.outputs, platform=needs)
         for name, value in sorted(command.env.items()):
             message.environment_variables.add(name=name, value=value)
@@ -126,14 +127,6 @@ class Upload:
             Blobs(self._connection, function=function).find_missing(sources)
             for function, sources in self._sources.items()
         )
-
-    def _root(self, inputs: Path | str | Digest | None) -> Digest:
-        if inputs is None or isinstance(inputs, Digest):
-            return inputs or EMPTY[SHA256]
-        if (folder := Path(inputs)) not in self._roots:
-            self._roots[folder], sources = scan_directory(folder)
-            self._sources.setdefault(SHA256, {}).update(sources)
-        return self._roots[folder]
 
     def _add_message(self, message: re_pb.Action | re_pb.Command, function: Function) -> Digest:
         data = message.SerializeToString(deterministic=True)

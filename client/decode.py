@@ -8,6 +8,7 @@ from ..protos import fleet_pb2, jobs_pb2
 from ..protos import remote_execution_pb2 as re_pb
 from ..protos.job_phases import PHASES
 from ..storage.digests import Digest, Function, digest_function
+from .dependencies import InputFrom
 from .values import (
     Attempt,
     Availability,
@@ -112,6 +113,12 @@ def job(message: jobs_pb2.Job) -> Job:
         max_running=spec.max_running or None,
         preemptible=spec.preemptible,
         await_restart=spec.await_restart_seconds or None,
+        input_from=tuple(
+            InputFrom(tuple(one.jobs), one.folder, one.by_id or len(one.jobs) > 1) for one in spec.input_from
+        ),
+        sweep={swept.key: swept.value for swept in spec.sweep},
+        retry_of=spec.retry_of or None,
+        missing_outputs=tuple(message.missing_outputs),
         after=tuple(spec.after),
         after_any=tuple(spec.after_any),
         follows=spec.follows or None,

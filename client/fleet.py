@@ -17,6 +17,7 @@ from .connection import Connection
 from .draining import wait_drained
 from .durations import Duration
 from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
+from .skipped_values import obstacles
 from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec
 from .values import Bot, Device, Explanation, History, Properties, Rollout
 
@@ -98,6 +99,15 @@ class Fleet:
             # Only the server can tell whether the device with this value also meets its label's other needs.
             return [value for value in values if working([*others, (key, exactly(key, value))])]
         return values
+
+    def skipped_values(
+        self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = ""
+    ) -> dict[str, str]:
+        """Returns the values that `values_of` leaves out because what has them is not working, each with the cause."""
+        others, ids = pairs(needs), several(bots)
+        working = self.values_of(key, others, bots=ids, reservation=reservation)
+        causes = dict(obstacles(lambda wanted: self._matching(wanted, ids), key, others, reservation, set(working)))
+        return {value: causes[value] for value in sorted(causes.keys() - working, key=natural_key)}
 
     def history(self, bot_id: str, *, between: tuple[int, int] | None = None, limit: int = 0) -> History:
         """Returns a bot's newest `limit` jobs and events. `between` runs from one job's start to another's end."""

@@ -1,32 +1,44 @@
 """Defines `client.jobs`, which submits, finds, follows and cancels batch jobs."""
 
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from ..common.errors import BadRequest, Exhausted, NotReady, TimedOut, Unavailable
+from ..common.errors import BadRequest, Exhausted, NotFound, NotReady, TimedOut, Unavailable
 from ..common.limits import JOBS_PER_REQUEST_MAX
 from ..common.text import checked_text, clip, count
 from ..common.units import format_duration
 from ..protos import jobs_pb2
 from ..storage.digests import digest_function
-from . import decode, needs
-from .blobs import Blobs
+from . import decode
+from .blobs import Blobs, local_errors
 from .command import Command
 from .connection import Connection
 from .durations import Duration, deadline_after, to_seconds
+from .features import require
 from .files import download_outputs
 from .fleet import Fleet
 from .logs import JOBS, LogReader
 from .needs import several
+from .pipelines import Pipeline
 from .reproduce import reproduce
 from .request_ids import naming_unknown_outcome, request_id_or_new
 from .streams import Replies
-from .submission import JobOptions, Submission, check_job_count, check_keywords, job_ids, job_spec
+from .submission import (
+    COUNT_MAX,
+    JobOptions,
+    Submission,
+    check_keywords,
+    check_priority,
+    check_range,
+    job_ids,
+    job_spec,
+)
+from .sweeps import EachEnv, OnWarning
 from .values import Explanation, Job, JobPage, JobState, LogChunk, Output
 
 PAGE_SIZE = 500
@@ -82,51 +94,31 @@ class Jobs:
         return submission.send()[0]
 
     def submit_group(
-        self, commands: Sequence[Command], *, each: str = "", back_to_back: bool = False, **options: Unpack[JobOptions]
+        self,
+        commands: Sequence[Command],
+        *,
+        each: str | Iterable[str] = "",
+        each_env: EachEnv | None = None,
+        back_to_back: bool = False,
+        on_warning: OnWarning = warnings.warn,
+        **options: Unpack[JobOptions],
     ) -> list[int]:
         """Queues all of the commands or none, as one group, and returns their ids.
 
         With `back_to_back` they run in order on one bot and its devices, with nothing between.
         With `each`, the key of a need, the commands are submitted once for each value of that need.
         The values are those that the first command gives, or else those of the bots that fit it.
+        `on_warning` is told of each value that is skipped, because no bot or device that has it is working.
+        `each_env` does the same with the values of environment variables. Several keys or variables make the product.
         """
-        spec = job_spec(options)
-        if not commands:
-            return []
-        submission = Submission(self._connection, options.get("request_id", ""))
-        spec.group = spec.group or submission.group_name("group")
-        sets = self._commands_per_value(commands, checked_text(each), spec) if each else [commands]
-        check_job_count(len(sets) * len(commands))
-        for members in sets:
-            previous = 0
-            for command in members:
-                job = submission.template(command, spec)
-                if back_to_back and previous:
-                    # Its turn comes from the job that it follows, and from nothing else.
-                    job.follows, job.start_within_seconds = previous, 0
-                    del job.after[:], job.after_any[:]
-                previous = submission.add(job)
-        return submission.send()
+        pipeline = Pipeline(self._connection, self._fleet, options, "group")
+        if commands:
+            pipeline.add(commands, each=each, each_env=each_env, back_to_back=back_to_back, on_warning=on_warning)
+        return pipeline.submit()
 
-    def _commands_per_value(
-        self, commands: Sequence[Command], key: str, spec: jobs_pb2.JobSpec
-    ) -> list[Sequence[Command]]:
-        first = needs.pairs(commands[0].needs)
-        values = needs.alternatives(first, key)
-        if not values or "*" in values:
-            others = needs.without(first, [key])
-            found = self._fleet.values_of(key, others, bots=spec.bots, reservation=spec.reservation)
-            values = list(dict.fromkeys([v for v in values if v != "*"] + [needs.exactly(key, v) for v in found]))
-        if not values:
-            cause = f"no working bot that fits the job has a value for '{clip(key)}'"
-            if key.startswith("resources:"):
-                cause = f"'{clip(key)}' is an amount that the job chooses"
-            raise NotReady(f"{cause}: give the values as needs")
-        check_job_count(len(values) * len(commands))
-        return [
-            [replace(one, needs=[*needs.without(needs.pairs(one.needs), [key]), (key, value)]) for one in commands]
-            for value in values
-        ]
+    def pipeline(self, **options: Unpack[JobOptions]) -> Pipeline:
+        """Starts a submission of several steps. The options are the defaults of every step."""
+        return Pipeline(self._connection, self._fleet, options)
 
     def get(self, job_id: int) -> Job:
         return self.get_many([job_id])[0]
@@ -188,18 +180,24 @@ class Jobs:
             pass
         return self.get_many(ids)
 
-    def logs(self, job_id: int, *, follow: bool = False) -> Iterator[LogChunk]:
-        """Yields the job's output so far. With `follow`, it goes on yielding new output until the job ends."""
+    def logs(self, job_id: int, *, follow: bool = False, attempt: int | None = None) -> Iterator[LogChunk]:
+        """Yields the job's output so far. With `follow`, it goes on yielding new output until the job ends.
+
+        It starts with the latest attempt. `attempt`, which counts from 1, asks for that one alone.
+        """
+        if attempt is not None:
+            check_range(attempt, 1, COUNT_MAX, "an attempt's number")
+            require(self._connection, "retries", "--attempt")
         if follow:
             # Calls are retried only once the server has answered, and a quiet job's stream may say nothing.
             self.why(job_id)
         else:
             self._record_once_stopped(job_id)
-        return iter(LogReader(self._connection, job_id, follow=follow))
+        return iter(LogReader(self._connection, job_id, follow=follow, only_attempt=attempt or 0))
 
-    def output(self, job_id: int) -> tuple[bytes, bytes]:
-        """Returns what the job's latest attempt has written to stdout and to stderr so far."""
-        chunks = list(self.logs(job_ids(job_id)[0]))
+    def output(self, job_id: int, *, attempt: int | None = None) -> tuple[bytes, bytes]:
+        """Returns what the job's latest attempt, or that one, has written to stdout and to stderr so far."""
+        chunks = list(self.logs(job_ids(job_id)[0], attempt=attempt))
         latest = [chunk for chunk in chunks if chunk.attempt == chunks[-1].attempt]
         stdout, stderr = (b"".join(c.data for c in latest if c.stream == name) for name in ("stdout", "stderr"))
         return stdout, stderr
@@ -218,6 +216,25 @@ class Jobs:
             raise NotReady(f"job {job_id} is {job.state}, so it has no outputs yet: wait for it first")
         return download_outputs(self._blobs(record), record.result, Path(folder)) if job.outputs else []
 
+    def download_group(
+        self, group: str | Iterable[str], folder: Path | str, *, on_warning: OnWarning = warnings.warn
+    ) -> dict[int, list[Path]]:
+        """Writes the outputs of each job of a group under `folder`/ID, and returns their paths by job.
+
+        A job that has not ended, or whose outputs have been evicted, is left out, and `on_warning` is told of it.
+        """
+        if not (groups := several(group)) or not (ids := sorted(job.id for job in self.list(group=groups))):
+            raise NotFound(f"no job is in the group '{clip(', '.join(groups))}': see `matchyard job list`")
+        paths = {}
+        for job_id in ids:
+            try:
+                paths[job_id] = self.download(job_id, own := Path(folder, str(job_id)))
+                with local_errors("create the folder", own):
+                    own.mkdir(parents=True, exist_ok=True)
+            except (NotReady, NotFound) as error:
+                on_warning(f"skipping job {job_id}: {error}")
+        return paths
+
     def reproduce(self, job_id: int, folder: Path | str) -> Path:
         """Lays out the job's inputs in a new folder, beside a script that runs it here. Returns the script."""
         [record] = self._records(job_ids(job_id))
@@ -227,20 +244,46 @@ class Jobs:
         self, ids: int | Iterable[int] = (), *, group: str | Iterable[str] = (), tag: str | Iterable[str] = ()
     ) -> list[int]:
         """Cancels the jobs that pass all of what is given, killing those that run. Returns those it cancelled."""
-        chosen = self._filter(JobFilter(id=ids, group=group, tag=tag))
-        if not (chosen.ids or chosen.groups or chosen.tags):
-            raise BadRequest("say which jobs to cancel: by id, group or tag")
-        if chosen.ids:
-            self._records(chosen.ids)  # A mistyped id is an error, and not merely nothing to cancel.
-            del chosen.instance_names[:]
-        return list(self._call("CancelJobs", jobs_pb2.CancelJobsRequest(filter=chosen)).ids)
+        request = jobs_pb2.CancelJobsRequest(filter=self._chosen("cancel", ids, group, tag))
+        return list(self._call("CancelJobs", request).ids)
 
-    def retry(self, ids: int | Iterable[int], *, request_id: str = "") -> list[int]:
-        """Submits a copy of each ended job, without its dependencies. Returns the new ids.
+    def update(
+        self,
+        ids: int | Iterable[int] = (),
+        *,
+        group: str | Iterable[str] = (),
+        tag: str | Iterable[str] = (),
+        priority: int,
+    ) -> list[int]:
+        """Changes the waiting jobs that pass all of what is given. Returns those, and none that runs or has ended."""
+        chosen = self._chosen("change", ids, group, tag)
+        request = jobs_pb2.UpdateJobsRequest(filter=chosen, priority=check_priority(priority))
+        require(self._connection, "preemption", "`job update`")
+        return list(self._call("UpdateJobs", request).ids)
 
-        Among the jobs that are given together, a back-to-back pair stays a pair, and a rollout keeps its order.
+    def retry(
+        self,
+        ids: int | Iterable[int] = (),
+        *,
+        group: str | Iterable[str] = (),
+        tag: str | Iterable[str] = (),
+        failed: bool = False,
+        request_id: str = "",
+    ) -> list[int]:
+        """Submits a copy of each ended job, and returns the new ids. The copies wait for each other as the jobs did.
+
+        `group`, `tag` and `failed` choose among the jobs that have not been retried yet. Their copies keep every
+        dependency, whereas jobs that are given only by id lose those on jobs that are left out.
         """
-        request = jobs_pb2.RetryJobsRequest(ids=job_ids(ids), request_id=request_id_or_new(request_id))
+        request = jobs_pb2.RetryJobsRequest(request_id=request_id_or_new(request_id))
+        if (groups := several(group)) + (tags := several(tag)) or failed:
+            request.filter.CopyFrom(self._chosen("retry", ids, groups, tags))
+            if not self._page(request.filter, 1, "").jobs:
+                raise NotFound("no job has that group and those tags: `matchyard job list` shows what there is")
+            request.filter.states.extend([jobs_pb2.FAILED] if failed else [])
+            require(self._connection, "pipelines", "a retry by --group, --tag or --failed")
+        else:
+            request.ids.extend(job_ids(ids))
         with naming_unknown_outcome(self._connection, request.request_id):
             return list(self._call("RetryJobs", request).ids)
 
@@ -288,6 +331,17 @@ class Jobs:
             if not (token := reply.next_page_token):
                 break
         return JobPage(tuple(jobs), token)
+
+    def _chosen(
+        self, verb: str, ids: int | Iterable[int], group: str | Iterable[str], tag: str | Iterable[str]
+    ) -> jobs_pb2.JobFilter:
+        chosen = self._filter(JobFilter(id=ids, group=group, tag=tag))
+        if not (chosen.ids or chosen.groups or chosen.tags):
+            raise BadRequest(f"say which jobs to {verb}: by id, group or tag")
+        if chosen.ids:
+            self._records(chosen.ids)  # A mistyped id is an error, and not merely nothing to do.
+            del chosen.instance_names[:]
+        return chosen
 
     def _filter(self, filters: JobFilter) -> jobs_pb2.JobFilter:
         check_keywords(filters, JobFilter.__annotations__)

@@ -13,8 +13,10 @@ JOBS = jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]
 class LogReader:
     """Yields each byte of each attempt once, however often the server goes away."""
 
-    def __init__(self, connection: Connection, job_id: int, *, follow: bool) -> None:
-        self._position = jobs_pb2.ReadLogRequest(id=job_id, follow=follow)
+    def __init__(self, connection: Connection, job_id: int, *, follow: bool, only_attempt: int = 0) -> None:
+        self._position = jobs_pb2.ReadLogRequest(
+            id=job_id, follow=follow, attempt=only_attempt, only_attempt=bool(only_attempt)
+        )
         self._replies = Replies(connection, JOBS, lambda: ("ReadLog", self._position))
 
     def cancel(self) -> None:

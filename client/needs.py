@@ -9,7 +9,7 @@ from ..common.errors import BadRequest
 from ..common.needs.vocabulary import LITERAL_KEYS, Vocabulary
 from ..common.text import checked_text, clip
 from ..protos import remote_execution_pb2 as re_pb
-from .values import Bot
+from .values import Bot, Properties
 
 Pairs: TypeAlias = list[tuple[str, str]]
 NeedValue: TypeAlias = str | float | Decimal
@@ -79,18 +79,15 @@ def exactly(key: str, value: str) -> str:
 
 def offered(bot: Bot, key: str) -> set[str]:
     """Returns the values that a bot, or its working devices, have for a need's key."""
-    if key.startswith("device:"):
-        name = key.split(":", 2)[-1]
-        owners = [(device.handle, device.properties) for device in bot.devices if device.state.takes_work]
-    else:
-        name, owners = key, [(bot.id, bot.properties)]
+    if not key.startswith("device:"):
+        return values_in(bot.id, bot.properties, key)
+    name, working = key.split(":", 2)[-1], (device for device in bot.devices if device.state.takes_work)
+    return {value for device in working for value in values_in(device.handle, device.properties, name)}
+
+
+def values_in(identity: str, properties: Properties, name: str) -> set[str]:
+    """Returns the values that one bot or device has for a property."""
     if name == "id":
-        return {identity for identity, _ in owners}
-    return {
-        value
-        for _, properties in owners
-        for has, values in properties.items()
-        if _canonical_key(has) == _canonical_key(name)
-        for value in values
-        if value != "*"
-    }
+        return {identity}
+    wanted = _canonical_key(name)
+    return {value for has, values in properties.items() if _canonical_key(has) == wanted for value in values} - {"*"}

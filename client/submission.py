@@ -11,16 +11,17 @@ from ..common.text import checked_text
 from ..protos import jobs_pb2
 from .command import Command, Upload, check_seconds
 from .connection import Connection
+from .dependencies import JOB_ID_MAX, Dependencies, InputFrom, dependency_ids, input_lists
 from .durations import Duration
 from .features import require
 from .logs import JOBS
 from .needs import several
 from .request_ids import naming_unknown_outcome, request_id_or_new
 
-JOB_ID_MAX = 2**63 - 1
 COUNT_MAX = 2**32 - 1
 # The fields of a job that the first release would ignore, each with its feature and its flag.
 _NEWER_FIELDS = {
+    "input_from": ("pipelines", "--input-from"),
     "retries": ("retries", "--retries"),
     "max_running": ("throttles", "--max-running"),
     "preemptible": ("preemption", "--preemptible"),
@@ -29,7 +30,7 @@ _NEWER_FIELDS = {
 
 
 class JobOptions(TypedDict, total=False):
-    """These options say how a job is labelled and scheduled. None of them changes what the job computes."""
+    """These options say how a job is labelled and scheduled, and which other jobs it depends on."""
 
     name: str
     group: str
@@ -51,9 +52,11 @@ class JobOptions(TypedDict, total=False):
     bots: str | Iterable[str]
     exclusive: bool
     # These jobs have to succeed first.
-    after: int | Iterable[int]
+    after: Dependencies
     # These jobs have to end first, in any way.
-    after_any: int | Iterable[int]
+    after_any: Dependencies
+    # These jobs have to succeed first, and the server then lays their outputs into the job's inputs.
+    input_from: Dependencies | InputFrom | Iterable[InputFrom]
     # A submission that repeats this gets the jobs of the first, and queues no more.
     request_id: str
 
@@ -90,7 +93,8 @@ def new_group(prefix: str, request_id: str = "") -> str:
     return f"{prefix}-{sha256(request_id.encode()).hexdigest()[:8] if request_id else secrets.token_hex(4)}"
 
 
-def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
+def job_spec(options: JobOptions, submission: "Submission | None" = None) -> jobs_pb2.JobSpec:
+    """The options may name the steps of `submission`."""
     check_keywords(options, JobOptions.__annotations__)
     deadline, max_attempts = options.get("deadline"), options.get("max_attempts")
     max_running = options.get("max_running")
@@ -108,8 +112,9 @@ def job_spec(options: JobOptions) -> jobs_pb2.JobSpec:
         reservation=checked_text(options.get("reservation", "")),
         bots=several(options.get("bots", ())),
         exclusive=options.get("exclusive", False),
-        after=job_ids(options.get("after", ())),
-        after_any=job_ids(options.get("after_any", ())),
+        after=dependency_ids(options.get("after", ()), submission),
+        after_any=dependency_ids(options.get("after_any", ()), submission),
+        input_from=input_lists(options.get("input_from", ()), submission),
     )
 
 

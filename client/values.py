@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from ..storage.digests import Digest
+from .dependencies import InputFrom
 
 # This maps each key to its values, both for what a job needs and for what a bot or device has.
 Properties: TypeAlias = Mapping[str, tuple[str, ...]]
@@ -179,6 +180,13 @@ class Job:
     max_running: int | None = None
     preemptible: bool = False
     await_restart: float | None = None
+    input_from: tuple[InputFrom, ...] = ()
+    # In a sweep, this has the job's own value of each need and variable that is swept.
+    sweep: Mapping[str, str] = field(default_factory=dict)
+    # If `retry` made this job, this is the first job of those that it is a copy of.
+    retry_of: int | None = None
+    # The command declared these outputs, and did not make them. This is filled whenever `env` is.
+    missing_outputs: tuple[str, ...] = ()
 
     @property
     def has_ended(self) -> bool:

@@ -25,6 +25,7 @@ KEY_CHARS_MAX = 256
 VALUE_CHARS_MAX = 4096
 # This applies to bot ids, device handles, instances, users, and a job's group, account and reservation.
 NAME_CHARS_MAX = 256
+LABEL_CHARS_MAX = 1024  # A job's name, one tag, or a value of a sweep.
 # A JWT from Microsoft Entra that lists 200 groups, which is the most it lists, has about 13,000.
 TOKEN_CHARS_MAX = 16_000
 JOBS_PER_REQUEST_MAX = 20_000

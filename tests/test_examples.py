@@ -42,6 +42,7 @@ def test_the_device_lab_runs_without_hardware():
     galaxy, pixel_6, pixel_8, old, new, urgent = (phone for _, phone in runs)
     assert (galaxy, pixel_6, urgent) == ("RFCW20", "R5CT11", "RFCW21")
     assert old == new and {old, pixel_8} <= {"R5CT10", "RFCW21"}
+    assert re.findall(r"(?m)^(\S+): app 1.0 passed on", said) == ["galaxy-s23", "pixel-6", "pixel-8"]
     assert re.search(r"R5CT10 +quarantined .*it does not answer", said)
     assert re.findall(r"(rack-\d) runs", said) == ["rack-1", "rack-2"]
 

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...common.errors import NotFound
+from ...common.errors import NotFound, NotReady
 from ...common.text import count
 from .. import flags, views
 from ..options import DURATION, connection_options, open_client, verbose_option
 from ..output import note, print_ids, print_json, print_json_list, relay, say
-from ..progress import exit_with_worst_status, follow, with_outputs
+from ..progress import wait_and_exit
+from .job_outputs import outputs
+from .job_pipeline import pipeline
 from .job_submit import submit
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ def job() -> None:
 
 
 job.add_command(submit)
+job.add_command(pipeline)
+job.add_command(outputs)
 
 
 @job.command("list")
@@ -102,18 +106,23 @@ def why(job_id: int, as_json: bool) -> None:
 @job.command()
 @_one_job
 @click.option("-f", "--follow", "keep_following", is_flag=True, help="Go on printing until the job ends.")
+@click.option(
+    "--attempt",
+    type=flags.POSITIVE,
+    metavar="N",
+    help="Print this attempt, as numbered by `job show`.  [default: the latest]",
+)
 @flags.reporting_options
-def logs(job_id: int, keep_following: bool, as_json: bool) -> None:
+def logs(job_id: int, keep_following: bool, attempt: int | None, as_json: bool) -> None:
     """Print a job's stdout to stdout and its stderr to stderr, while it runs or afterwards.
 
     A terminal gets colours but no other control codes; a pipe or file gets every byte.
     With --json, each piece is one JSON object on a line.
     """
-    chunks = open_client().jobs.logs(job_id, follow=keep_following)
+    chunks = open_client().jobs.logs(job_id, follow=keep_following, attempt=attempt)
     if as_json:
         _print_json_lines(chunks)
         return
-    attempt = None
     for chunk in chunks:
         if attempt not in (None, chunk.attempt):
             note(f"job {job_id} has started again: attempt {chunk.attempt}")
@@ -141,7 +150,7 @@ def _print_json_lines(chunks: Iterable["LogChunk"]) -> None:
 @click.option("--timeout", type=DURATION, help="Give up after this long, with exit code 1. The jobs go on.")
 @flags.reporting_options
 def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], timeout: float, as_json: bool) -> None:
-    """Wait for jobs to end, and exit with the highest of their exit codes.
+    """Wait for jobs to end, name those that failed, and exit with the highest of their exit codes.
 
     A job that timed out counts as 124; one that was cancelled or could not be run, as 1.
     """
@@ -152,32 +161,7 @@ def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], tim
         ids = tuple(sorted(found.id for found in client.jobs.list(id=ids, group=group, tag=tag)))
         if not ids:
             raise NotFound("no job has that group and those tags: `matchyard job list` shows what there is")
-    jobs = follow(client, ids, group=group[0] if len(group) == 1 and not tag else "", timeout=timeout)
-    if as_json:
-        print_json(with_outputs(client, jobs))
-    exit_with_worst_status(jobs)
-
-
-@job.command()
-@_one_job
-@click.argument("folder", type=flags.NEW_FOLDER, required=False, metavar="[DIR]")
-@click.option("--output-directory", type=flags.NEW_FOLDER, default=".", help="The same as DIR.")
-@click.option("--list", "only_list", is_flag=True, help="Print their digests, and download nothing.")
-@flags.reporting_options
-def outputs(job_id: int, folder: Path | None, output_directory: Path, only_list: bool, as_json: bool) -> None:
-    """Download a job's outputs into DIR, or here, and print their paths."""
-    client = open_client()
-    if only_list:
-        (print_json if as_json else views.print_outputs)(client.jobs.outputs(job_id))
-        return
-    paths = client.jobs.download(job_id, folder or output_directory)
-    if not paths:
-        note(f"Job {job_id} left no outputs.")
-    if as_json:
-        print_json(paths)
-        return
-    for path in paths:
-        say(str(path))
+    wait_and_exit(client, ids, group=group[0] if len(group) == 1 and not tag else "", timeout=timeout, as_json=as_json)
 
 
 @job.command()
@@ -193,20 +177,48 @@ def cancel(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], a
 
 
 @job.command()
-@_some_jobs
-@click.option("--wait", "keep_waiting", is_flag=True, help="Wait for the end, and exit with the highest exit code.")
+@_chosen_jobs
+@click.option("--priority", type=flags.PRIORITY, required=True, metavar="N", help="Lower runs sooner.")
+@flags.reporting_options
+def update(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], priority: int, as_json: bool) -> None:
+    """Change jobs that wait, and print their ids. It is an error if a job named by its id no longer waits."""
+    if not (ids or group or tag):
+        raise click.UsageError("say which jobs to change: by id, --group or --tag")
+    client = open_client()
+    print_ids(changed := client.jobs.update(ids, group=group, tag=tag, priority=priority), as_json)
+    if not (group or tag) and (left := sorted(set(ids).difference(changed))):
+        raise NotReady(f"job {left[0]} is {client.jobs.get(left[0]).state}, and only a waiting job can be changed")
+    note(f"Changed {count(len(changed), 'job')}." if changed else "No such job is waiting.")
+
+
+@job.command()
+@_chosen_jobs
+@click.option("--failed", is_flag=True, help="Only those that failed, or waited for one that did.")
+@flags.wait_option
 @flags.request_id_option
 @flags.reporting_options
-def retry(ids: tuple[int, ...], keep_waiting: bool, request_id: str, as_json: bool) -> None:
-    """Submit ended jobs again, without their dependencies, and print the new ids.
+def retry(
+    ids: tuple[int, ...],
+    group: tuple[str, ...],
+    tag: tuple[str, ...],
+    failed: bool,
+    wait: bool,
+    request_id: str,
+    as_json: bool,
+) -> None:
+    """Submit ended jobs again, and print the new ids.
 
-    If you retry both jobs of a --then pair together, they stay a pair. Jobs from one `fleet run` are retried in
-    their original order.
+    Jobs that are retried together keep their dependencies on each other, their pairs and their order.
+    --group, --tag and --failed leave out the jobs that have been retried already.
     """
+    if not (ids or group or tag):
+        raise click.UsageError("say which jobs to retry: by id, --group or --tag")
     client = open_client()
-    print_ids(new_ids := client.jobs.retry(ids, request_id=request_id), as_json)
-    if keep_waiting:
-        exit_with_worst_status(follow(client, new_ids))
+    print_ids(new_ids := client.jobs.retry(ids, group=group, tag=tag, failed=failed, request_id=request_id), as_json)
+    if not new_ids:
+        note(f"No such job {'has failed' if failed else 'is left'} that has not been retried.")
+    elif wait:
+        wait_and_exit(client, new_ids)
 
 
 @job.command()

@@ -32,6 +32,11 @@ jobs=$(matchyard job submit --preset android-lab --each device:phone:model --gro
   --input benchmark --output result.txt --wait -- sh bench.sh nightly)
 for job in $jobs; do cat "$(matchyard job outputs "$job" "results/$job")"; done
 
+step "Build, test on each model and report, as one submission that needs no client afterwards"
+report=$(matchyard job pipeline nightly.toml --group pipeline | tail -n 1)
+matchyard job wait --group pipeline
+cat "$(matchyard job outputs "$report" results)"
+
 step "Old against new, back to back on one phone"
 jobs=$(matchyard job submit -p device:phone:model pixel-8 --input benchmark --wait \
   --then 'sh bench.sh new' -- sh bench.sh old)

@@ -56,9 +56,9 @@ class OutputsUnwanted:
 
 @dataclass(slots=True)
 class InputsDue:
-    """The first of these jobs waits for nothing but its inputs. The others follow it back to back."""
+    """The job waits for nothing but its inputs. Any jobs that follow it back to back need theirs now too."""
 
-    jobs: tuple[Job, ...]
+    job: Job
 
 
 @dataclass(slots=True)

@@ -4,11 +4,11 @@ The rest of the server uses only the names below. Requests go in and read-only m
 object of the core or needs to know when a commit happens.
 """
 
+from ...common.limits import LABEL_CHARS_MAX
 from ..core.model import Policy, UserLimits
 from ..core.offers import Offer, parse_offer
 from .bots.sessions import BotReply
 from .engine import Engine
-from .jobs.submissions import LABEL_CHARS_MAX
 from .state.counters import Counters
 from .state.live_logs import LiveLogs
 from .state.resources import Resources

@@ -113,7 +113,8 @@ def command_line():
         for option in command.get_params(context):
             if isinstance(option, click.Option):
                 for flag in option.opts + option.secondary_opts:
-                    yield f"{path} {flag}", {"value": [option.is_flag, option.nargs, option.multiple, option.envvar]}
+                    repeats = {"repeats": True} if option.multiple else {}  # A flag may begin to repeat.
+                    yield f"{path} {flag}", {"value": [option.is_flag, option.nargs, option.envvar], **repeats}
                     for choice in getattr(option.type, "choices", ()):
                         yield f"{path} {flag} {choice}", {}
 

@@ -112,12 +112,16 @@ class Links:
         if ahead := self._rollouts.ahead_of(job):
             self._block(job, ahead)
         elif job.input_from:
-            jobs = [job]
-            while follower := self._followers.get(jobs[-1].id):
-                jobs.append(follower)
-            self._agenda.emit(InputsDue(tuple(jobs)))
+            self._agenda.emit(InputsDue(job))
         else:
             self._queueing.enqueue(job, now)
+
+    def with_followers(self, job: Job) -> list[Job]:
+        """The job, and those that run back to back after it."""
+        jobs = [job]
+        while follower := self._followers.get(jobs[-1].id):
+            jobs.append(follower)
+        return jobs
 
     # What an ending means for other jobs
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ....common.errors import Exhausted, Unavailable
 from ....common.tasks import detach
 from ....protos import bots_pb2, dialect
-from ...core.attempts.outcomes import RETRIED_CODES
-from ...core.model import Bot, LeaseState, Report
+from ...core.attempts.outcomes import RETRIED_CODES, has_failed
+from ...core.model import Bot, LeaseState, Outcome, Report
 from ..state.state import EngineState
-from .reports import read_completion, read_progress, read_usage
-from .stopped_output import complete_live_log, keep_late_result
+from .reports import read_completion, read_partial_result, read_progress, read_usage
+from .stopped_output import complete_live_log, keep_late_result, with_logs
 
 PATIENCE_SECONDS_MAX = 5.0
 _ENDED = (bots_pb2.COMPLETED, bots_pb2.CANCELLED)
@@ -88,7 +88,13 @@ class ResultChecks:
             may_run_again = report.outcome.code in RETRIED_CODES or usage.killer == dialect.KILLED_BY_KERNEL
             if may_run_again and report.outcome.result is not None:
                 await complete_live_log(state, lease, report.outcome.result)
+            if lease.job.attempts[-1].preempted_for or (lease.job.retries and has_failed(report.outcome)):
+                report = report._replace(outcome=await with_logs(state, lease, report.outcome))
             return report._replace(usage=usage)
+        elif lease.job.attempts[-1].preempted_for:
+            result = await read_partial_result(reported, lease.job, bot, state.storage, state.clock())
+            outcome = await with_logs(state, lease, Outcome(result=result))
+            return Report(reported.id, reported.state, outcome, usage=read_usage(reported))
         return Report(reported.id, reported.state)
 
     def _remember(self, session: str, checks: dict[str, _Check]) -> None:

@@ -6,8 +6,8 @@ import dataclasses
 from ....common.errors import NotFound
 from ....protos import bots_pb2, jobs_pb2
 from ....protos import remote_execution_pb2 as re_pb
-from ....storage.digests import Digest, MissingBlobs
-from ...core.model import UNMEASURED, Bot, Lease
+from ....storage.digests import EMPTY, Digest, MissingBlobs
+from ...core.model import UNMEASURED, Bot, Lease, Logs, Outcome
 from ..state.job_record import JobRecord
 from ..state.state import EngineState
 from .reports import read_partial_result, read_usage, reported_job_id
@@ -36,6 +36,21 @@ async def keep_late_result(state: EngineState, reported: bots_pb2.Lease, bot: Bo
         state.apply(lambda _: state.core.jobs.attempts.add_result(job, result, usage))
     if result is not None:
         state.resources.live_logs.discard(reported.id)
+
+
+async def with_logs(state: EngineState, lease: Lease, outcome: Outcome) -> Outcome:
+    """For an attempt that may be retried or was pre-empted. Its log then outlasts its result."""
+    if (result := outcome.result) is None:
+        return outcome
+    function = lease.job.request.action.function
+
+    async def stored(digest: re_pb.Digest, raw: bytes) -> Digest:
+        if raw:
+            return await state.storage.write(raw, function)
+        return Digest.from_proto(digest, function) if digest.size_bytes else EMPTY[function]
+
+    stdout = await stored(result.stdout_digest, result.stdout_raw)
+    return outcome._replace(logs=Logs(stdout, await stored(result.stderr_digest, result.stderr_raw)))
 
 
 async def complete_live_log(state: EngineState, lease: Lease, result: re_pb.ActionResult) -> None:

@@ -56,7 +56,7 @@ class Handovers:
 
     def _act(self, effect: HandoverEffect, tasks: asyncio.TaskGroup) -> None:
         if isinstance(effect, InputsDue):
-            tasks.create_task(self._lay_inputs(effect.jobs))
+            tasks.create_task(self._lay_inputs(self._state.core.jobs.links.with_followers(effect.job)))
         elif isinstance(effect, OutputsWanted):
             self._outputs[effect.job_id] = tasks.create_task(self._keep_outputs(effect.job_id))
         elif task := self._outputs.pop(effect.job_id, None):

@@ -8,6 +8,7 @@ from ....common.errors import BadRequest, Exhausted
 from ....common.limits import MESSAGE_BYTES_MAX
 from ....common.units import format_size
 from ....protos import jobs_pb2
+from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import MissingBlobs
 from ...identity import Requester
 from ..paging import PAGE_BYTES_MAX, page_size, parse_token
@@ -39,6 +40,8 @@ class JobQueries:
                     opened = await state.storage.open_action(job.request.action)
                     reply.jobs[-1].arguments[:] = opened.command.arguments
                     reply.jobs[-1].environment.extend(opened.command.environment_variables)
+                    if reply.jobs[-1].submitted and reply.jobs[-1].HasField("exit_code"):
+                        reply.jobs[-1].missing_outputs.extend(_missing_outputs(opened.command, reply.jobs[-1].result))
                 size += reply.jobs[-1].ByteSize()
                 if size > MESSAGE_BYTES_MAX:
                     raise Exhausted(
@@ -122,6 +125,14 @@ class JobQueries:
             explanation.summary += f"; for now no job can start or end, because {trouble}"
             return explanation
         return await state.confirmed(explanation)
+
+
+def _missing_outputs(command: re_pb.Command, result: re_pb.ActionResult) -> list[str]:
+    """The outputs that the command declares and its result lacks."""
+    links = (result.output_symlinks, result.output_file_symlinks, result.output_directory_symlinks)
+    made = {output.path or "." for kind in (result.output_files, result.output_directories, *links) for output in kind}
+    declared = command.output_paths or [*command.output_files, *command.output_directories]
+    return [path for path in declared if (path or ".") not in made]
 
 
 def _standing(job: AnyJob) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from ....common.errors import BadRequest, NotFound, NotReady
-from ....common.limits import JOBS_PER_REQUEST_MAX, MIB, NAME_CHARS_MAX
+from ....common.limits import JOBS_PER_REQUEST_MAX, LABEL_CHARS_MAX, MIB, NAME_CHARS_MAX
 from ....common.needs.masking import masked
 from ....common.text import clip
 from ....common.units import DURATION_MAX_SECONDS, format_size
@@ -25,7 +25,6 @@ from .arrivals import cached, describe_action
 from .input_sources import check_sources, wait_for_sources
 from .retries import DEPENDENCIES_PER_REQUEST_MAX, copies, not_retried_yet
 
-LABEL_CHARS_MAX = 1024  # A job's name, or one tag.
 TAGS_MAX = 64
 BOTS_PER_JOB_MAX = 10_000
 ATTEMPTS_MAX = 100

@@ -1,6 +1,6 @@
 """Keeps the output of running jobs in files. A finished job's output is in the blob store instead.
 
-Files of attempts that ended without a result (their bot was lost, or the job is tried again) stay until room is needed
+Files of attempts that ended without a result (their bot was lost, or failed to launch them) stay until room is needed
 or their job is pruned.
 """
 

@@ -308,8 +308,8 @@ class EngineState:
         self.resources.counters.ended[job.state.name.lower(), job.end_reason.name if job.end_reason else ""] += 1
         if (pin := self.pins.pop(job.id, None)) is not None:
             self.storage.release(pin)
-        if job.outcome.result is not None:
-            for attempt in job.attempts:
+        for attempt in job.attempts:
+            if attempt.logs or (job.outcome.result is not None and attempt is job.attempts[-1]):
                 self.resources.live_logs.discard(attempt.lease_id)
         if job.state != State.COMPLETED:
             cause = job.outcome.message or f"exit code {job.outcome.exit_code}"

@@ -81,7 +81,8 @@ def standing(job: AnyJob, now: float) -> str:
         attempt = job.attempts[-1]
         running = f"it has been running on {attempt.bot_id} for {format_duration(now - attempt.started_at)}"
         holdup = job.lease.holdup if isinstance(job, Job) and job.lease else ""
-        return f"{running}; {holdup}" if holdup else running
+        stopping = f"it is being {attempt.cause}, and will wait to start again" if attempt.preempted_for else ""
+        return "; ".join(filter(None, [running, stopping, holdup]))
     if outcome.cached:
         return "it was answered from the cache"
     if (last := job.attempts[-1]).usage.killer:

@@ -19,6 +19,7 @@ TAGS_PER_FILTER_MAX = 64
 GOT_AT_ONCE_MAX = 1000
 # What the first release lacked, and would ignore in a request.
 FEATURES = [
+    "pipelines",
     "preemption",
     "retries",
     "throttles",
@@ -40,6 +41,10 @@ class JobsService:
 
     async def RetryJobs(self, request: jobs_pb2.RetryJobsRequest, call: Call) -> jobs_pb2.JobIds:
         _check_count(len(request.ids), "job ids", JOBS_PER_REQUEST_MAX)
+        if request.HasField("filter"):
+            if not (request.filter.ids or request.filter.groups or request.filter.tags):
+                raise BadRequest("say which jobs to retry: by id, group or tag")
+            _check_filter(request.filter)
         return jobs_pb2.JobIds(ids=await self._engine.submissions.retry(request, call))
 
     async def GetJobs(self, request: jobs_pb2.JobIds, call: Call) -> jobs_pb2.JobList:
