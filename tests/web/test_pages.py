@@ -198,6 +198,32 @@ def test_jobs_are_filtered_and_paged(site, api, browser):
     assert "'teatime' is not a time" in browser.text(".problem")
 
 
+def test_filters_take_what_is_pasted_and_keep_it_when_a_tab_is_clicked(site, api, browser):
+    job = run(api, sh("exit 1"), name="pasted", group="pastes", tags="a=b")
+    run(api, sh("true"), name="other")
+    queries = [f"id=%23{job}", f"name=%23{job}", "name=+pasted%09", "group=pastes+&user=+", "tag=+a=b&since=+1h+"]
+    for query in queries:
+        browser.get(f"{site}/jobs?{query}")
+        assert browser.texts("tbody .fill") == ["pasted"], query
+    browser.get(f"{site}/jobs")
+    browser.one("[name=group]").send_keys("pastes")
+    browser.follow("Failed", ".tabs")
+    assert browser.current_url == f"{site}/jobs?state=failed&group=pastes"
+
+
+def test_long_names_and_the_targets_of_links_can_be_read(site, api, browser, tmp_path):
+    name, target = "//" + "deep/" * 45 + ":end", "far/" * 100 + "away"
+    (tmp_path / "link").symlink_to(target)
+    job = run(api, sh("true", inputs=tmp_path), name=name)
+    browser.get(f"{site}/jobs?id={job}")
+    assert browser.one("tbody .fill").get_attribute("title") == name
+    browser.follow(f"#{job}")
+    assert browser.text("h1") == name
+    browser.follow("Browse inputs")
+    cell = browser.one(".files .fill")
+    assert target in cell.text and cell.get_property("scrollWidth") <= cell.get_property("clientWidth")
+
+
 def test_the_fleet_is_filtered_with_the_requirement_language(site, browser):
     def bots_with(needs):
         ActionChains(browser).send_keys("/").perform()

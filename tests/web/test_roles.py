@@ -1,6 +1,9 @@
 """The dashboard of a server with --auth."""
 
+import platform
+import shlex
 import ssl
+import subprocess
 
 import pytest
 from selenium.webdriver import Keys
@@ -10,7 +13,7 @@ from matchyard.scheduler.identity import Role
 from matchyard.scheduler.web.app import entries
 from tests.access.certificates import Authority
 from tests.access.secured import new_token, start_tls_server
-from tests.harness import wait_until
+from tests.harness import MATCHYARD, wait_until
 from tests.web.visits import HTML, Site
 
 pytestmark = pytest.mark.xdist_group("web-roles")
@@ -84,6 +87,47 @@ def test_a_client_cancels_only_its_own_jobs(shared_farm, site, tokens):
         assert refused.status == 403 and "belongs to a-cache-writer" in refused.text
         assert site.holding(tokens["cache-writer"]).post(f"/jobs/{job}/cancel", {"origin": None}).status == 303
         assert api.jobs.get(job).state == "CANCELLED"
+
+
+def test_buttons_are_offered_only_to_those_who_may_press_them(shared_farm, site, tokens):
+    with Client(Remote(shared_farm.address, auth_token=tokens["cache-writer"])) as api:
+        job = api.jobs.submit(Command(["true"], needs={"pool": "none"}))
+
+        def offered(path, label):
+            return {role for role in READERS if label in site.holding(tokens[role]).get(path).text}
+
+        assert offered(f"/jobs/{job}", "Cancel…") == {"cache-writer", "operator"}
+        assert offered("/jobs/1", "Run again") == CLIENTS
+        assert offered("/fleet/bot?id=worker", "Drain…") == OPERATORS
+        api.jobs.cancel(job)
+    limited = site.holding(new_token(shared_farm, "tenant", "operator", ["tenants"]))
+    wait_until(lambda: limited.get("/").status == 200, "the server to learn of the token")
+    assert "Drain…" not in limited.get("/fleet/bot?id=worker").text
+    assert "--instance-name tenants" in limited.get("/").text and "--data-dir" not in limited.get("/").text
+
+
+@pytest.mark.slow
+def test_the_sample_commands_work_as_they_stand(farm, browser):
+    def run(line):
+        script = f'matchyard() {{ {shlex.join(MATCHYARD)} "$@"; }}; set -e; {line}'
+        return subprocess.check_output(["sh", "-c", script], cwd=farm.folder, env=farm.env, text=True, timeout=60)
+
+    token = new_token(farm, "olga", "operator")
+    server = farm.start_server("--auth", http=True)
+    browser.get(server.http)
+    with browser.leaving():
+        browser.one("[name=token]").send_keys(token.read_text(), Keys.ENTER)
+    make_tokens, add_bot, submit, bazel = browser.texts("#start pre")
+    run(make_tokens)
+    client_token = (farm.folder / "client.token").read_text().strip()
+    wait_until(lambda: Site(server.http, {"authorization": f"Bearer {client_token}"}).get("/").status == 200)
+    farm.start_bot("first", *add_bot.replace("bot.token", str(farm.folder / "bot.token")).split()[2:])
+    assert platform.system() in run(submit)
+    assert run(f"printf '%s\\n' {bazel}").splitlines()[-1] == f"--remote_header=authorization=Bearer {client_token}"
+    browser.get(f"{server.http}/jobs/1")
+    run(browser.text("#command footer code"))
+    assert (farm.folder / "job-1").is_dir()
+    browser.delete_all_cookies()
 
 
 def test_a_token_for_one_instance_sees_nothing_of_the_others(shared_farm, site, tokens):
