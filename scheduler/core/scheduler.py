@@ -53,6 +53,7 @@ class Scheduler:
 
     def restore(self, snapshot: Snapshot, now: float) -> None:
         """Picks up where an earlier scheduler left off. Every timeout starts afresh."""
+        self._agenda.back_at = now
         self.placement.run_history.adopt(snapshot.estimates)
         for bot_id, holds in snapshot.holds.items():
             self.holds.adopt(bot_id, holds)

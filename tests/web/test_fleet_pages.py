@@ -1,7 +1,7 @@
 """What the pages say about bots that are dead, held or unhealthy, and about the jobs that wait for them."""
 
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
@@ -112,7 +112,7 @@ def test_an_unhealthy_bot_is_drained_once_and_flaps_do_not_bury_that(server, api
 
 def test_pinned_and_reserved_jobs_are_not_said_to_fit_any_bot(server, api, wire, browser):
     wire.bot(bot_id="mine")
-    api.fleet.reserve("demo", ["mine"], timedelta(hours=1))
+    api.fleet.reserve("demo", ["mine"], datetime.now() + timedelta(hours=1))
     ids = [api.jobs.submit(Command(["true"]), bots="mine"), api.jobs.submit(Command(["true"]), reservation="demo")]
     browser.get(server.http)
     assert sorted(browser.texts("#waiting .inline")) == ["Only on mine", "Reservation demo"]

@@ -68,14 +68,16 @@ def test_a_progress_line_is_not_read_again():
     assert cut(data, 0, 0)[:4] == (0, "start\n", len(data) - 4, "99%")
 
 
+@pytest.mark.slow
 def test_a_selection_in_a_long_log_stays_where_it_is(steps, browser):
-    go_on = steps(r"seq 50000; printf 'copy me: 1%%'", r"printf '\rcopy me: 2%%'; echo; seq 50001 90000")
+    go_on = steps(r"seq 50000; printf 'copy me: 1%%'", r"printf '\rcopy me: 2%%'", "echo; seq 50001 90000")
     browser.wait_for("copy me: 1%", "#stdout pre")
     browser.execute_script(SELECT, "copy me")
     before = browser.execute_script(SELECTED)
-    go_on()
-    browser.wait_for("90000", "#stdout pre")
-    assert browser.execute_script(SELECTED) == before and before[0] == "copy me"
+    for text in ("copy me: 2%", "90000"):
+        go_on()
+        browser.wait_for(text, "#stdout pre")
+        assert browser.execute_script(SELECTED) == before and before[0] == "copy me"
     assert "50000 copy me: 2% " in browser.text("#stdout pre")
     assert browser.texts("pre.log .gap")
     go_on()

@@ -1,6 +1,5 @@
 """The dashboard of a server with --auth."""
 
-import platform
 import shlex
 import ssl
 import subprocess
@@ -122,7 +121,7 @@ def test_the_sample_commands_work_as_they_stand(farm, browser):
     client_token = (farm.folder / "client.token").read_text().strip()
     wait_until(lambda: Site(server.http, {"authorization": f"Bearer {client_token}"}).get("/").status == 200)
     farm.start_bot("first", *add_bot.replace("bot.token", str(farm.folder / "bot.token")).split()[2:])
-    assert platform.system() in run(submit)
+    assert run(submit) == "1\n"
     assert run(f"printf '%s\\n' {bazel}").splitlines()[-1] == f"--remote_header=authorization=Bearer {client_token}"
     browser.get(f"{server.http}/jobs/1")
     run(browser.text("#command footer code"))

@@ -89,6 +89,12 @@ const isSelected = (log) => !getSelection().isCollapsed && getSelection().contai
 
 // A refresh of a log with `data-appends` has only the new pieces. This puts the earlier ones in front of them.
 function carryOver(log, fresh, isHeld) {
+  // The line that had no end yet goes on in the first new piece. If text was skipped, it stays as it was.
+  const [open, first] = [log.querySelector(".open"), fresh.firstElementChild];
+  if (open && first?.matches(".gap")) {
+    open.className = "";
+    open.firstChild.appendData("\n");
+  } else if (open && first) open.id = first.id;
   const pieces = [...log.children].filter((piece) => !piece.matches(".open") && !fresh.children[piece.id]);
   const gap = Object.assign(document.createElement("span"), { className: "gap" });
   let room = (isHeld ? HELD_LOG_CHARS : LOG_CHARS) - fresh.textContent.length;
