@@ -77,10 +77,12 @@ def wait_and_exit(
     """Follows the jobs, ends with their tally, and exits with the worst of their codes."""
     from ..client.values import worst_exit_status
 
-    jobs = with_outputs(client, follow(client, ids, group=group, timeout=timeout))
+    jobs = follow(client, ids, group=group, timeout=timeout)
+    # Only a full record says which outputs were not made.
+    whole = with_outputs(client, [job for job in jobs if as_json or not job.exit_status])
     if as_json:
-        print_json(jobs)
-    print_tally(jobs)
+        print_json(whole)
+    print_tally(list({job.id: job for job in (*jobs, *whole)}.values()))
     sys.exit(worst_exit_status(jobs))
 
 

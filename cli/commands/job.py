@@ -216,7 +216,7 @@ def retry(
     client = open_client()
     print_ids(new_ids := client.jobs.retry(ids, group=group, tag=tag, failed=failed, request_id=request_id), as_json)
     if not new_ids:
-        note(f"No such job {'has failed' if failed else 'is left'} that has not been retried.")
+        note("Nothing to retry: no such job has failed, or each has been retried already.")
     elif wait:
         wait_and_exit(client, new_ids)
 

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from tests.cli.rig import PRESETS, Gate
+from matchyard.client import Client
+from tests.cli.rig import PRESETS, Gate, sh, until_printed
 from tests.harness import Farm, wait_until
 
 pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.slow]
@@ -107,3 +108,22 @@ def test_a_job_outlives_a_restart_of_the_server(mixed):
     gate.open()
     assert len(mixed.json(f"job wait {job_id}")[0]["attempts"]) == 1
     assert mixed.cli(f"job logs {job_id}").stdout == "started\nended\n"
+
+
+def test_a_released_bot_and_cli_cope_with_pipelines_retries_and_preemption(mixed):
+    if not mixed.env:
+        for flags in ("--input-from 1", "--retries 1", "--preemptible", "--each-env A=1 --max-running 1"):
+            assert "the server is too old for" in mixed.cli(f"job submit {flags} -- true", check=False).stderr
+        swept = mixed.cli("job submit --wait --each pool --each-env A=1 -- printenv A MATCHYARD_EACH_POOL").stdout
+        assert mixed.cli(f"job logs {swept}").stdout == "1\nlab\n"
+        return
+    gate = Gate(mixed.folder / "soaked")
+    with Client(mixed.farm.address) as api:
+        soak = api.jobs.submit(sh(f"echo begun; {gate}; echo > out", outputs=["out"]), preemptible=True, priority=1)
+        test = api.jobs.submit(sh("ls; exit 1"), input_from=soak, retries=1)
+        until_printed(api, soak, b"begun")
+        mixed.submit("--exclusive --wait", "true")
+        gate.open()
+        jobs = json.loads(mixed.cli(f"job wait {soak} {test} --json", check=False).stdout)
+        assert [(job["state"], len(job["attempts"])) for job in jobs] == [("COMPLETED", 2), ("FAILED", 2)]
+        assert [api.jobs.output(job_id, attempt=1)[0] for job_id in (soak, test)] == [b"begun\n", b"out\n"]

@@ -5,7 +5,8 @@ from functools import cache
 
 from matchyard.common.needs.vocabulary import MEMORY
 from matchyard.scheduler.core.model import BotStatus, LeaseState, Reason, State
-from tests.core import naive
+from matchyard.scheduler.engine.state.encoding import origin_of
+from tests.core import naive, rerun_invariants
 from tests.core.rig import pairs
 from tests.core.simulated_bot import GRACE_SECONDS, HARDWARE_BY_SOURCE
 
@@ -30,8 +31,19 @@ def expected_memory(job, bot):
     return min(job.shape.demand.expected_memory if job.shape else job.attempts[-1].expected_memory, memory_of(bot))
 
 
+def held_memory(lease):
+    """The lease may be of an earlier attempt, whose process has yet to go."""
+    [attempt] = (one for one in lease.job.attempts if one.lease_id == lease.id)
+    return min(attempt.expected_memory, memory_of(lease.bot))
+
+
 def is_watched(job):
     return not job.callers or any(not one.cancelled and (one.watchers or one.detached) for one in job.callers)
+
+
+def is_giving_way(lease):
+    attempt = lease.job.attempts[-1]
+    return attempt.lease_id == lease.id and attempt.preempted_for and not attempt.ended_at
 
 
 def picture(core):
@@ -59,11 +71,13 @@ class Invariants:
         self.restarted_at = 0.0
         self._jobs = {}  # The latest object for each id.
         self._seen_leases = set()
+        self._seen_reruns = set()
 
     def note_endings(self, jobs):
         for job in jobs:
             assert job.id not in self.endings, f"job {job.id} ended twice"
             self.endings[job.id] = job
+            rerun_invariants.check_ending(self, job)
 
     def is_overdue(self, job, simulated_bot, now):
         """Whether the server has to end the job's last attempt, by what the bot itself knows."""
@@ -79,7 +93,7 @@ class Invariants:
     def check(self, core, polls, now):
         bots = core.fleet.bots.values()
         leases = [lease for bot in bots for lease in bot.leases.values()]
-        live = sorted(lease.job.id for lease in leases if lease.state != LeaseState.CANCELLED)
+        live = sorted(lease.job.id for lease in leases if lease.state != LeaseState.CANCELLED or is_giving_way(lease))
         assert live == sorted(job.id for job in core.jobs.live.values() if job.state == State.RUNNING), (
             "each running job has exactly one live lease"
         )
@@ -97,11 +111,30 @@ class Invariants:
         for job in queued:
             is_matched = any(self._fits(job, bot) for bot in bots)
             assert job.reason == (Reason.WaitingForScheduling if is_matched else Reason.NoMatchingBot)
+        full = rerun_invariants.full_throttles(self, leases)
         startable = [job for job in queued if running[job.user] != caps.get(job.user)]
+        startable = [job for job in startable if rerun_invariants.throttle_of(self, job) not in full]
+        self._check_reruns(core, now)
         for bot in bots:
             self._check_leases(bot, now)
             if bot.id in polls and bot.session:
                 self._check_nothing_could_start(bot, startable, now)
+
+    def _check_reruns(self, core, now):
+        victims = {}
+        for job in core.jobs.live.values():
+            for attempt in job.attempts[-2:]:
+                if (attempt.retried or attempt.preempted_for) and attempt.lease_id not in self._seen_reruns:
+                    self._seen_reruns.add(attempt.lease_id)
+                    if attempt.retried:
+                        rerun_invariants.check_new_retry(self, job, attempt, core.fleet.bots.values(), now)
+                    else:
+                        urgent = self._jobs[attempt.preempted_for]
+                        rerun_invariants.check_new_preemption(self, job, attempt, urgent)
+                        if job.lease and is_giving_way(job.lease):
+                            victims.setdefault((urgent, job.lease.bot), []).append(job.lease)
+        for (urgent, bot), leases in victims.items():
+            rerun_invariants.check_victims_were_needed(self, urgent, bot, leases, now)
 
     def _backs_off(self, job, now):
         if job.retry_at:
@@ -115,7 +148,7 @@ class Invariants:
         spec = self.requests[job.id][1]
         earlier_turns = range(job.batch_id, max(spec.after_any, default=0) + 1) if spec.line else ()
         return (
-            not spec.follows
+            not (spec.follows or job.input_from)
             and all(self._jobs[other].outcome for other in earlier_turns)
             and all(self._jobs[other].state == State.COMPLETED for other in spec.after)
             and all(self._jobs[other].outcome for other in spec.after_any)
@@ -134,10 +167,10 @@ class Invariants:
         used = Counter()
         for lease in leases:
             used.update(resources(self.requests[lease.job.id][0]))
-            used[MEMORY] += expected_memory(lease.job, bot)
+            used[MEMORY] += held_memory(lease)
         return frozenset(unusable), tuple(sorted(used.items()))
 
-    def _admits(self, bot, job, others, now):
+    def admits(self, bot, job, others, now):
         """Whether the rules let the job start beside `others`, and the devices that it may not have."""
         spec = self.requests[job.id][1]
         unusable, used = self._room(bot, others)
@@ -148,7 +181,7 @@ class Invariants:
                 return False, unusable
         is_exclusive = spec.exclusive or any(self.requests[lease.job.id][1].exclusive for lease in others)
         if memory_of(bot):
-            is_exclusive |= any(expected_memory(one, bot) == memory_of(bot) for one in (job, *(x.job for x in others)))
+            is_exclusive |= memory_of(bot) in (expected_memory(job, bot), *map(held_memory, others))
             if expected_memory(job, bot) and dict(used).get(MEMORY, 0) + expected_memory(job, bot) > memory_of(bot):
                 return False, unusable
         has_slot = len(others) < (1 if is_exclusive else HARDWARE_BY_SOURCE[bot.offer.source].slots)
@@ -162,11 +195,13 @@ class Invariants:
                 continue
             self._seen_leases.add(lease.id)
             job, (needs, spec) = lease.job, self.requests[lease.job.id]
-            admits, unusable = self._admits(bot, job, [one for one in bot.leases.values() if one is not lease], now)
+            admits, unusable = self.admits(bot, job, [one for one in bot.leases.values() if one is not lease], now)
             assert admits, f"job {job.id} ({needs}) may not start on {bot.id}"
             devices = {h: pairs(text) for h, text in HARDWARE_BY_SOURCE[bot.offer.source].devices if h not in unusable}
             assert naive.is_assignment(pairs(needs), devices, lease.devices)
-            assert sum(not one.handed_back for one in job.attempts) <= (spec.max_attempts or self.policy.attempts)
+            free = sum(bool(one.handed_back or one.retried or one.preempted_for) for one in job.attempts[:-1])
+            assert len(job.attempts) - free <= (spec.max_attempts or self.policy.attempts)
+            assert origin_of(job).HasField("unmerged_action") == bool(spec.input_from), f"job {job.id} lacks inputs"
             *earlier, _ = job.attempts
             setbacks = [one for one in earlier if one.launch_failed or one.handed_back]
             if len(setbacks) > 1 and setbacks[-1] is earlier[-1] and not job.deadline:
@@ -188,8 +223,10 @@ class Invariants:
             return
         for job in jobs:
             has_failed_here = any(one.launch_failed and one.bot_id == bot.id for one in job.attempts)
+            has_failed_here |= any(place[0] == bot.id for place in job.shape.demand.avoid)
             is_held_back = bot.saving_for and job.priority >= bot.saving_priority
+            is_held_back = is_held_back or any(one is not job and one.priority <= job.priority for one in bot.promises)
             wanted = job.shape.demand
             wants_larger = 0 < memory_of(bot) < wanted.expected_memory and not wanted.takes_small_bot
             if not (has_failed_here or is_held_back or wants_larger) and self._fits(job, bot):
-                assert not self._admits(bot, job, leases, now)[0], f"job {job.id} waits while {bot.id} could start it"
+                assert not self.admits(bot, job, leases, now)[0], f"job {job.id} waits while {bot.id} could start it"

@@ -16,7 +16,8 @@ from matchyard.scheduler.database import schema
 from matchyard.scheduler.database.journal import GATHER_SECONDS
 from matchyard.scheduler.engine import Counters, Engine, Resources
 from matchyard.scheduler.engine.bots.sessions import CLAIM_CHECKED_EVERY_SECONDS
-from matchyard.scheduler.engine.state.restoring import pin_restored_jobs, restore
+from matchyard.scheduler.engine.jobs.handovers import Handovers
+from matchyard.scheduler.engine.state.restoring import restore
 from matchyard.scheduler.identity import Identity, Requester, Role
 from matchyard.storage.digests import Digest
 from matchyard.storage.server import CachedResults, OpenAction
@@ -87,6 +88,13 @@ class Actions:
 
     def __init__(self):
         self.opened, self.pins = {}, set()
+        self.trees = SimpleNamespace(outputs=self._tree, merge=self._tree)
+
+    async def _tree(self, *parts):
+        return Digest.of(repr(parts).encode())
+
+    async def write(self, data, function):
+        return self.add(re_pb.Action.FromString(data))
 
     def add(self, action):
         digest = Digest.of(data := action.SerializeToString())
@@ -99,6 +107,8 @@ class Actions:
     async def pin_inputs(self, opened):
         self.pins.add(pin := object())
         return pin
+
+    pin_tree = pin_inputs
 
     def release(self, pin):
         self.pins.remove(pin)
@@ -145,7 +155,7 @@ class SimulatedServer:
         self._is_restoring = True
         self._spawn(restore(self.state)).result()
         self._spawn(self.state.run_commits())
-        self._spawn(pin_restored_jobs(self.state)).result()
+        self._spawn(Handovers(self.state).run())
 
     def _settle_fully(self, settle, now):
         """The rules hold only once the backlog is empty."""

@@ -22,7 +22,9 @@ from matchyard.scheduler.core.model import (
     Usage,
     UserLimits,
 )
+from matchyard.storage.digests import Digest
 from tests.core.invariants import Invariants, fits, picture
+from tests.core.rerun_invariants import check_nothing_more_should_give_way
 from tests.core.rig import pairs
 from tests.core.simulated_bot import Hardware, SimulatedBot
 from tests.core.simulated_server import SimulatedServer, acting_as, operation_name
@@ -66,7 +68,7 @@ OLGA = acting_as("olga")
 def relative(spec, first_id):
     """As a request has it, where -1 is its first job."""
     spec = jobs_pb2.JobSpec.FromString(spec.SerializeToString())
-    for others in (spec.after, spec.after_any):
+    for others in (spec.after, spec.after_any, *(given.jobs for given in spec.input_from)):
         others[:] = [other if other < first_id else first_id - other - 1 for other in others]
     spec.follows = spec.follows and first_id - spec.follows - 1
     return spec
@@ -101,6 +103,10 @@ class Farm:
         self.rules.check(server.core, server.polls, server.now)
         self.seen["saving"] += any(bot.saving_for for bot in server.core.fleet.bots.values())
         self.seen["back-off"] += any(job.retry_at for job in server.core.jobs.live.values())
+        self.seen["throttled"] += any(
+            job.shape and job.max_running and server.core.queue.shares_of(job)[1].is_capped
+            for job in server.core.jobs.live.values()
+        )
         self.seen["strays"] += any(bot.strays for bot in server.core.fleet.bots.values())
 
     def chance(self, probability):
@@ -116,6 +122,10 @@ class Farm:
             self.execute: 4,
             self.use_operation: 2,
             self.cancel: 1.5,
+            self.change_priority: 1,
+            self.submit_filler: 1,
+            self.submit_urgent: 3,
+            self.await_preemption: 1,
             self.hold: 2,
             self.reserve: 0.7,
             self.crash: 0.7,
@@ -140,7 +150,8 @@ class Farm:
         timeout = self.rules.timeouts[self.last_id + 1] = self.random.choice([1, 5, 3600])
         platform = {"properties": [{"name": key, "value": value} for key, value in pairs(needs)]}
         action = re_pb.Action(timeout={"seconds": timeout}, platform=platform, do_not_cache=not cacheable)
-        fields |= {"group": self.random.choice("xy"), "priority": self.random.choice([0, 0, 0, -1, 1])}
+        action.input_root_digest.CopyFrom(Digest.of(b"").to_proto())
+        fields = {"group": self.random.choice("xy"), "priority": self.random.choice([0, 0, 0, -1, 1])} | fields
         fields["name"] = self.random.choice(["", "//a", "//b"])
         spec = jobs_pb2.JobSpec(action_digest=self.server.actions.add(action).to_proto(), **fields)
         self.rules.requests[self.last_id + 1] = (needs, spec)
@@ -152,7 +163,7 @@ class Farm:
     def submit(self):
         specs, first_id = [], self.last_id + 1
         stop_after_failures = self.random.choice([0, 0, 1, 2])
-        line = self.random.choice([0, 0, 1])
+        line, max_running = self.random.choice([0, 0, 1]), self.random.choice([0, 0, 0, 1, 2])
         for _ in range(self.random.randint(1, 4)):
             needs, recent = self.random.choice(NEEDS), range(max(1, self.last_id - 5), self.last_id + 1)
             spec = self.spec(
@@ -165,7 +176,12 @@ class Farm:
                 after_any=[other for other in recent if self.chance(0.06)],
                 stop_after_failures=stop_after_failures,
                 line=line,
+                max_running=max_running,
+                retries=self.random.choice([0, 0, 1, 2]),
+                preemptible=self.chance(0.5),
             )
+            if spec.after and self.chance(0.6):
+                spec.input_from.add(jobs=spec.after)
             if line and specs and self.last_id not in spec.after_any:
                 spec.after_any.append(self.last_id)
             named = [bot for bot in self.bots if not spec.bots or bot.id in spec.bots]
@@ -175,6 +191,7 @@ class Farm:
             self.last_id += 1
             if self.chance(0.15):
                 spec.exclusive = spec.exclusive or "device:" not in needs
+                spec.retries, spec.preemptible = 0, False
                 second = jobs_pb2.JobSpec.FromString(spec.SerializeToString())
                 del second.after[:], second.after_any[:]
                 second.follows = self.last_id
@@ -184,6 +201,27 @@ class Farm:
                 self.rules.timeouts[self.last_id] = self.rules.timeouts[second.follows]
         ids = self.server.submit([relative(spec, first_id) for spec in specs], self.user())
         assert ids == list(range(first_id, self.last_id + 1))
+
+    def submit_one(self, needs, **fields):
+        spec = self.spec(needs, start_within_seconds=60, **fields)
+        self.last_id += 1
+        self.server.submit([spec], self.user())
+
+    def submit_filler(self):
+        for _ in range(3):
+            self.submit_one(self.random.choice(NEEDS[:-1]), preemptible=True, priority=self.random.randint(1, 3))
+        self.poll()
+
+    def submit_urgent(self):
+        """It wants a bot on which a pre-emptible job runs."""
+        if leases := [job.lease for job in self.core.jobs.live.values() if job.lease and job.preemptible]:
+            lease = self.random.choice(leases)
+            needs = self.random.choice([self.rules.requests[lease.job.id][0], "resources:cpu=4"])
+            bots, priority = [lease.bot.id] * self.chance(0.7), self.random.randint(-2, 1)
+            self.submit_one(
+                needs, bots=bots, priority=priority, exclusive=self.chance(0.3), preemptible=self.chance(0.3)
+            )
+            self.await_preemption()
 
     def execute(self):
         spec = self.spec(self.random.choice(NEEDS), cacheable=self.chance(0.7))
@@ -206,6 +244,16 @@ class Farm:
         if running:
             chosen = jobs_pb2.JobFilter(ids=[self.random.choice(running).id])
             self.server.call(self.server.engine.removal.cancel(chosen, OLGA))
+
+    def change_priority(self):
+        if waiting := [job.id for job in self.core.jobs.live.values() if job.state == State.PENDING]:
+            chosen, priority = jobs_pb2.JobFilter(ids=[self.random.choice(waiting)]), self.random.randint(-2, 2)
+            self.server.call(self.server.engine.updates.change_priority(chosen, priority, OLGA))
+
+    def await_preemption(self):
+        for _ in range(3):
+            self.server.pass_time(0.5)
+        check_nothing_more_should_give_way(self.rules, self.core, self.server.now)
 
     def hold(self):
         if self.rules.held and self.chance(0.6):
@@ -342,6 +390,8 @@ class Farm:
         if is_all_committed:
             assert picture(self.core) == before
         self.server.pass_time(0)
+        running = [job for job in self.core.jobs.live.values() if job.lease]
+        self.seen["stopping over a restart"] += any(job.attempts[-1].preempted_for for job in running)
         self.seen["lease kept over a restart"] += self.core.queue.running
 
     def heal(self):
@@ -394,7 +444,7 @@ def test_a_farm_with_faults(seed):
     assert all(job.attempts[-1].lease_id in succeeded for job in endings.values() if job.state == State.COMPLETED)
     for job, bot in ended_by_server(farm):
         assert farm.rules.is_overdue(job, bot, job.ended_at), f"job {job.id} was ended before its time"
-    assert not (core.jobs.stopping or core.queue.users or core.jobs.batches)
+    assert not (core.jobs.stopping or core.queue.users or core.queue.throttles or core.jobs.batches)
     for bot in core.fleet.bots.values():
         assert not (bot.leases or bot.busy_devices or any(bot.used.values()) or bot.exclusive or bot.saving_for)
 
@@ -403,7 +453,8 @@ def test_the_farms_meet_every_ending_and_mishap():
     reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
     mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}
     mishaps |= {"back-off", "twin", "our bot overran", "other bot overran", "estimate", "run again after a kill"}
-    kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "reserved", "merged"}
+    mishaps |= {"throttled", "retried", "succeeded after a retry", "pre-empted", "stopping over a restart"}
+    kinds = {"COMPLETED", "FAILED", "CANCELLED", "pair", "dependent", "inputs from a job", "reserved", "merged"}
     seen = Counter()
     for seed in range(100):
         farm, _ = run(seed)
@@ -413,9 +464,13 @@ def test_the_farms_meet_every_ending_and_mishap():
             seen.update([job.reason.name, job.state.name])
             seen["pair"] += bool(job.follows and job.attempts)
             seen["dependent"] += bool(job.after and job.attempts)
+            seen["inputs from a job"] += bool(farm.rules.requests[job.id][1].input_from and job.attempts)
             seen["reserved"] += bool(job.demand.reservation and job.attempts)
             seen["estimate"] += any(attempt.expected_memory for attempt in job.attempts)
             seen["run again after a kill"] += any(attempt.usage.killer for attempt in job.attempts[:-1])
+            seen["retried"] += job.retries_used
+            seen["succeeded after a retry"] += job.retries_used and job.state == State.COMPLETED
+            seen["pre-empted"] += any(attempt.preempted_for for attempt in job.attempts[:-1])
             seen["merged"] += len(job.callers) > 1
         if set(+seen) == reasons | mishaps | kinds:
             break
