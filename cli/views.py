@@ -206,7 +206,7 @@ def print_bots(bots: Sequence["Bot"]) -> None:
 
 
 def _device_note(device: "Device") -> str:
-    last_seen = device.last_seen_at and f"last seen {local_time(device.last_seen_at)}"
+    last_seen = f"last seen {local_time(device.last_seen_at)}" if device.last_seen_at else ""
     return "; ".join(filter(None, [last_seen, device.reason]))
 
 

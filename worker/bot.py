@@ -104,16 +104,16 @@ class Bot:
         if settings.health_command:
             self._health.check_health()
             self._every(settings.health_period, self._health.check_health)
-        if settings.device_probes:
-            self._every(settings.probe_period, self._devices.probe)
+        for command in dict.fromkeys(settings.device_probes):
+            self._every(settings.probe_period, self._devices.probe, command)
         if settings.before_lease or settings.after_lease:
             self._every(min(settings.recovery_period, settings.probe_period), self._devices.recover)
 
-    def _every(self, seconds: float, chore: Callable[[], None]) -> None:
+    def _every(self, seconds: float, chore: Callable[..., None], *arguments: str) -> None:
         def repeat() -> None:
             while not self._closing.wait(seconds):
                 try:
-                    chore()
+                    chore(*arguments)
                 except OSError as error:
                     log.warning("%s", error)
 

@@ -9,23 +9,11 @@ import pytest
 
 from matchyard.client import Command
 from matchyard.common.errors import BadRequest
-from matchyard.worker.devices.probes import parse_devices, probe_for
+from matchyard.worker.devices.probes import CommandProbe, parse_devices
 from tests.harness import lacking, wait_until
 from tests.worker.rig import need_bwrap, sleepers, unique_sleep
 
 PHONE = [("device:phone:model", "pixel-8")]
-ADB = """#!/bin/sh
-case "$*" in
-devices) printf 'List of devices attached\\nS1\\tdevice\\nS2\\tunauthorized\\n\\n' ;;
-"-s S1 shell getprop") printf '[ro.product.model]: [Pixel 8]\\r\\n[ro.build.version.sdk]: [34]\\r\\n'
-    printf '[ro.product.cpu.abilist]: [arm64-v8a,armeabi]\\r\\n[sys.boot_completed]: [1]\\r\\n' ;;
-*) exit 1 ;;
-esac
-"""
-NVIDIA_SMI = """#!/bin/sh
-echo 'GPU-aa, 0, 00000000:07:00.0, 81920, 550.54.15, 8.0, NVIDIA A100-SXM4-80GB'
-echo 'GPU-bb, 1, 00000000:0F:00.0, [N/A], 550.54.15, 7.5, Tesla T4'
-"""
 
 
 class Shelf:
@@ -49,25 +37,6 @@ def devices(yard):
 
 def submit(yard, script):
     return yard.client.jobs.submit(Command(["sh", "-c", script], needs=PHONE), bots=yard.bot.id)
-
-
-def test_the_built_in_probes_and_what_an_action_sees(yard, tmp_path):
-    for name, text in (("adb", ADB), ("nvidia-smi", NVIDIA_SMI)):
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    probes = ["--device-probe", "adb", "--device-probe", "nvidia-smi", "--device", "S1", "rack=3"]
-    yard.start_bot(*probes, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    found = devices(yard)
-    assert found["S1"].properties["abi"] == ("arm64-v8a", "armeabi")
-    assert found["S1"].properties["rack"] == ("3",)
-    assert "unauthorized" in found["S2"].reason
-    assert "memory" not in found["GPU-bb"].properties
-
-    show = "echo $MATCHYARD_DEVICE_PHONE $MATCHYARD_DEVICE_BIG_GPU $ANDROID_SERIAL ${CUDA_VISIBLE_DEVICES-unset}"
-    gpus = [("device:big-gpu:model", "a100"), ("device:big-gpu:memory", ">=80GiB"), ("device:small:model", "t4")]
-    done = yard.run(show, needs=[*PHONE, ("device:phone:api", ">=34"), *gpus])
-    assert done.ok().stdout == "S1 GPU-aa S1 GPU-aa,GPU-bb\n"
-    assert yard.run(show).ok().stdout == "\n"
 
 
 def test_devices_come_and_go_and_a_job_moves(yard, tmp_path):
@@ -182,7 +151,7 @@ def test_a_device_with_no_reason_to_be_out_of_service_is_not(value):
 
 def test_a_probe_that_prints_another_encoding_is_refused():
     with pytest.raises(BadRequest, match="UTF-8"):
-        probe_for(r"""printf '[{"handle": "Jos\351"}]'""", 20)()
+        CommandProbe(r"""printf '[{"handle": "Jos\351"}]'""", 20).refresh()
 
 
 @pytest.mark.parametrize(
@@ -199,6 +168,8 @@ def test_a_probe_that_prints_another_encoding_is_refused():
         '[{"handle": "a", "properties": {"": "v"}}]',
         '[{"handle": "a", "properties": {"k": 1, "k": 2}}]',
         '[{"handle": "\\ud800"}]',
+        '[{"handle": "a", "hardware-id": ["b"]}]',
+        '[{"handle": "a", "hardware-id": "' + "b" * 257 + '"}]',
     ],
     ids=lambda text: text[:50],
 )

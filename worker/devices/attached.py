@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ...common.errors import BadRequest, SetupError
@@ -14,8 +15,10 @@ from ...protos import dialect
 from ..session.held_lease import HeldLease
 from ..settings import Settings
 from ..system.hooks import HookFailed, run_hook
+from .adb_probe import AdbProbe
 from .locks import DeviceLocks
-from .probes import ANDROID, KIND, NODE, NVIDIA, PropertiesByHandle, add_device, probe_for
+from .nvidia_probe import NvidiaProbe
+from .probes import ANDROID, HARDWARE_ID, KIND, NODE, NVIDIA, CommandProbe, Probe, PropertiesByHandle, add_device
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,13 @@ def variable_name(prefix: str, name: str) -> str:
     return prefix + name.upper().replace("-", "_")
 
 
+def probe_for(command: str, timeout: float) -> Probe:
+    """Returns the probe for a `--device-probe` value."""
+    if command == "adb":
+        return AdbProbe(timeout)
+    return NvidiaProbe(timeout) if command == "nvidia-smi" else CommandProbe(command, timeout)
+
+
 class AttachedDevices:
     """It is thread-safe. `on_change` is called whenever `reported` may have a new answer."""
 
@@ -53,17 +63,18 @@ class AttachedDevices:
         self._properties_max = PROPERTIES_PER_BOT_MAX - host_properties - _RESERVED_PROPERTIES
         self._probes = {command: probe_for(command, settings.hook_timeout) for command in settings.device_probes}
         self._locks = DeviceLocks(settings.work_dir)
-        self._probing = threading.Lock()
+        self._merging = threading.Lock()
         self._complaints: dict[str, str] = {}
         self._by_source: dict[str, PropertiesByHandle] = {"": {}}
         for handle, pairs in settings.devices:
             add_device(self._by_source[""], handle, pairs)
         self._lock = threading.Lock()
         self._present = self._merged(self._by_source)
-        self._faults: dict[str, _Fault] = {}
+        self._faults: dict[str, _Fault] = {}  # The keys are from `_identity`.
         self._borrowers: dict[str, HeldLease] = {}
         self._away_since: dict[str, float] = {}
-        self.probe()
+        for command in self._probes:
+            self.probe(command)
         if self._complaints:
             raise SetupError(next(iter(self._complaints.values())))
 
@@ -71,10 +82,14 @@ class AttachedDevices:
         with self._lock:
             return {
                 handle: [*pairs, (dialect.OUT_OF_SERVICE, fault.reason)]
-                if (fault := self._faults.get(handle))
+                if (fault := self._faults.get(self._identity(handle)))
                 else pairs
                 for handle, pairs in self._present.items()
             }
+
+    def _identity(self, handle: str) -> str:
+        """Returns a name that a device keeps when its handle changes, if it has one."""
+        return dict(self._present.get(handle, ())).get(HARDWARE_ID, handle)
 
     def _merged(self, by_source: Mapping[str, PropertiesByHandle]) -> PropertiesByHandle:
         """Combines the devices of all sources. A handle that two sources list gets the properties of both."""
@@ -88,21 +103,22 @@ class AttachedDevices:
             raise BadRequest(f"the bot and its devices have more than {PROPERTIES_PER_BOT_MAX:,} properties")
         return merged
 
-    def probe(self) -> None:
-        """Runs every probe. If one fails, its devices stay as they were, since they may well still be there."""
-        with self._probing:
-            for command, probe in self._probes.items():
-                try:
-                    by_source = self._by_source | {command: probe()}
-                    self._merged(by_source)
-                except (HookFailed, BadRequest) as error:
-                    complaint = f"the device probe '{clip(command)}' failed: {error}"
-                    if command in self._by_source and self._complaints.get(command) != complaint:
-                        log.warning("%s", complaint)
-                    self._complaints[command] = complaint
-                else:
-                    self._by_source = by_source
-                    self._complaints.pop(command, None)
+    def probe(self, command: str, about: Collection[str] = ()) -> None:
+        """Runs one probe. If it fails, its devices stay as they were, since they may well still be there."""
+        probe = self._probes[command]
+        try:
+            probe.refresh(about)
+            with self._merging:
+                by_source = self._by_source | {command: probe.devices(self._borrowers)}
+                self._merged(by_source)
+                self._by_source = by_source
+            self._complaints.pop(command, None)
+        except (HookFailed, BadRequest) as error:
+            complaint = f"the device probe '{clip(command)}' failed: {error}"
+            if command in self._by_source and self._complaints.get(command) != complaint:
+                log.warning("%s", complaint)
+            self._complaints[command] = complaint
+        with self._merging:
             self._update_present(self._merged(self._by_source))
 
     def _update_present(self, present: PropertiesByHandle) -> None:
@@ -126,7 +142,10 @@ class AttachedDevices:
     def stop_if_device_vanished(self, lease: HeldLease) -> None:
         """Call this after a command has failed. If one of its devices has just gone, the job is retried."""
         if lease.devices and self._probes:
-            self.probe()
+            handles = set(lease.devices.values())
+            for command in self._probes:
+                if handles & self._by_source[command].keys() or handles - self._present.keys():
+                    self.probe(command, handles)
             with self._lock:
                 for handle in lease.devices.values():
                     if not self._is_here(handle):
@@ -139,19 +158,23 @@ class AttachedDevices:
             yield self._loan({}, [])
             return
         with contextlib.ExitStack() as stack:
-            # Every bot locks in the same order, so that two bots never wait for each other.
-            locks = [
-                stack.enter_context(self._locks.hold(handle, lease)) for handle in sorted(set(lease.devices.values()))
-            ]
+            identities = {handle: self._identity(handle) for handle in lease.devices.values()}
+            locks = self._hold(stack, identities, lease)
             self._check_fit(lease)
             for label, handle in lease.devices.items():
-                if self._run_lease_command(self._settings.before_lease, "before-lease", label, handle):
-                    stack.callback(self._run_lease_command, self._settings.after_lease, "after-lease", label, handle)
+                device = label, handle, identities[handle]
+                if self._run_lease_command(self._settings.before_lease, "before-lease", *device):
+                    stack.callback(self._run_lease_command, self._settings.after_lease, "after-lease", *device)
                 self._check_fit(lease)
             stack.callback(self._forget_borrower, lease)
             with self._lock:
                 self._borrowers |= dict.fromkeys(lease.devices.values(), lease)
             yield self._loan(lease.devices, locks)
+
+    def _hold(self, stack: contextlib.ExitStack, identities: Mapping[str, str], waiter: HeldLease | None) -> list[int]:
+        """Locks both names of each device. Every bot locks in the same order, so that no two wait for each other."""
+        names = sorted({*identities, *identities.values()})
+        return [stack.enter_context(self._locks.hold(name, waiter)) for name in names]
 
     def _forget_borrower(self, lease: HeldLease) -> None:
         with self._lock:
@@ -162,7 +185,7 @@ class AttachedDevices:
     def _check_fit(self, lease: HeldLease) -> None:
         with self._lock:
             for handle in lease.devices.values():
-                if fault := self._faults.get(handle):
+                if fault := self._faults.get(self._identity(handle)):
                     lease.stop(f"device {clip(handle)} is out of service: {fault.reason}")
                 elif not self._is_here(handle):
                     lease.stop(_vanished(handle))
@@ -176,13 +199,14 @@ class AttachedDevices:
         gpus = [handle for handle, pairs in lent.items() if (KIND, NVIDIA) in pairs]
         if phones:
             env["ANDROID_SERIAL"] = phones[0]
+            env |= {name: os.environ[name] for name in ("ANDROID_ADB_SERVER_PORT",) if name in os.environ}
         # The variable is empty for a job that leased no GPU, which keeps it off the other jobs' GPUs.
         if any((KIND, NVIDIA) in pairs for pairs in present.values()):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         nodes = [value for pairs in lent.values() for key, value in pairs if key == NODE and value.startswith("/dev/")]
         return DeviceLoan(env, [*nodes, *(_NVIDIA_NODES if gpus else ())], bool(phones), locks)
 
-    def _run_lease_command(self, command: str, what: str, label: str, handle: str) -> bool:
+    def _run_lease_command(self, command: str, what: str, label: str, handle: str, identity: str) -> bool:
         """Runs a before-lease or after-lease command for one device, whose lock the caller holds.
 
         If the command fails, this takes the device out of service and returns False.
@@ -195,7 +219,7 @@ class AttachedDevices:
             reason = f"the {what} command {error}"
             log.warning("device %s is out of service: %s", clip(handle), reason)
             with self._lock:
-                self._faults[handle] = _Fault(reason, what, label, time.monotonic())
+                self._faults[identity] = _Fault(reason, what, label, time.monotonic())
             self._on_change()
             return False
         return True
@@ -205,13 +229,16 @@ class AttachedDevices:
         commands = {"before-lease": self._settings.before_lease, "after-lease": self._settings.after_lease}
         with self._lock:
             due = time.monotonic() - self._settings.recovery_period
-            faults = {handle: f for handle, f in self._faults.items() if f.since <= due and handle in self._present}
-        for handle, fault in faults.items():
-            with contextlib.suppress(BlockingIOError), self._locks.hold(handle, None):
-                if self._run_lease_command(commands[fault.command], fault.command, fault.label, handle):
+            handles = {self._identity(handle): handle for handle in self._present}
+            faults = {name: f for name, f in self._faults.items() if f.since <= due and name in handles}
+        for identity, fault in faults.items():
+            with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
+                handle = handles[identity]
+                self._hold(stack, {handle: identity}, None)
+                if self._run_lease_command(commands[fault.command], fault.command, fault.label, handle, identity):
                     log.info("device %s is back in service", clip(handle))
                     with self._lock:
-                        del self._faults[handle]
+                        del self._faults[identity]
                     self._on_change()
 
 

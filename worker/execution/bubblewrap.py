@@ -16,8 +16,9 @@ from ...common.errors import BadRequest, MatchyardError, SetupError
 from ..system import files
 from ..system.hooks import HookFailed, last_line, run_hook
 from ..system.tree_paths import SymlinkEscape, TreeView
+from . import adb_port
 from .accounts import Account, Accounts
-from .adb_relay import AdbRelay
+from .adb_relay import AdbRelay, server_port
 from .executor import Run
 from .launcher import EXITED, OPTIONS_FD, STATUS_FD, UNSTARTED, Report
 from .launcher_pool import LauncherPool
@@ -110,7 +111,15 @@ class BubblewrapExecutor(LaunchingExecutor):
             arguments = [b"/bin/sh", _SCRIPT]
         # The options go through a pipe because they may hold secrets, and any user can read a command line.
         arguments = [b"bwrap", b"--args", b"%d" % OPTIONS_FD, b"--", *arguments]
-        return Spawn(self._bubblewrap.path, arguments, {}, b"/", b"\0".join(options) + b"\0")
+        spawn = Spawn(self._bubblewrap.path, arguments, {}, b"/", b"\0".join(options) + b"\0")
+        return self._with_adb_port(spawn) if run.devices.needs_adb and not run.settings.network else spawn
+
+    def _with_adb_port(self, spawn: Spawn) -> Spawn:
+        folder, name = os.path.split(self._bubblewrap.adb.listeners_path())
+        script = [os.fsencode(word) for word in (sys.executable, "-I", "-S", adb_port.__file__)]
+        arguments = [*script, name, server_port().encode(), spawn.program, *spawn.arguments]
+        env = {key: os.environb[key] for key in (b"LD_LIBRARY_PATH",) if key in os.environb}
+        return spawn._replace(program=script[0], arguments=arguments, env=env, cwd=folder)
 
     def _only_in_working_directory(self, run: Run) -> bool:
         name, cwd = run.arguments[0], run.view.inside(run.cwd)

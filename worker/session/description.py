@@ -44,6 +44,9 @@ class Describer:
     def describe(self, devices: Mapping[str, Pairs], complaint: str, warm_keys: Iterable[str] = ()) -> Description:
         configs = [*self._configs, (dialect.UNHEALTHY_REASON, complaint)] if complaint else self._configs
         configs = [*configs, *((dialect.WARM, key) for key in sorted(set(warm_keys)))]
+        for handle, pairs in devices.items():
+            if hardware_id := dict(pairs).get(dialect.HARDWARE_ID_OF):
+                configs.append((dialect.HARDWARE_ID_OF + handle, hardware_id))
         worker = bots_pb2.Worker(
             devices=[self._host, *(_device(handle, pairs) for handle, pairs in devices.items())],
             configs=[bots_pb2.Worker.Config(key=key, value=value) for key, value in configs],
@@ -52,7 +55,9 @@ class Describer:
 
 
 def _device(handle: str, pairs: Pairs) -> bots_pb2.Device:
-    properties = [bots_pb2.Device.Property(key=key, value=value) for key, value in pairs]
+    properties = [
+        bots_pb2.Device.Property(key=key, value=value) for key, value in pairs if key != dialect.HARDWARE_ID_OF
+    ]
     return bots_pb2.Device(handle=handle, properties=properties)
 
 

@@ -26,6 +26,17 @@ class HookFailed(MatchyardError):
     """The message says how the hook failed, as in "exited with 1: no such device"."""
 
 
+class HookExited(HookFailed):
+    def __init__(self, message: str, exit_code: int, output: str) -> None:
+        super().__init__(message)
+        self.exit_code, self.output = exit_code, output  # The output is its stdout, and then its stderr.
+
+
+def _text(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read(HOOK_OUTPUT_BYTES_MAX).decode(errors="replace")
+
+
 def run_hook(command: str | Sequence[str], timeout: float, env: Mapping[str, str] | None = None) -> str:
     """Runs a shell line or a program, and returns its stdout. Any daemon that it starts is left running."""
     arguments = ["/bin/sh", "-c", command] if isinstance(command, str) else command
@@ -44,9 +55,9 @@ def run_hook(command: str | Sequence[str], timeout: float, env: Mapping[str, str
                 _running_pids.discard(process.pid)
             if code:
                 said = last_line(stderr) or last_line(stdout)
-                raise HookFailed(f"exited with {code}" + (f": {said}" if said else ""))
-            stdout.seek(0)
-            return stdout.read(HOOK_OUTPUT_BYTES_MAX).decode(errors="replace")
+                message = f"exited with {code}" + (f": {said}" if said else "")
+                raise HookExited(message, code, f"{_text(stdout)}\n{_text(stderr)}")
+            return _text(stdout)
     except OSError as error:
         raise HookFailed(f"could not be run: {error.strerror}") from None
 
