@@ -80,9 +80,18 @@ class Fleet:
             )
         ]
 
-    def values_of(self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = "") -> list[str]:
+    def values_of(
+        self,
+        key: str,
+        needs: Needs = (),
+        *,
+        bots: Iterable[str] = (),
+        reservation: str = "",
+        on_skipped: Callable[[str, str], object] | None = None,
+    ) -> list[str]:
         """Returns each value of `key` that some working bot could give to a job that also has `needs`.
 
+        `on_skipped` gets each value that is left out because what has it is not working, and the cause.
         Raises `NotReady` if the server masks the key's values, as it does for passwords and tokens.
         """
         others, ids = pairs(needs), several(bots)
@@ -97,17 +106,12 @@ class Fleet:
             )
         if key.startswith("device:"):
             # Only the server can tell whether the device with this value also meets its label's other needs.
-            return [value for value in values if working([*others, (key, exactly(key, value))])]
+            values = [value for value in values if working([*others, (key, exactly(key, value))])]
+        if on_skipped:
+            causes = dict(obstacles(lambda wanted: self._matching(wanted, ids), key, others, reservation, set(values)))
+            for value in sorted(causes.keys() - values, key=natural_key):
+                on_skipped(value, causes[value])
         return values
-
-    def skipped_values(
-        self, key: str, needs: Needs = (), *, bots: Iterable[str] = (), reservation: str = ""
-    ) -> dict[str, str]:
-        """Returns the values that `values_of` leaves out because what has them is not working, each with the cause."""
-        others, ids = pairs(needs), several(bots)
-        working = self.values_of(key, others, bots=ids, reservation=reservation)
-        causes = dict(obstacles(lambda wanted: self._matching(wanted, ids), key, others, reservation, set(working)))
-        return {value: causes[value] for value in sorted(causes.keys() - working, key=natural_key)}
 
     def history(self, bot_id: str, *, between: tuple[int, int] | None = None, limit: int = 0) -> History:
         """Returns a bot's newest `limit` jobs and events. `between` runs from one job's start to another's end."""

@@ -80,12 +80,14 @@ def _env_values(name: str, values: NeedValue | Iterable[NeedValue]) -> Pairs:
 def _need_values(fleet: Fleet, wanted: Pairs, key: str, spec: jobs_pb2.JobSpec, on_warning: OnWarning) -> list[str]:
     values = needs.alternatives(wanted, key)
     if not values or "*" in values:
-        others = needs.without(wanted, [key])
-        found = fleet.values_of(key, others, bots=spec.bots, reservation=spec.reservation)
-        values = list(dict.fromkeys([v for v in values if v != "*"] + [needs.exactly(key, v) for v in found]))
-        for value, cause in fleet.skipped_values(key, others, bots=spec.bots, reservation=spec.reservation).items():
+
+        def warn(value: str, cause: str) -> None:
             if needs.exactly(key, value) not in values:
                 on_warning(f"skipping {clip(key)}={clip(masked(key, value))}: {cause}")
+
+        others = needs.without(wanted, [key])
+        found = fleet.values_of(key, others, bots=spec.bots, reservation=spec.reservation, on_skipped=warn)
+        values = list(dict.fromkeys([v for v in values if v != "*"] + [needs.exactly(key, v) for v in found]))
     if not values:
         cause = f"no working bot that fits the job has a value for '{clip(key)}'"
         if key.startswith("resources:"):

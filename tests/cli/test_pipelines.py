@@ -201,6 +201,19 @@ def test_a_groups_failures_are_named_retried_and_fetched(lab, api, tmp_path):
     assert len(api.jobs.retry(group=pipeline.group)) == 3
 
 
+def test_a_retry_by_group_takes_the_outputs_of_a_copy_that_was_made_earlier(api, tmp_path):
+    pipeline = api.jobs.pipeline()
+    build = pipeline.add(sh(f"cp {tmp_path}/source app", outputs=["app"]))
+    pipeline.add(sh("cat app"), input_from=build)
+    api.jobs.wait_many(pipeline.submit())
+    second_build, _ = api.jobs.wait_many(api.jobs.retry(group=pipeline.group, failed=True))
+    folder_of(tmp_path, source="mended")
+    third_build = api.jobs.retry(second_build.id)
+    [deploy] = api.jobs.retry(group=pipeline.group, failed=True, request_id=(request := unique()))
+    assert (said(api, deploy), api.jobs.get(deploy).after) == (["mended"], tuple(third_build))
+    assert api.jobs.retry(group=pipeline.group, failed=True, request_id=request) == [deploy]
+
+
 def test_fetching_a_group_skips_a_job_that_has_not_ended_and_says_so(lab, api, gate, tmp_path):
     done, running = api.jobs.submit_group(
         [sh("mkdir -p a/b", outputs=["a", "a/b", "."]), sh(gate)], group=(g := unique())

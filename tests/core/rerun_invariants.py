@@ -50,15 +50,16 @@ def check_victims_were_needed(rules, urgent, bot, victims, now):
 
 
 def check_nothing_more_should_give_way(rules, core, now):
-    """For a core that has had time for a round. It leaves out the jobs that some other rule may hold back."""
+    """It leaves out what is newer than the last round, and the jobs that some other rule may hold back."""
     bots = core.fleet.bots.values()
     promised = [job for bot in bots for job in bot.promises if job.state == State.PENDING]
     for job in core.jobs.live.values():
         is_limited = job.max_running or job.user in rules.policy.users
-        if not job.shape or job in promised or is_limited or job.shape.demand != job.demand:
+        if not job.shape or job in promised or is_limited or job.shape.demand != job.demand or job.queued_at > now - 1:
             continue
         for bot in bots:
-            if bot.session and bot.status == BotStatus.OK and not (bot.promises or bot.saving_for):
+            has_changed = any(lease.job.attempts[-1].started_at > now - 1 for lease in bot.leases.values())
+            if bot.session and bot.status == BotStatus.OK and not (bot.promises or bot.saving_for or has_changed):
                 staying = [lease for lease in bot.leases.values() if lease.state != LeaseState.CANCELLED]
                 firm = [lease for lease in staying if not _gives_way(rules, lease.job, job)]
                 if len(firm) < len(staying) and not rules.admits(bot, job, staying, now)[0]:
