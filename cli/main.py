@@ -27,6 +27,7 @@ COMMANDS = {
     "build": ("build", "build", "Find builds, and see their failures and tests."),
     "fleet": ("fleet", "fleet", "Inspect and manage bots and their devices."),
     "usage": ("usage", "usage", "Sum up jobs, slot time, CPU time and waiting by user, bot and so on."),
+    "cache": ("cache", "cache", "Look into the action cache, and remove wrong results from it."),
     "cas": ("cas", "cas", "Upload, download and check blobs."),
     "migrate": ("migrate", "migrate", "Move a server's data to PostgreSQL and S3."),
     "token": ("token", "token", "Create, list and revoke access tokens."),

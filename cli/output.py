@@ -21,13 +21,13 @@ from .terminal_filter import TerminalFilter
 # A long listing is printed as it arrives, so its columns are measured this many rows at a time.
 ROWS_MEASURED = 1000
 _COLOURS = (
-    dict.fromkeys(("COMPLETED", "idle", "fits"), "green")
+    dict.fromkeys(("COMPLETED", "SUCCEEDED", "PASSED", "BUILT", "idle", "fits"), "green")
     | dict.fromkeys(("RUNNING", "busy"), "cyan")
-    | dict.fromkeys(("PENDING", "draining"), "yellow")
-    | dict.fromkeys(("FAILED", "quarantined", "dead", "missing", "unfit"), "red")
+    | dict.fromkeys(("PENDING", "FLAKY", "DISCONNECTED", "draining"), "yellow")
+    | dict.fromkeys(("FAILED", "TIMEOUT", "quarantined", "dead", "missing", "unfit"), "red")
     | {"CANCELLED": "magenta"}
 )
-_COLOURED_COLUMNS = ("STATE", "VERDICT")
+_COLOURED_COLUMNS = ("STATE", "STATUS", "VERDICT")
 
 
 def say(text: str) -> None:

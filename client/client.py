@@ -9,6 +9,8 @@ from ..common.limits import JOBS_PER_REQUEST_MAX
 from ..storage.digests import Digest
 from . import scripts
 from .blobs import Blobs
+from .builds import Builds
+from .cache import Cache
 from .command import Command
 from .connection import Connection, Remote
 from .durations import Duration, to_seconds
@@ -41,6 +43,8 @@ class Client:
         self._listed_instances = [] if all_instances else [self.connection.instance_name]
         self.fleet = Fleet(self.connection, all_instances=all_instances)
         self.jobs = Jobs(self.connection, self.fleet, all_instances=all_instances)
+        self.builds = Builds(self.connection, self._listed_instances)
+        self.cache = Cache(self.connection, self.jobs, self._listed_instances)
 
     def execute(
         self,

@@ -16,6 +16,7 @@ from ..protos import jobs_pb2
 from ..storage.digests import digest_function
 from . import decode
 from .blobs import Blobs, local_errors
+from .causes import JobDiff, diff_job
 from .command import Command
 from .connection import Connection
 from .durations import Duration, deadline_after, to_seconds
@@ -268,14 +269,18 @@ class Jobs:
         group: str | Iterable[str] = (),
         tag: str | Iterable[str] = (),
         failed: bool = False,
+        rerun: bool = False,
         request_id: str = "",
     ) -> list[int]:
         """Submits a copy of each ended job, and returns the new ids. The copies wait for each other as the jobs did.
 
         `group`, `tag` and `failed` choose among the jobs that have not been retried yet. Their copies keep every
         dependency, whereas jobs that are given only by id lose those on jobs that are left out.
+        With `rerun`, a copy runs even if the cache has its result, and replaces that.
         """
-        request = jobs_pb2.RetryJobsRequest(request_id=request_id_or_new(request_id))
+        request = jobs_pb2.RetryJobsRequest(request_id=request_id_or_new(request_id), rerun=rerun)
+        if rerun:
+            require(self._connection, "rerun", "--rerun")
         if (groups := several(group)) + (tags := several(tag)) or failed:
             request.filter.CopyFrom(self._chosen("retry", ids, groups, tags))
             if not self._page(request.filter, 1, "").jobs:
@@ -286,6 +291,13 @@ class Jobs:
             request.ids.extend(job_ids(ids))
         with naming_unknown_outcome(self._connection, request.request_id):
             return list(self._call("RetryJobs", request).ids)
+
+    def diff(self, job_id: int, other: int | None = None, *, with_values: bool = False) -> JobDiff:
+        """Says why a job ran, by comparing it with the last run of the same target and output, or with `other`.
+
+        The values of variables are withheld without `with_values`, and always if they are named like secrets.
+        """
+        return diff_job(self._connection, job_ids(job_id)[0], 0 if other is None else job_ids(other)[0], with_values)
 
     def prune(self, older_than: Duration) -> int:
         """Forgets jobs, of every instance, that ended more than `older_than` seconds ago. Returns how many."""

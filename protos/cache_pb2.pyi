@@ -66,7 +66,7 @@ class CacheEntrySource(_message.Message):
     """Both are empty for an uploaded result."""
     job_id: _builtins.int
     is_unknown: _builtins.bool
-    """The first release stored it, and no job accounts for it. `bot` is then what the result itself says."""
+    """The first release stored it, and kept none of the above. `bot` is then what the result itself says."""
     def __init__(
         self,
         *,

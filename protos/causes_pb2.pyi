@@ -358,7 +358,7 @@ class BuildCauses(_message.Message):
     unlisted: _builtins.int
     """How many of those are in groups too small to be listed."""
     remaining: _builtins.int
-    """Jobs that have not been looked at yet. A call works for about two seconds, and the next goes on from there."""
+    """Jobs that have not been looked at yet. A call works for about a second, and the next goes on from there."""
     jobs: _builtins.int
     """All of the build's jobs that count towards the limit, cache hits and waiting jobs included."""
     is_cut: _builtins.bool

@@ -145,6 +145,7 @@ class JobSpec(_message.Message):
     INPUT_FROM_FIELD_NUMBER: _builtins.int
     SWEEP_FIELD_NUMBER: _builtins.int
     RETRY_OF_FIELD_NUMBER: _builtins.int
+    SKIP_CACHE_LOOKUP_FIELD_NUMBER: _builtins.int
     digest_function: _remote_execution_pb2.DigestFunction.Value.ValueType
     name: _builtins.str
     group: _builtins.str
@@ -176,6 +177,8 @@ class JobSpec(_message.Message):
     """
     retry_of: _builtins.int
     """The job that RetryJobs copied this one from. Only the server sets it."""
+    skip_cache_lookup: _builtins.bool
+    """It runs even if the cache has its result, and then replaces that. Needs the feature "rerun"."""
     @_builtins.property
     def action_digest(self) -> _remote_execution_pb2.Digest:
         """The Action, its Command and its inputs are uploaded first.
@@ -234,10 +237,11 @@ class JobSpec(_message.Message):
         input_from: _abc.Iterable[Global___InputFrom] | None = ...,
         sweep: _abc.Iterable[Global___SweepValue] | None = ...,
         retry_of: _builtins.int = ...,
+        skip_cache_lookup: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action_digest", b"action_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "await_restart_seconds", b"await_restart_seconds", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "max_running", b"max_running", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "reservation", b"reservation", "retries", b"retries", "retry_of", b"retry_of", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "action_digest", b"action_digest", "after", b"after", "after_any", b"after_any", "await_restart_seconds", b"await_restart_seconds", "bots", b"bots", "digest_function", b"digest_function", "exclusive", b"exclusive", "follows", b"follows", "group", b"group", "input_from", b"input_from", "line", b"line", "max_attempts", b"max_attempts", "max_running", b"max_running", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "reservation", b"reservation", "retries", b"retries", "retry_of", b"retry_of", "skip_cache_lookup", b"skip_cache_lookup", "start_within_seconds", b"start_within_seconds", "stop_after_failures", b"stop_after_failures", "sweep", b"sweep", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1063,9 +1067,12 @@ class RetryJobsRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     FILTER_FIELD_NUMBER: _builtins.int
     WITHOUT_GROUP_FIELD_NUMBER: _builtins.int
+    RERUN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     without_group: _builtins.bool
     """The copies join no group. Those of a build tool's actions never do."""
+    rerun: _builtins.bool
+    """Sets `skip_cache_lookup` on the copies. Needs the feature "rerun"."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1081,10 +1088,11 @@ class RetryJobsRequest(_message.Message):
         request_id: _builtins.str = ...,
         filter: Global___JobFilter | None = ...,
         without_group: _builtins.bool = ...,
+        rerun: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "ids", b"ids", "request_id", b"request_id", "without_group", b"without_group"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "ids", b"ids", "request_id", b"request_id", "rerun", b"rerun", "without_group", b"without_group"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

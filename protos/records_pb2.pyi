@@ -45,6 +45,7 @@ class JobOrigin(_message.Message):
     MNEMONIC_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    FIRST_OUTPUT_FIELD_NUMBER: _builtins.int
     UNMERGED_ACTION_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
     user: _builtins.str
@@ -60,6 +61,8 @@ class JobOrigin(_message.Message):
     batch_id: _builtins.int
     """The first id of the request that brought it."""
     request_id: _builtins.str
+    first_output: _builtins.str
+    """The first that its Command declares. With the target, this tells which earlier job ran the same step."""
     @_builtins.property
     def spec(self) -> _jobs_pb2.JobSpec:
         """With absolute job ids."""
@@ -91,11 +94,12 @@ class JobOrigin(_message.Message):
         mnemonic: _builtins.str = ...,
         batch_id: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        first_output: _builtins.str = ...,
         unmerged_action: _remote_execution_pb2.Digest | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs", "spec", b"spec", "unmerged_action", b"unmerged_action"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arguments", b"arguments", "batch_id", b"batch_id", "cacheable", b"cacheable", "dummy", b"dummy", "instance_name", b"instance_name", "mnemonic", b"mnemonic", "needs", b"needs", "request_id", b"request_id", "spec", b"spec", "submitted", b"submitted", "submitted_at", b"submitted_at", "target", b"target", "unmerged_action", b"unmerged_action", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arguments", b"arguments", "batch_id", b"batch_id", "cacheable", b"cacheable", "dummy", b"dummy", "first_output", b"first_output", "instance_name", b"instance_name", "mnemonic", b"mnemonic", "needs", b"needs", "request_id", b"request_id", "spec", b"spec", "submitted", b"submitted", "submitted_at", b"submitted_at", "target", b"target", "unmerged_action", b"unmerged_action", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,6 +220,7 @@ class JobProgress(_message.Message):
     RERUNS_FIELD_NUMBER: _builtins.int
     AWAITED_RESTART_FIELD_NUMBER: _builtins.int
     READY_AT_FIELD_NUMBER: _builtins.int
+    OUTPUT_LABELS_FIELD_NUMBER: _builtins.int
     state: _builtins.int
     reason: _builtins.int
     priority: _builtins.int
@@ -239,6 +244,10 @@ class JobProgress(_message.Message):
     def reruns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rerun]: ...
     @_builtins.property
     def awaited_restart(self) -> Global___AwaitedRestart: ...
+    @_builtins.property
+    def output_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of a job that ran and succeeded: a hash of the name and content of each of its first outputs."""
+
     def __init__(
         self,
         *,
@@ -256,10 +265,11 @@ class JobProgress(_message.Message):
         reruns: _abc.Iterable[Global___Rerun] | None = ...,
         awaited_restart: Global___AwaitedRestart | None = ...,
         ready_at: _builtins.float = ...,
+        output_labels: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "awaited_restart", b"awaited_restart", "exit_code", b"exit_code", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "awaited_restart", b"awaited_restart", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "reruns", b"reruns", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "awaited_restart", b"awaited_restart", "cached", b"cached", "callers", b"callers", "ended_at", b"ended_at", "exit_code", b"exit_code", "instance_message", b"instance_message", "notes", b"notes", "output_labels", b"output_labels", "priority", b"priority", "ready_at", b"ready_at", "reason", b"reason", "reruns", b"reruns", "state", b"state", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -488,6 +498,7 @@ class JournalEntry(_message.Message):
         PROGRESS_FIELD_NUMBER: _builtins.int
         RESULT_FIELD_NUMBER: _builtins.int
         CACHE_KEY_FIELD_NUMBER: _builtins.int
+        CACHE_SOURCE_FIELD_NUMBER: _builtins.int
         id: _builtins.int
         origin: _builtins.bytes
         """Only the first time."""
@@ -496,6 +507,8 @@ class JournalEntry(_message.Message):
         """An ActionResult."""
         cache_key: _builtins.bytes
         """If set, the result also goes into the action cache under this key."""
+        cache_source: _builtins.bytes
+        """A CacheEntrySource."""
         def __init__(
             self,
             *,
@@ -504,10 +517,11 @@ class JournalEntry(_message.Message):
             progress: _builtins.bytes = ...,
             result: _builtins.bytes | None = ...,
             cache_key: _builtins.bytes = ...,
+            cache_source: _builtins.bytes = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "result", b"result"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "cache_key", b"cache_key", "id", b"id", "origin", b"origin", "progress", b"progress", "result", b"result"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "cache_key", b"cache_key", "cache_source", b"cache_source", "id", b"id", "origin", b"origin", "progress", b"progress", "result", b"result"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__result: _TypeAlias = _typing.Literal["result"]  # noqa: Y015
         _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015

@@ -15,6 +15,7 @@ from .. import flags, views
 from ..options import DURATION, connection_options, open_client, verbose_option
 from ..output import note, print_ids, print_json, print_json_list, relay, say
 from ..progress import wait_and_exit
+from .job_diff import diff
 from .job_outputs import outputs
 from .job_pipeline import pipeline
 from .job_submit import submit
@@ -39,6 +40,7 @@ def job() -> None:
 
 
 job.add_command(submit)
+job.add_command(diff)
 job.add_command(pipeline)
 job.add_command(outputs)
 
@@ -194,6 +196,7 @@ def update(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], p
 @job.command()
 @_chosen_jobs
 @click.option("--failed", is_flag=True, help="Only those that failed, or waited for one that did.")
+@click.option("--rerun", is_flag=True, help="Run them even if the cache has their results, and replace those.")
 @flags.wait_option
 @flags.request_id_option
 @flags.reporting_options
@@ -202,6 +205,7 @@ def retry(
     group: tuple[str, ...],
     tag: tuple[str, ...],
     failed: bool,
+    rerun: bool,
     wait: bool,
     request_id: str,
     as_json: bool,
@@ -214,7 +218,10 @@ def retry(
     if not (ids or group or tag):
         raise click.UsageError("say which jobs to retry: by id, --group or --tag")
     client = open_client()
-    print_ids(new_ids := client.jobs.retry(ids, group=group, tag=tag, failed=failed, request_id=request_id), as_json)
+    print_ids(
+        new_ids := client.jobs.retry(ids, group=group, tag=tag, failed=failed, rerun=rerun, request_id=request_id),
+        as_json,
+    )
     if not new_ids:
         note("Nothing to retry: no such job has failed, or each has been retried already.")
     elif wait:

@@ -106,10 +106,13 @@ _server_options = combine_options(
         "--max-action-cache", "Evict the least recently used results past this.  [default: a tenth of --max-storage]"
     ),
     _size("--max-history", "Forget the oldest ended jobs past this.  [default: no limit]"),
+    _with_default(
+        "--max-builds", "2GiB", "Forget the events of the oldest builds past this.", type=Parsed("size", _parse_storage)
+    ),
     _timeout("--unmatched-timeout", "60s", "Fail an action that no known bot could run after this long."),
     _timeout("--unwatched-timeout", "60s", "Cancel an action whose client has been gone for this long."),
     _timeout("--bot-timeout", "30s", "Treat a bot as dead after this much silence."),
-    _timeout("--job-retention", "30d", "Forget jobs that ended this long ago."),
+    _timeout("--job-retention", "30d", "Forget jobs and builds after this long."),
     click.option("--fsync", is_flag=True, help="Lose nothing even in a power cut, at a cost in speed."),
     click.option("--auth", is_flag=True, help="Require a token, a JWT or a client certificate from every caller."),
     _file("--tls-cert", "Serve TLS, for gRPC and HTTP, with this certificate chain."),

@@ -20,13 +20,18 @@ async def check_caller(authenticator: Authenticator, method: Method, call: Call)
         call.identity = await authenticator.identify(token)
         call.before_reply = partial(authenticator.check_not_revoked, token)
     else:
-        call.identity = authenticator.identify_certificate(_certificate_name(call))
+        call.identity = authenticator.identify_certificate(_certificate_name(method, call))
     rules.check(call.identity, method.service, method.name)
 
 
-def _certificate_name(call: Call) -> str:
+def _certificate_name(method: Method, call: Call) -> str:
     if call.wire and (name := call.wire.certificate_name()):
         return name
+    if method.service == rules.BUILD_EVENTS:
+        raise Unauthenticated(
+            "this server needs a token, and Bazel does not send --remote_header with its events: "
+            "also pass --bes_header='authorization=Bearer TOKEN'"
+        )
     raise Unauthenticated(
         "this server needs a token: pass --auth-token FILE, or to Bazel --remote_header='authorization=Bearer TOKEN'"
     )

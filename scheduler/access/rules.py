@@ -8,6 +8,7 @@ from ...common.text import clip
 from ..identity import Identity, Role
 
 HEALTH = "grpc.health.v1.Health"  # This is the only service that needs no identity.
+BUILD_EVENTS = "google.devtools.build.v1.PublishBuildEvent"
 
 _OPERATORS = frozenset([Role.OPERATOR])
 _BOTS = _OPERATORS | {Role.BOT}
@@ -59,6 +60,18 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "UpdateJobs": _CLIENTS,
         "PruneJobs": _OPERATORS,
     },
+    BUILD_EVENTS: {"PublishLifecycleEvent": _CLIENTS, "PublishBuildToolEventStream": _CLIENTS},
+    "matchyard.v1.Builds": {
+        "ListBuilds": _READERS,
+        "GetBuild": _READERS,
+        "ListTargets": _READERS,
+        "ListOutputs": _READERS,
+        "ListTests": _READERS,
+        "GetConsole": _READERS,
+        "ListFlakyTests": _READERS,
+    },
+    "matchyard.v1.Causes": {"DiffJob": _READERS, "ExplainBuild": _READERS},
+    "matchyard.v1.Cache": {"GetEntry": _READERS, "RemoveEntry": _OPERATORS, "PurgeEntries": _OPERATORS},
     "matchyard.v1.Usage": {"GetUsageReport": _READERS},
     "matchyard.v1.Fleet": {
         "Explain": _READERS,

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,20 +19,24 @@ USES_PER_STATEMENT = 256
 # An entry that seems this much newer than a bot's result was dated by a wrong clock, and must not block results.
 WRONG_CLOCK_SECONDS = 600
 
-_COLUMNS = ("used_at", "stored_at", "result", "result_hash")
+_COLUMNS = ("used_at", "stored_at", "source", "result", "result_hash")
 _REPLACE = "ON CONFLICT (key) DO UPDATE SET " + ", ".join(f"{column} = excluded.{column}" for column in _COLUMNS)
 _STORED_AT = "coalesce(action_cache.stored_at, action_cache.used_at)"  # The first format had no `stored_at`.
 
 
-def store_results(session: Session, rows: Sequence[tuple[bytes, float, Any]], condition: str = "") -> None:
-    stored = large_results.store(session, [(key, at, at, result) for key, at, result in rows])
+Rows = Sequence[tuple[bytes, float, Any]]  # The key, the time and the result of each entry.
+Sources = Mapping[bytes, bytes | None]  # A CacheEntrySource, by key.
+
+
+def store_results(session: Session, rows: Rows, sources: Sources | None = None, condition: str = "") -> None:
+    stored = large_results.store(session, [(key, at, at, (sources or {}).get(key), result) for key, at, result in rows])
     insert(session, f"action_cache (key, {', '.join(_COLUMNS)})", stored, f"{_REPLACE} {condition}")
 
 
-def store_late_results(session: Session, rows: Sequence[tuple[bytes, float, Any]]) -> None:
+def store_late_results(session: Session, rows: Rows, sources: Sources | None = None) -> None:
     """For results that have waited in the journal. An entry that a client has stored meanwhile is newer, and stays."""
     ahead = f"{_STORED_AT} - excluded.stored_at"
-    store_results(session, rows, f"WHERE {ahead} <= 0 OR {ahead} > {WRONG_CLOCK_SECONDS}")
+    store_results(session, rows, sources, f"WHERE {ahead} <= 0 OR {ahead} > {WRONG_CLOCK_SECONDS}")
 
 
 def _store_uses(uses: Sequence[tuple[bytes, float]], session: Session) -> None:
@@ -80,8 +84,8 @@ class ActionResults:
         )
         return rows[0][0] if rows else None
 
-    async def store(self, key: bytes, result: bytes) -> None:
-        await self._database.write(lambda session: store_results(session, [(key, time.time(), result)]))
+    async def store(self, key: bytes, result: bytes, source: bytes | None) -> None:
+        await self._database.write(lambda session: store_results(session, [(key, time.time(), result)], {key: source}))
 
     async def store_uses(self) -> None:
         for _ in range(0, len(self._uses), USES_PER_STATEMENT):

@@ -7,6 +7,7 @@ from ...common.limits import MIB
 from ...protos import jobs_pb2, records_pb2
 from . import large_results
 from .action_results import store_late_results
+from .builds.from_jobs import note_builds
 from .connections import Session, insert
 from .job_index import event_label, origin_labels, progress_labels
 from .usage.counting import count_endings
@@ -46,20 +47,22 @@ def _fold_entry(session: Session, merged: Entry) -> None:
 
 
 def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
-    origins, cache_keys, latest = {}, {}, {}
+    origins, cache_keys, sources, latest = {}, {}, {}, {}
     for change in changes:
         latest[job_id := change.id] = change
         if origin := change.origin:
             origins[job_id] = origin
         if key := change.cache_key:
-            cache_keys[job_id] = key
+            cache_keys[job_id], sources[key] = key, change.cache_source or None
     rows, labels, cached, ended = [], set[tuple[int, int]](), {}, {}
+    arrivals = []
     for job_id, change in latest.items():
         progress = records_pb2.JobProgress.FromString(change.progress)
         origin, arrived, submitted_at = origins.get(job_id, b""), None, 0.0
         if origin:
             arrived = records_pb2.JobOrigin.FromString(origin)
             submitted_at = arrived.submitted_at
+            arrivals.append(arrived)
             if arrived.HasField("unmerged_action"):  # The only kind of origin that replaces an earlier one.
                 session.execute("UPDATE jobs SET origin = ? WHERE id = ?", [origin, job_id])
             labels.update([(one, job_id) for one in origin_labels(arrived)])
@@ -71,11 +74,12 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
         if job_id in cache_keys:
             cached[cache_keys[job_id]] = (cache_keys[job_id], progress.ended_at, result)
     count_endings(session, ended)
+    note_builds(session, arrivals)
     changing = ("state", "ended_at", "progress", "result", "result_hash")
     updated = ", ".join(f"{column} = excluded.{column}" for column in changing)
     insert(session, "jobs", large_results.store(session, rows), f"ON CONFLICT (id) DO UPDATE SET {updated}")
     insert(session, "job_labels", sorted(labels), "ON CONFLICT DO NOTHING")
-    store_late_results(session, sorted(cached.values()))
+    store_late_results(session, sorted(cached.values()), sources)
 
 
 def append_all(first_number: int, entries: Sequence[bytes], session: Session) -> None:

@@ -139,3 +139,29 @@ def bot_events(session: Session, bot_id: str, since: float, until: float, limit:
     kept = limit // EVENTS_PER_HOLD_KEPT
     rows = (holds[:kept] + sorted(holds[kept:] + others, reverse=True))[:limit]
     return [BotEvent.FromString(event) for _, _, event in sorted(rows)]
+
+
+def _within(instances: Collection[str], job: str) -> str:
+    labels = listed(label("instance", name) for name in instances)
+    return (
+        f"AND EXISTS (SELECT 1 FROM job_labels AS l WHERE l.label IN {labels} AND l.job = {job})" if instances else ""
+    )
+
+
+def latest_labelled(
+    session: Session, wanted: Collection[int], before: int, instances: Collection[str], limit: int
+) -> list[int]:
+    """The newest jobs that have one of the labels. They may be of any instance if none is given."""
+    rest = f"AND job < {before:d} {_within(instances, 'walked.job')} ORDER BY job DESC LIMIT {limit:d}"
+    walks = (
+        f"SELECT * FROM (SELECT job FROM job_labels AS walked WHERE label = {one:d} {rest}) AS w" for one in wanted
+    )
+    return sorted({job for (job,) in session.execute(" UNION ALL ".join(walks))}, reverse=True)[:limit]
+
+
+def first_of_group(session: Session, name: str, instances: Collection[str], limit: int) -> list[tuple[int, int]]:
+    return session.execute(
+        "SELECT id, state FROM job_labels AS walked CROSS JOIN jobs WHERE walked.label = ? AND id = walked.job "
+        f"{_within(instances, 'id')} ORDER BY walked.job LIMIT {limit:d}",
+        [label("group", name)],
+    )

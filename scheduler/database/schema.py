@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ...common.errors import SetupError
+from .builds.from_jobs import note_stored_builds
 from .connections import Session
 from .usage.counting import count_stored_jobs
 
@@ -46,6 +47,28 @@ _STEPS: list[list[str | Callable[[Session], None]]] = [
             PRIMARY KEY (kind, span, start, instance, name)
         ) {clustered}""",
         count_stored_jobs,
+        "ALTER TABLE action_cache ADD COLUMN source {bytes}",
+        # `database/builds/rows.py` says what the columns of these two hold.
+        """CREATE TABLE builds (
+            key {key}, name BIGINT NOT NULL, instance BIGINT NOT NULL, user_label BIGINT NOT NULL,
+            branch BIGINT NOT NULL, commit_id {bytes} NOT NULL, status INTEGER NOT NULL, started_at {time},
+            heard_until {time}, last_number BIGINT NOT NULL, size BIGINT NOT NULL, record {bytes} NOT NULL
+        )""",
+        "CREATE INDEX builds_by_name ON builds (name)",
+        "CREATE INDEX builds_by_time ON builds (started_at, key)",
+        """CREATE TABLE build_items (
+            build BIGINT, kind INTEGER, name {bytes}, status INTEGER, ran_at DOUBLE PRECISION, record {bytes} NOT NULL,
+            PRIMARY KEY (build, kind, name)
+        )""",
+        "CREATE INDEX build_items_by_status ON build_items (build, kind, status, name) WHERE status IS NOT NULL",
+        "CREATE INDEX test_runs_by_name ON build_items (name, ran_at) WHERE ran_at IS NOT NULL",
+        "CREATE INDEX test_runs_by_status ON build_items (status, ran_at) WHERE ran_at IS NOT NULL",
+        """CREATE TABLE job_builds (
+            key {key}, name BIGINT NOT NULL, instance BIGINT NOT NULL, user_label BIGINT NOT NULL, started_at {time},
+            build_id {bytes} NOT NULL, instance_name {bytes} NOT NULL
+        )""",
+        "CREATE INDEX job_builds_by_time ON job_builds (started_at, key)",
+        note_stored_builds,
     ],
 ]
 VERSION = len(_STEPS)

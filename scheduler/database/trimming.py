@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...common.limits import MIB
 from ...protos import records_pb2
 from . import large_results
+from .builds.from_jobs import forget_if_empty
 from .connections import Database, Session, listed
 from .job_index import origin_labels, progress_labels
 from .large_results import IS_IN_HISTORY, IS_UNUSED, LARGE_BYTES
@@ -21,7 +22,7 @@ BYTES_PER_STEP = 8 * MIB
 ROWS_MEASURED_PER_QUERY = 10_000
 
 _JOB_BYTES = "200 + length(origin) + length(progress) + coalesce(length(result), 0)"
-_ENTRY_BYTES = f"120 + length(result) + {LARGE_BYTES}"
+_ENTRY_BYTES = f"120 + length(result) + coalesce(length(source), 0) + {LARGE_BYTES}"
 
 
 class Deleted(NamedTuple):
@@ -93,15 +94,17 @@ def delete_jobs(session: Session, before: float, size_wanted: float = math.inf, 
     chosen = listed(job_id for _, job_id in _first_step(oldest, size_wanted))
     rows = session.execute(f"SELECT id, origin, progress, result_hash, {_JOB_BYTES} FROM jobs WHERE id IN {chosen}")
     jobs_by_label: dict[int, list[int]] = {}
+    origins = {row[0]: records_pb2.JobOrigin.FromString(row[1]) for row in rows}
     lease_ids, size = [], sum(row[-1] for row in rows)
-    for job_id, origin, stored, _, _ in rows:
+    for job_id, _, stored, _, _ in rows:
         progress = records_pb2.JobProgress.FromString(stored)
         lease_ids += [attempt.lease_id for attempt in progress.attempts]
-        for one in {*origin_labels(records_pb2.JobOrigin.FromString(origin)), *progress_labels(progress)}:
+        for one in {*origin_labels(origins[job_id]), *progress_labels(progress)}:
             jobs_by_label.setdefault(one, []).append(job_id)
     for one, ids in jobs_by_label.items():
         session.execute(f"DELETE FROM job_labels WHERE label = ? AND job IN {listed(ids)}", [one])
     session.execute(f"DELETE FROM jobs WHERE id IN {chosen}")
+    forget_if_empty(session, origins.values())
     if hashes := list({row[3] for row in rows if row[3]}):
         left = f"SELECT length(result) FROM large_results WHERE {large_results.among(hashes)} AND NOT {IS_IN_HISTORY}"
         size += sum(length for (length,) in session.execute(left, hashes))

@@ -10,6 +10,7 @@ from ..database.journal import Deposed
 from .bots.sessions import BotSessions
 from .fleet.administration import FleetAdministration
 from .fleet.queries import FleetQueries
+from .jobs.cache_entries import CacheEntries
 from .jobs.executions import Executions
 from .jobs.handovers import Handovers
 from .jobs.logs import Logs
@@ -58,6 +59,7 @@ class Engine:
         self.retention = Retention(state)
         self.logs = Logs(state)
         self.usage_reports = UsageReports(state)
+        self.cache_entries = CacheEntries(state)
         self.bots = BotSessions(state)
         self.fleet = FleetQueries(state)
         self.administration = FleetAdministration(state)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from ..database.connections import Database
 from ..engine import Engine, Resources
+from ..services.matchyard.cache import CacheService
 from ..services.matchyard.fleet import FleetService
 from ..services.matchyard.jobs import JobsService
 from ..services.matchyard.logs import LogsService
@@ -24,6 +25,7 @@ SERVICES: tuple[Any, ...] = (
     FleetService,
     LogsService,
     UsageService,
+    CacheService,
 )
 DRAIN_SECONDS = 5.0
 

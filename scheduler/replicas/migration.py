@@ -13,11 +13,14 @@ from ...common.text import clip
 from ...common.units import SIZE_MAX
 from ...storage.server import Copied, copy_blobs, open_storage
 from ..database import folding, sqlite, tokens
+from ..database.builds import from_jobs
+from ..database.builds import rows as build_rows
 from ..database.connections import Database, Session, insert
 from ..database.opening import open_database
 from ..database.usage import counting
 
-ROWS_PER_STEP, LARGE_RESULTS_PER_STEP = 2000, 16
+ROWS_PER_STEP = 2000
+_LARGE_ROWS_PER_STEP = {"large_results": 16, "build_items": 200}
 # These stand in place of a scheduler's address while the database is being filled, and once it has been.
 MIGRATING, MIGRATED = "migrating", "migrated"
 
@@ -28,7 +31,10 @@ _TABLES = {
     "job_labels": ("label, job", 2),
     "facts": ("kind, key, value", 2),
     "bot_events": ("id, bot, at, event", 1),
-    "action_cache": ("key, used_at, stored_at, result, result_hash", 1),
+    "action_cache": ("key, used_at, stored_at, source, result, result_hash", 1),
+    "builds": (build_rows.COLUMNS, 1),
+    "build_items": ("build, kind, name, status, ran_at, record", 3),
+    "job_builds": (from_jobs.COLUMNS, 1),
     "usage_sums": (", ".join([counting.KEY, *counting.FIGURES]), 5),
     "tokens": ("name, hash, grant_json, created_at", 1),
 }
@@ -51,7 +57,7 @@ def _begin(token_names: Collection[str], session: Session) -> None:
         if session.execute("SELECT 1 FROM jobs UNION ALL SELECT 1 FROM journal LIMIT 1"):
             raise SetupError("that database already has jobs of its own: migrate to an empty one")
     session.execute("UPDATE leadership SET fence = fence + 1, address = ?, expires_at = 'infinity'", [MIGRATING])
-    session.execute("TRUNCATE jobs, usage_sums, job_labels, facts, bot_events")
+    session.execute("TRUNCATE jobs, usage_sums, job_labels, facts, bot_events, builds, build_items, job_builds")
     # A token that an earlier try copied may have been revoked since. Tokens that were made in the target stay.
     session.execute("DELETE FROM tokens WHERE grant_json::json -> 'migrated' IS NOT NULL")
     for (name,) in session.execute("SELECT name FROM tokens"):
@@ -67,7 +73,7 @@ def _page(table: str, after: Sequence[Any], session: Session) -> list[Any]:
     columns, key_length = _TABLES[table]
     key = ", ".join(columns.split(", ")[:key_length])
     where = f"WHERE ({key}) > ({', '.join('?' * key_length)})" if after else ""
-    limit = LARGE_RESULTS_PER_STEP if table == "large_results" else ROWS_PER_STEP
+    limit = _LARGE_ROWS_PER_STEP.get(table, ROWS_PER_STEP)
     return session.execute(f"SELECT {columns} FROM {table} {where} ORDER BY {key} LIMIT {limit}", after)
 
 

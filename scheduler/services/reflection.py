@@ -9,7 +9,17 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from ...protos import bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2, usage_pb2
+from ...protos import (
+    bots_pb2,
+    builds_pb2,
+    bytestream_pb2,
+    cache_pb2,
+    causes_pb2,
+    fleet_pb2,
+    publish_build_event_pb2,
+    reports_pb2,
+    usage_pb2,
+)
 from ...protos.loading import copy_file
 from ..transport.call import Call
 
@@ -17,6 +27,7 @@ from ..transport.call import Call
 _STUBS = (
     *(operations_proto_pb2, error_details_pb2, health_pb2, reflection_pb2),
     *(bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2, usage_pb2),
+    *(builds_pb2, cache_pb2, causes_pb2, publish_build_event_pb2),
 )
 
 

@@ -37,6 +37,7 @@ from ..transport.selection import new_transport, resolve_transport
 from ..web.serving import open_web
 from ..web.site import Site
 from ..web.timings import RpcTimings
+from .builds import open_build_services
 from .config import Config, read_config
 from .settings import Settings
 
@@ -98,7 +99,10 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         # This runs after scheduling has ended, which has sent its callers away with an error that they retry.
         stack.push_async_callback(server.stop)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
-        services, timings = _services(resources, scheduling), RpcTimings()
+        of_builds = await stack.enter_async_context(
+            open_build_services(settings, database, resources.storage, scheduling)
+        )
+        services, timings = _services(resources, scheduling, of_builds), RpcTimings()
         if http and listener:
             by_name = {service.DESCRIPTOR.name: service for service in services}
             site = Site(
@@ -203,7 +207,7 @@ def _trouble(scheduling: Scheduling) -> str:
     return health.trouble(scheduling.trouble())
 
 
-def _services(resources: Resources, scheduling: Scheduling) -> list[Service]:
+def _services(resources: Resources, scheduling: Scheduling, of_builds: list[Service]) -> list[Service]:
     storage = resources.storage
     services: list[Service] = [
         *scheduling.services.values(),
@@ -212,6 +216,7 @@ def _services(resources: Resources, scheduling: Scheduling) -> list[Service]:
         ActionCacheService(resources.cache, storage),
         BlobsService(storage),
         CapabilitiesService(),
+        *of_builds,
     ]
     names = [service.DESCRIPTOR.full_name for service in services]
     services.append(HealthService(names, partial(_trouble, scheduling)))

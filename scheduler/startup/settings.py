@@ -18,6 +18,7 @@ class Settings:
     max_storage: int
     max_action_cache: int | None
     max_history: int | None
+    max_builds: int
     unmatched_timeout: float
     unwatched_timeout: float
     bot_timeout: float

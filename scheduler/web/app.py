@@ -17,7 +17,7 @@ from ...common.text import clip
 from . import assets, login
 from .browser_security import SECURITY_HEADERS, CrossSiteCheck
 from .metrics import Metrics
-from .pages import files, fleet, jobs, logs, overview, timeline, usage
+from .pages import build, builds, files, fleet, jobs, logs, overview, timeline, usage
 from .request_context import READ_BLOBS, RequestContext
 from .samples import Samples
 from .site import Site
@@ -76,6 +76,9 @@ def entries() -> list[RouteEntry]:
         RouteEntry("GET", "/jobs/{id}/log/{stream}", "Jobs.ReadLog", logs.download),
         RouteEntry("GET", "/jobs/{id}/inputs", READ_BLOBS, partial(files.browse, side="inputs")),
         RouteEntry("GET", "/jobs/{id}/outputs", READ_BLOBS, partial(files.browse, side="outputs")),
+        RouteEntry("GET", "/builds", "Builds.ListBuilds", builds.list_builds),
+        RouteEntry("GET", "/builds/{id:path}", "Builds.GetBuild", build.show),
+        RouteEntry("GET", "/tests", "Builds.ListFlakyTests", builds.list_flaky_tests),
         RouteEntry("GET", "/timeline", "Jobs.ListJobs", timeline.show),
         RouteEntry("GET", "/usage", "Usage.GetUsageReport", usage.show),
         RouteEntry("GET", "/{rest:path}", ANY_ROLE, _not_found),

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import TypeVar
+from urllib.parse import quote
 
 import jinja2
+from google.protobuf.message import Message
 from markupsafe import Markup, escape
 
 from ...common.text import clip, count, printable
 from ...common.units import format_duration, format_hours, format_size
 from ...protos import fleet_pb2, jobs_pb2
+from ...storage.digests import Digest, digest_function
 
 T = TypeVar("T")
 
@@ -69,6 +72,12 @@ def _device_state(device: fleet_pb2.AttachedDevice) -> str:
     return "quarantined" if _is_quarantined(device) else fleet_pb2.Availability.Name(device.state).lower()
 
 
+def _enum_name(message: Message, field: str) -> str:
+    enum = message.DESCRIPTOR.fields_by_name[field].enum_type
+    assert enum
+    return str(enum.values_by_number[getattr(message, field)].name.lower())
+
+
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
@@ -81,6 +90,12 @@ _templates = jinja2.Environment(
 _templates.tests.update(quarantined=_is_quarantined)
 _templates.filters.update(
     amount=_amount,
+    build_route=lambda build_id: f"/builds/{quote(build_id, safe='')}",
+    enum_name=_enum_name,
+    file_digest=lambda file: str(
+        Digest(file.digest.hash, file.digest.size_bytes, digest_function(file.digest_function))
+    ),
+    status=lambda message: _enum_name(message, "status"),
     availability=lambda state: fleet_pb2.Availability.Name(state).lower(),
     brief=_brief,
     clip=clip,

@@ -19,6 +19,7 @@ from .opening import open_storage
 from .pins import Pin
 from .storage import OpenAction, Storage, Usage
 from .tree_building import TreeBuilder
+from .tree_parsing import directory_parts
 from .verifying import verify_data_dir
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "cache_key",
     "copy_blobs",
     "digest_mismatch",
+    "directory_parts",
     "open_storage",
     "verify_data_dir",
 ]

@@ -3,6 +3,7 @@
 from hashlib import sha256
 
 from ...protos import remote_execution_pb2 as re_pb
+from ...protos.cache_pb2 import CacheEntrySource
 from ..digests import Digest, MissingBlobs
 from .cached_results import CachedResults, ResultTable
 from .storage import Storage
@@ -29,7 +30,8 @@ class ActionCache:
         self.misses += 1
         return None
 
-    async def put(self, instance: str, action: Digest, result: re_pb.ActionResult) -> None:
+    async def put(self, instance: str, action: Digest, result: re_pb.ActionResult, writer: str = "") -> None:
         if missing := await self._storage.missing_outputs(result, action.function):
             raise MissingBlobs(missing)
-        await self.results.put(cache_key(instance, action), result.SerializeToString())
+        source = CacheEntrySource(instance_name=instance, action=str(action), writer=writer)
+        await self.results.put(cache_key(instance, action), result.SerializeToString(), source.SerializeToString())

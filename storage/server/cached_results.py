@@ -30,7 +30,8 @@ class ResultTable(Protocol):
     async def stored_after(self, key: bytes, moment: float) -> bytes | None:
         """Returns the entry if it is newer than a result of that moment, and so will outlast it."""
 
-    async def store(self, key: bytes, result: bytes) -> None: ...
+    async def store(self, key: bytes, result: bytes, source: bytes | None) -> None:
+        """`source` is a CacheEntrySource."""
 
     async def store_uses(self) -> None:
         """Brings the entries' times of last use up to date."""
@@ -91,10 +92,10 @@ class CachedResults:
             return result if newer is None else newer
         return (await self._lookups.submit((key,))).get(key)
 
-    async def put(self, key: bytes, result: bytes) -> None:
+    async def put(self, key: bytes, result: bytes, source: bytes | None = None) -> None:
         self._filter.add([key])
         self._forget(key)
-        await self._table.store(key, result)
+        await self._table.store(key, result, source)
         self._unfolded.pop(key, None)
         self._changes += 1
         self._remember(key, result)

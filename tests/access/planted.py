@@ -10,6 +10,7 @@ from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.database.connections import insert
 from matchyard.scheduler.database.opening import open_database
 from tests.access.secured import new_token
+from tests.builds import events
 from tests.harness import wait_until
 from tests.server.wire import Wire, completed, response
 
@@ -98,6 +99,7 @@ def plant(farm, stack, flags=(), env=None, store=""):
     server.arguments.append("--auth")
     server.start()
     _plant_jobs(made, theirs)
+    _plant_builds(made, theirs, ours)
     _plant_shared_bots(made, theirs)
     _plant_ours(made, ours, theirs)
     made.their_ids = {job.id for job in theirs.ListJobs(filter={"instance_names": [THEIRS]}).jobs}
@@ -112,6 +114,24 @@ def _plant_jobs(made, theirs):
     made.their_bot.run(exit_code=1, stdout_raw=b"planted-output")
     made.their_queued = theirs.submit({"pool": "planted-need"}, **labels)
     made.their_operation = theirs.fail_unmatched({"pool": "planted-need"})
+
+
+def _plant_builds(made, theirs, ours):
+    """Our build has the id of a group of their jobs."""
+    output = theirs.upload(b"planted-stderr")
+    made.their_file = f"{output.hash}/{output.size_bytes}"
+    stderr = {"uri": f"bytestream://host/{THEIRS}/blobs/{made.their_file}"}
+    theirs.UpdateActionResult(action_digest=output)
+    events.Stream(theirs, "planted-build", headers=theirs.headers).end(
+        events.metadata(GIT_BRANCH="planted-branch"),
+        events.printed("planted-console"),
+        events.file_set("0", ["planted-file"]),
+        events.completed("planted-target", "0"),
+        *events.tested("planted-test", "FAILED", "PASSED"),
+        {"action": {"stderr": stderr}},
+    )
+    events.Stream(ours, "their-group", headers=ours.headers).end(events.finished(1))
+    theirs.submit({"pool": "planted-need"}, name="planted-name", group="their-group")
 
 
 def _plant_shared_bots(made, theirs):

@@ -28,6 +28,7 @@ NAMES = {
     *("bot", "key", "value", "resource", "device", "model", "on-demand", "cloud"),
     *("hold", "device-hold", "fault", "illness", "cause", "reservation"),
     *("old-device", "old-hold", "old-reservation"),
+    *("build", "branch", "console", "file", "target", "test", "stderr"),
 }
 
 
@@ -69,7 +70,24 @@ def requests(made):
     filters = [{}, {"ids": ids}, {"instance_names": [THEIRS]}, {"bots": BOTS}, {"groups": ["planted-group"]}]
     waits = [{}, {"after": [made.their_running]}, {"after_any": [made.their_ended]}]
     waits.append({"input_from": [{"jobs": [made.their_ended]}]})
+    builds = [
+        {"id": name, **one} for name in ("planted-build", "planted-group", "their-group") for one in ({}, *in_each)
+    ]
+    chosen = [{}, {"instance_names": [THEIRS]}]
+    entries = [one | {"action_digest": Digest.parse(made.their_file).to_proto()} for one in in_each]
+    event = {"stream_id": {"invocation_id": "planted-build"}, "sequence_number": 99}
     return {
+        "PublishLifecycleEvent": [{"project_id": one} for one in both],
+        "PublishBuildToolEventStream": [{"project_id": THEIRS, "ordered_build_event": event}],
+        "ListBuilds": [{"filter": one} for one in chosen],
+        "GetBuild": builds,
+        **dict.fromkeys(["ListTargets", "ListTests", "GetConsole"], tuple({"build": one} for one in builds)),
+        "ListOutputs": [{"build": one, "label": "planted-target"} for one in builds],
+        "ListFlakyTests": chosen,
+        "DiffJob": [{"id": one, "other_id": other} for one in ids for other in (0, made.their_ended)],
+        "ExplainBuild": [{"id": name, **one} for name in ("planted-group", "their-group") for one in chosen],
+        **dict.fromkeys(["GetEntry", "RemoveEntry"], entries),
+        "PurgeEntries": [one | {"all": True, "dry_run": True} for one in (*chosen, {"include_unknown": True})],
         **dict.fromkeys(["Check", "Watch", "List", "PostBotEventTemp", "GetPresets", "GetFeatures"], ({},)),
         "ServerReflectionInfo": [{"list_services": ""}],
         **dict.fromkeys(["GetCapabilities", "FindMissingBlobs", "BatchReadBlobs", "BatchUpdateBlobs"], in_each),
@@ -143,6 +161,14 @@ def paths(made):
         "GET /jobs/{id}/log/{stream}": of_jobs("/log/stdout"),
         "GET /jobs/{id}/inputs": of_jobs("/inputs"),
         "GET /jobs/{id}/outputs": of_jobs("/outputs"),
+        "GET /builds": ["/builds", f"/builds?instance={THEIRS}"],
+        "GET /builds/{id:path}": [
+            *(f"/builds/{name}" for name in ("planted-build", "planted-group", "their-group")),
+            *(f"/builds/planted-build?{query}" for query in ("download=console", "view=outputs&label=planted-target")),
+            f"/builds/their-group?file={made.their_file}&in={THEIRS}",
+            "/builds/their-group?view=timeline",
+        ],
+        "GET /tests": ["/tests", f"/tests?instance={THEIRS}"],
         "GET /timeline": ["/timeline", "/timeline?group=our-group", "/timeline?group=planted-group"],
         "GET /usage": [f"/usage?by={by}&instance={name}" for by in GROUPINGS for name in ("", THEIRS)],
         "GET /{rest:path}": ["/nowhere"],
@@ -196,7 +222,8 @@ def test_an_unlimited_token_finds_everything(made):
     found = findings(made, made.unlimited)
     assert set().union(*found.values()) == {f"planted-{name}" for name in NAMES} | made.their_ids
     assert found.keys() >= {
-        *("GetUsageReport", "GET /usage"),
+        *("GetUsageReport", "GET /usage", "GET /builds", "GET /builds/{id:path}", "GET /tests", "GetEntry", "DiffJob"),
+        *("ListBuilds", "GetBuild", "ListTargets", "ListOutputs", "ListTests", "GetConsole", "ListFlakyTests"),
         *("WaitExecution", "GetOperation", "WaitOperation", "ListOperations", "GetJobs", "ListJobs", "WatchJobs"),
         *("ExplainJob", "ReadLog", "Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory"),
         *("GET /", "GET /metrics", "GET /fleet", "GET /fleet/bot", "GET /jobs", "GET /jobs/{id}", "GET /timeline"),

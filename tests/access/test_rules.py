@@ -23,10 +23,13 @@ LOOK = {
     *("GetActionResult", "WaitExecution", "GetOperation", "WaitOperation", "ListOperations"),
     *("GetFeatures", "GetJobs", "ListJobs", "GetGroups", "WatchJobs", "ExplainJob", "ReadLog"),
     *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory", "GetUsageReport"),
+    *("ListBuilds", "GetBuild", "ListTargets", "ListOutputs", "ListTests", "GetConsole", "ListFlakyTests"),
+    *("DiffJob", "ExplainBuild", "GetEntry"),
 }
 RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs", "UpdateJobs"}
+RUN |= {"PublishLifecycleEvent", "PublishBuildToolEventStream"}
 WORK = {"CreateBotSession", "UpdateBotSession", "PostBotEventTemp", "AppendLog"}
-STEER = {"PruneJobs", "SetHold", "Reserve"}
+STEER = {"RemoveEntry", "PurgeEntries", "PruneJobs", "SetHold", "Reserve"}
 ALLOWED = {
     "viewer": ANYONE | LOOK,
     "client": ANYONE | LOOK | WRITE_BLOBS | RUN,
@@ -96,6 +99,8 @@ def naming(method, instance):
     digest, request = Digest.of(b"x"), method.request()
     if hasattr(request, "instance_name"):
         request.instance_name = instance
+    elif hasattr(request, "project_id"):
+        request.project_id = instance
     elif hasattr(request, "resource_name"):
         upload = "" if method.request is bytestream_pb2.ReadRequest else "uploads/1/"
         request.resource_name = f"{instance}/{upload}blobs/{digest}"

@@ -105,7 +105,7 @@ class Bazel:
         self.workspace.mkdir(parents=True)
         self._commands_run = 0
         program = tools.bazel(major_version)
-        self._env = {
+        self.env = {
             "PATH": "/usr/bin:/bin",
             "HOME": str(self.folder),
             "USER": "builder",
@@ -167,7 +167,7 @@ class Bazel:
             return subprocess.Popen(
                 [*self._startup, *arguments],
                 cwd=self.workspace,
-                env=self._env,
+                env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

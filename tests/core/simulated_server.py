@@ -247,7 +247,8 @@ class SimulatedServer:
 
     def execute(self, origin):
         digest = Digest(origin.spec.action_digest.hash, origin.spec.action_digest.size_bytes)
-        self._watch(self.engine.executions.execute(origin, digest, ANYONE, look_up=False))
+        origin.spec.skip_cache_lookup = True
+        self._watch(self.engine.executions.execute(origin, digest, ANYONE))
 
     def toggle_watching(self, job, caller):
         if stream := self._streams.pop(caller.token, None):

@@ -22,7 +22,8 @@ JOBS_PER_STEP = 2000
 _BOT, _DEVICE = GROUPINGS.index("bot"), GROUPINGS.index("device")
 _ADDING = f"ON CONFLICT ({KEY}) DO UPDATE SET " + ", ".join(f"{f} = usage_sums.{f} + excluded.{f}" for f in FIGURES)
 
-_Origin, _Progress = records_pb2.JobOrigin, records_pb2.JobProgress
+_Origin = records_pb2.JobOrigin
+_Progress = records_pb2.JobProgress
 _Figures = tuple[float, ...]  # In the order of `FIGURES`.
 
 

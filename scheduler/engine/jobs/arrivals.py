@@ -16,6 +16,7 @@ from ..state.state import EngineState
 # This limits the Action message alone, without its Command or inputs.
 # That message is kept with the job, and sent in each lease.
 ACTION_BYTES_MAX = MIB
+FIRST_OUTPUT_CHARS_MAX = 1024
 
 
 def describe_action(state: EngineState, opened: OpenAction, origin: records_pb2.JobOrigin) -> Needs:
@@ -36,6 +37,8 @@ def describe_action(state: EngineState, opened: OpenAction, origin: records_pb2.
         stored = re_pb.Action.FromString(origin.action)
         mask(stored.platform)
         origin.action = stored.SerializeToString()
+    if outputs := command.output_paths or command.output_files or command.output_directories:
+        origin.first_output = outputs[0][:FIRST_OUTPUT_CHARS_MAX]
     origin.cacheable = not action.do_not_cache
     return needs
 

@@ -33,20 +33,19 @@ class Executions:
         action: Digest,
         requester: Requester,
         *,
-        look_up: bool = True,
         detached: bool = False,
         is_first_try: bool = False,
         inline: bytes = b"",
     ) -> AsyncGenerator[operations_pb.Operation]:
         """Yields the operation until it is done. `inline` is an ExecuteRequest with only its `inline_*` fields."""
         caller = Caller(f"{_random.getrandbits(64):016x}", origin.user, detached, inline=inline)
-        job, caller = await self._start_once(origin, action, caller, look_up=look_up, is_first_try=is_first_try)
+        job, caller = await self._start_once(origin, action, caller, is_first_try=is_first_try)
         async with aclosing(self._operations.follow_job(job, caller, FarmView(self._state, requester))) as operations:
             async for operation in operations:
                 yield operation
 
     async def _start_once(
-        self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, *, look_up: bool, is_first_try: bool
+        self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, *, is_first_try: bool
     ) -> tuple[AnyJob, Caller]:
         """A repeated request gets the job that it made before, and its place as that job's first caller."""
         async with self._state.requests.earlier_jobs(
@@ -55,16 +54,14 @@ class Executions:
             for job in (await self._state.find_jobs(earlier)).values() if earlier else ():
                 if job.callers and not job.callers[0].deleted:
                     return job, job.callers[0]
-            return self._start(await self._prepare(origin, action, caller, look_up=look_up), action, caller), caller
+            return self._start(await self._prepare(origin, action, caller), action, caller), caller
 
-    async def _prepare(
-        self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, *, look_up: bool
-    ) -> Arrival:
+    async def _prepare(self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller) -> Arrival:
         state, needs = self._state, Needs()
         try:
             opened = await state.storage.open_action(action)
             needs = describe_action(state, opened, origin)
-            if look_up and origin.cacheable:
+            if origin.cacheable and not origin.spec.skip_cache_lookup:
                 result = await state.resources.cache.get(origin.instance_name, action)
                 if result is not None:
                     return Arrival(origin, needs, None, cached(result), (caller,))

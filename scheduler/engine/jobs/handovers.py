@@ -112,7 +112,7 @@ class Handovers:
             return
         request = await self._merged_request(job, roots)
         hit = None
-        if request.cacheable and not is_paired:
+        if request.cacheable and not (is_paired or origin_of(job).spec.skip_cache_lookup):
             hit = await state.resources.cache.get(job.instance, request.action)
         outcome = None if hit is None else cached(hit)
         pin = None if outcome else await state.storage.pin_inputs(await state.storage.open_action(request.action))

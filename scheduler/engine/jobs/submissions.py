@@ -67,6 +67,8 @@ class Submissions:
             if job.outcome is None:
                 raise NotReady(f"job {job.id} is still {job.state.name}: cancel it first, or wait for it to end")
         specs, order = await copies(state, jobs, keeps_all_dependencies=by_filter, without_group=request.without_group)
+        async for _, spec in paced(specs, state.clock):
+            spec.skip_cache_lookup = request.rerun
         try:
             ids = await self._accept_once(specs, requester, request.request_id)
         except MissingBlobs:
@@ -158,7 +160,7 @@ class Submissions:
         origin.arguments.extend(_abridged(opened[digest].command.arguments))
         # With no device to hold, only having the whole bot keeps other work from running beside a pair.
         spec.exclusive = spec.exclusive or (is_paired and not needs.devices)
-        may_look_up = origin.cacheable and not (is_paired or spec.after or spec.after_any)
+        may_look_up = origin.cacheable and not (spec.skip_cache_lookup or is_paired or spec.after or spec.after_any)
         if may_look_up and (result := await state.resources.cache.get(origin.instance_name, digest)) is not None:
             return Arrival(origin, needs, outcome=cached(result))
         return Arrival(origin, needs, await state.storage.pin_inputs(opened[digest]))

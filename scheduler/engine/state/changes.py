@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ....protos import records_pb2
+from ....protos import cache_pb2, records_pb2
 from ....storage.server import cache_key
 from ...core.effects import (
     BatchChanged,
@@ -21,6 +21,7 @@ from ...core.effects import (
 )
 from ...core.model import Batch, Bot, Estimate, EstimateKey, Holds
 from ...database.folding import ENTRY_BYTES
+from ...database.job_index import output_labels
 from .encoding import encode_bot, encode_estimate, encode_holds, estimate_name, progress_of
 from .job_record import AnyJob
 
@@ -103,13 +104,23 @@ class Changes:
 
     def _add_job(self, entry: _Entry, job: AnyJob) -> int:
         """Returns about how many bytes that took."""
-        progress = progress_of(job).SerializeToString()
+        outcome, stored = job.outcome, progress_of(job)
+        if outcome and outcome.result is not None and outcome.exit_code == 0 and not outcome.cached:
+            stored.output_labels.extend(output_labels(outcome.result))
+        progress = stored.SerializeToString()
         row, size = entry.jobs.add(id=job.id, progress=progress), len(progress)
         if job.outcome and job.outcome.result is not None:
             row.result = result = job.outcome.result.SerializeToString()
             size += len(result)
             if job.id in self.cached_jobs:
                 row.cache_key = cache_key(job.instance, job.request.action)
+                row.cache_source = cache_pb2.CacheEntrySource(
+                    instance_name=job.instance,
+                    action=str(job.request.action),
+                    writer=job.user,
+                    bot=job.attempts[-1].bot_id,
+                    job_id=job.id,
+                ).SerializeToString()
         if job.id in self.whole_jobs:
             row.origin = job.request.origin
             size += len(job.request.origin)

@@ -21,6 +21,7 @@ GOT_AT_ONCE_MAX = 1000
 FEATURES = [
     "pipelines",
     "preemption",
+    "rerun",
     "retries",
     "throttles",
 ]

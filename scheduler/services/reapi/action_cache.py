@@ -34,7 +34,7 @@ class ActionCacheService:
         action, result = _action(request, call), request.action_result
         result.execution_metadata.SetInParent()  # Buck2 refuses a hit that has none.
         await call.reserve(result.ByteSize())
-        await self._cache.put(request.instance_name, action, result)
+        await self._cache.put(request.instance_name, action, result, call.user)
         return result
 
 

@@ -34,7 +34,6 @@ class ExecutionService:
             _origin(request, digest, call),
             digest,
             call,
-            look_up=not request.skip_cache_lookup,
             detached=bool(call.header(dialect.DETACHED_HEADER)),
             is_first_try=bool(call.header(dialect.FIRST_TRY_HEADER)),
             inline=_inlining(request),
@@ -79,6 +78,8 @@ def _origin(request: re_pb.ExecuteRequest, digest: Digest, call: Call) -> record
     spec = origin.spec
     spec.action_digest.hash, spec.action_digest.size_bytes = digest.hash, digest.size
     spec.digest_function, spec.priority = request.digest_function, request.execution_policy.priority
+    if request.skip_cache_lookup:
+        spec.skip_cache_lookup = True
     if not (header := call.header(dialect.REQUEST_METADATA_HEADER)):
         return origin
     try:

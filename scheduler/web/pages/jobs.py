@@ -7,7 +7,7 @@ import uuid
 from starlette.responses import Response
 
 from ....common.errors import BadRequest, NotFound
-from ....protos import jobs_pb2
+from ....protos import causes_pb2, jobs_pb2
 from ....protos.job_phases import spans_of, totals
 from ....storage.digests import MissingBlobs
 from ..rendering import in_render_thread
@@ -49,11 +49,16 @@ async def show_job(context: RequestContext) -> Response:
             tails = await read_tails(context, job)
         except NotFound as error:
             no_log = str(error)
-    spans = spans_of(job)
+    spans, diff = spans_of(job), None
+    # A submitted job runs because somebody asked, unless it could have come from the cache.
+    if not job.cached and not (job.submitted and (not opened or opened.action.do_not_cache)):
+        with contextlib.suppress(NotFound):
+            diff = await context.ask("Causes.DiffJob", causes_pb2.DiffJobRequest(id=job.id))
     return await context.render(
         "job.html",
         job=job,
         why=why,
+        diff=diff,
         digest=action_digest(job),
         opened=opened,
         tails=tails,
@@ -76,6 +81,6 @@ async def retry(context: RequestContext) -> Response:
     """The form has an id, so that sending it twice makes one copy."""
     form_id = (await context.form()).get("request")
     request_id = f"page-{context.job_id}-{form_id}" if form_id else ""
-    request = jobs_pb2.RetryJobsRequest(ids=[context.job_id], request_id=request_id, without_group=True)
+    request = jobs_pb2.RetryJobsRequest(ids=[context.job_id], request_id=request_id, without_group=True, rerun=True)
     copies = await context.ask("Jobs.RetryJobs", request)
     return context.redirect(f"/jobs/{copies.ids[0]}")

@@ -40,6 +40,16 @@ class SampleCommands:
         header = ' --remote_header="authorization=Bearer $(cat client.token)"'
         return shlex.join(words) + (header if self._site.authenticator else "")
 
+    def build_events(self) -> str:
+        """Lines for `.bazelrc`."""
+        flags = [f"--bes_backend={self._remote}", f"--bes_results_url={self._site.resources.web_url}/builds"]
+        flags.append("--experimental_build_event_upload_max_retries=10")
+        if self._instance:
+            flags.append(f"--bes_instance_name={self._instance}")
+        if self._site.authenticator:
+            flags.append("--bes_header=authorization=Bearer TOKEN")
+        return "\n".join(f"build {shlex.quote(flag)}" for flag in flags)
+
     def _flags(self, role: str) -> str:
         words = ["--remote", self._remote]
         if self._instance:

@@ -78,6 +78,11 @@ async def _jobs(context: RequestContext, groups: list[str], limit: int) -> tuple
 async def show(context: RequestContext) -> Response:
     if not (name := context.query("group")):
         return await _list_groups(context)
+    return await context.render("timeline.html", 200, **await of_group(context, name))
+
+
+async def of_group(context: RequestContext, name: str) -> dict[str, object]:
+    """Returns what `timeline_sections.html` needs."""
     order = choose(_ORDERS, context.query("order") or "start", "an order")
     groups = (await context.ask("Jobs.GetGroups", jobs_pb2.GetGroupsRequest(names=spellings([name])))).groups
     jobs, earlier = await _jobs(context, [groups[0].name], JOBS_PER_TIMELINE) if groups else ([], "")
@@ -85,16 +90,15 @@ async def show(context: RequestContext) -> Response:
         raise NotFound(f"no job is in the group '{clip(name)}'; an action that the cache answers may leave none")
     timeline = await in_render_thread(lambda: lay_out(jobs, time.time()))
     start = context.number("from")
-    return await context.render(
-        "timeline.html",
-        group=groups[0].name,
-        states=groups[0].jobs,
-        timeline=timeline,
-        rows=sorted(timeline.rows, key=order)[start : start + ROWS_PER_PAGE],
-        end=start + ROWS_PER_PAGE,
-        bots_max=BOTS_DRAWN_MAX,
-        earlier=earlier,
-    )
+    return {
+        "group": groups[0].name,
+        "states": groups[0].jobs,
+        "timeline": timeline,
+        "rows": sorted(timeline.rows, key=order)[start : start + ROWS_PER_PAGE],
+        "end": start + ROWS_PER_PAGE,
+        "bots_max": BOTS_DRAWN_MAX,
+        "earlier": earlier,
+    }
 
 
 async def _list_groups(context: RequestContext) -> Response:

@@ -1,0 +1,1 @@
+"""Turns a stream of build events into the rows of its build."""
