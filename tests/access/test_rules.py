@@ -111,6 +111,8 @@ def naming(method, instance):
     elif isinstance(getattr(request, "filter", None), jobs_pb2.JobFilter):
         request.filter.instance_names.append(instance)
         request.filter.groups.append("any")
+        if method.name == "UpdateJobs":
+            request.priority = 0
     else:
         return None
     return request

@@ -18,6 +18,7 @@ from .log_tails import Tail, cut
 READ_BYTES = (128 * KIB, 4 * MIB)
 _STREAMS = {"stdout": jobs_pb2.STDOUT, "stderr": jobs_pb2.STDERR}
 _PAST_THE_END = 2**62
+_ATTEMPT_MAX = 2**32 - 1
 
 
 class Tails(NamedTuple):
@@ -72,7 +73,8 @@ async def download(context: RequestContext) -> Response:
     job = await context.job()
     request = jobs_pb2.ReadLogRequest(
         id=job.id,
-        attempt=_latest_attempt(job),
+        attempt=min(context.number("attempt"), _ATTEMPT_MAX) or _latest_attempt(job),
+        only_attempt=True,
         stdout_offset=0 if stream == jobs_pb2.STDOUT else _PAST_THE_END,
         stderr_offset=0 if stream == jobs_pb2.STDERR else _PAST_THE_END,
     )
