@@ -174,8 +174,8 @@ def print_job(job: "Job") -> None:
         print_outputs(job.outputs, indent="  ")
 
 
-def _reservation(bot: "Bot") -> str:
-    return f"{bot.reservation} until {local_time(bot.reserved_until)}" if bot.reservation else ""
+def _reservation(held: "Bot | Device") -> str:
+    return f"{held.reservation} until {local_time(held.reserved_until)}" if held.reservation else ""
 
 
 def _clash(bot: "Bot") -> str:
@@ -198,6 +198,7 @@ def print_bots(bots: Sequence["Bot"]) -> None:
         }
         properties = sorted(_pairs(shown), key=lambda pair: pair.partition("=")[0] in _LONG_PROPERTIES)
         remarks = [bot.reason, _clash(bot), bot.reservation and f"reserved for {_reservation(bot)}"]
+        remarks += [f"{one.handle} reserved for {one.reservation}" for one in bot.devices if one.reservation]
         slots = f"{len(bot.job_ids)}/{bot.slots}"
         version, note = [bot.version] * has_versions, "; ".join(filter(None, remarks))
         rows.append((bot.id, bot.state, slots, len(bot.devices), *version, note, " ".join(properties)))
@@ -207,7 +208,9 @@ def print_bots(bots: Sequence["Bot"]) -> None:
 
 def _device_note(device: "Device") -> str:
     last_seen = f"last seen {local_time(device.last_seen_at)}" if device.last_seen_at else ""
-    return "; ".join(filter(None, [last_seen, device.reason]))
+    return "; ".join(
+        filter(None, [last_seen, device.reason, device.reservation and f"reserved for {_reservation(device)}"])
+    )
 
 
 def print_devices(devices: Iterable["Device"], indent: str = "") -> None:

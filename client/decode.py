@@ -167,6 +167,8 @@ def _device(message: fleet_pb2.AttachedDevice, bot_id: str) -> Device:
         handle=message.handle,
         bot=bot_id,
         hardware_id=message.hardware_id,
+        reservation=message.reservation,
+        reserved_until=_time(message.reserved_until),
         last_seen_at=_time(message.last_seen_at),
         state=Availability.MISSING if message.last_seen_at else _named(message.state, _AVAILABILITIES, Availability),
         reason=message.reason,

@@ -1,8 +1,9 @@
 """Defines `client.fleet`, which lists and manages bots and their devices, and runs a command on each bot."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Unpack
 
 from google.protobuf import empty_pb2
@@ -12,12 +13,13 @@ from ..common.needs.masking import MASK, is_sensitive
 from ..common.text import checked_text, clip, natural_key
 from ..protos import fleet_pb2, jobs_pb2
 from . import decode
-from .command import Command
+from .command import Command, check_seconds
 from .connection import Connection
 from .draining import wait_drained
 from .durations import Duration
+from .features import require
 from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
-from .skipped_values import obstacles
+from .skipped_values import lends_device, obstacles
 from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec
 from .values import Bot, Device, Explanation, History, Properties, Rollout
 
@@ -97,7 +99,7 @@ class Fleet:
         others, ids = pairs(needs), several(bots)
 
         def working(wanted: Pairs) -> list[Bot]:
-            return _available(self._matching(wanted, ids, working_devices=True), reservation)
+            return _available(self._matching(wanted, ids, working_for=reservation), reservation, wanted)
 
         values = sorted({value for bot in working(others) for value in offered(bot, key)}, key=natural_key)
         if MASK in values and is_sensitive(key):
@@ -154,15 +156,31 @@ class Fleet:
         """Ends a drain or a quarantine."""
         return self._set_hold(_Hold.RESUME, bot_id, device, "")
 
-    def reserve(self, name: str, bots: str | Iterable[str], until: datetime) -> list[Bot]:
-        """Keeps bots for jobs that name the reservation. Returns all the bots that it now holds."""
-        if until.timestamp() <= 0:
-            raise BadRequest("a reservation has to end in the future")
-        return self._reserve(name, bots, until.timestamp())
+    def forget(self, bot_id: str, *, device: str = "") -> list[int]:
+        """Retires a dead bot, or a missing device, with its holds. Returns the jobs that fail, being pinned to it."""
+        require(self._connection, "forget", "fleet forget")
+        return [
+            *self._call("Forget", fleet_pb2.ForgetRequest(bot=checked_text(bot_id), device=checked_text(device))).ids
+        ]
 
-    def release(self, name: str, bots: str | Iterable[str] = ()) -> list[Bot]:
-        """Frees these bots of a reservation, or all of them. Returns those that it still holds."""
-        return self._reserve(name, bots, 0)
+    def reserve(
+        self, name: str, bots: str | Iterable[str], until: datetime | timedelta, *, device: str = ""
+    ) -> list[Bot]:
+        """Keeps bots for jobs that name the reservation. Returns all the bots that it now holds, whole or in part.
+
+        With `device`, it keeps only that device of one bot, and returns that bot.
+        """
+        end = time.time() + until.total_seconds() if isinstance(until, timedelta) else until.timestamp()
+        if end <= 0:
+            raise BadRequest("a reservation has to end in the future")
+        return self._reserve(name, bots, device, end)
+
+    def release(self, name: str, bots: str | Iterable[str] = (), *, device: str = "") -> list[Bot]:
+        """Frees these bots of a reservation, or all of them. Returns those that it still holds.
+
+        With `device`, it frees only that device of one bot, and returns that bot.
+        """
+        return self._reserve(name, bots, device, 0)
 
     def run(
         self,
@@ -171,22 +189,26 @@ class Fleet:
         batch_size: int | None = None,
         repeat: int = 1,
         stop_after_failures: int | None = None,
+        await_restart: Duration | None = None,
         **options: Unpack[JobOptions],
     ) -> Rollout:
         """Submits the command once for every working bot that fits its needs, as one group.
 
         `batch_size` bots run at a time, each batch after the last has ended. `bots` narrows the choice.
         Once `stop_after_failures` jobs have failed, those that have not started are cancelled.
+        With `await_restart`, a job succeeds only if its bot starts again and is healthy within that time.
         """
         spec = job_spec(options)
+        if await_restart is not None:
+            spec.await_restart_seconds = check_seconds(await_restart, "the wait for a restart")
         for what, number in (("a batch", batch_size), ("a repeat", repeat), ("a failure limit", stop_after_failures)):
             if number is not None:
                 check_range(number, 1, COUNT_MAX, what)
         needs = pairs(command.needs)
         matching = equipped = self._matching(needs, spec.bots)
         if any(key.startswith("device:") for key, _ in needs):
-            equipped = self._matching(needs, spec.bots, working_devices=True)
-        bots = _available(equipped, spec.reservation)
+            equipped = self._matching(needs, spec.bots, working_for=spec.reservation)
+        bots = _available(equipped, spec.reservation, needs)
         chosen = {bot.id for bot in bots}
         skipped = [bot for bot in matching if bot.id not in chosen]
         check_job_count(len(bots) * repeat)
@@ -213,9 +235,15 @@ class Fleet:
                 return bots
             request.page_token = reply.next_page_token
 
-    def _matching(self, needs: Pairs, ids: Sequence[str], *, working_devices: bool = False) -> list[Bot]:
-        """Returns the bots that could run a job in our instance, even if listings show every instance."""
-        return self._bots(fleet_pb2.ListBotsRequest(needs=platform(needs), ids=ids, working_devices=working_devices))
+    def _matching(self, needs: Pairs, ids: Sequence[str], *, working_for: str | None = None) -> list[Bot]:
+        """Returns the bots that could run a job in our instance, even if listings show every instance.
+
+        With `working_for`, which is a reservation or "" for none, only the devices that its jobs could lease count.
+        """
+        request = fleet_pb2.ListBotsRequest(
+            needs=platform(needs), ids=ids, working_devices=working_for is not None, reservation=working_for or ""
+        )
+        return self._bots(request)
 
     def _set_hold(self, hold: "_Hold.ValueType", bot_id: str, device: str, reason: str) -> Bot:
         request = fleet_pb2.SetHoldRequest(
@@ -223,7 +251,13 @@ class Fleet:
         )
         return decode.bot(self._call("SetHold", request))
 
-    def _reserve(self, name: str, bots: str | Iterable[str], until: float) -> list[Bot]:
+    def _reserve(self, name: str, bots: str | Iterable[str], device: str, until: float) -> list[Bot]:
+        if device:
+            if len(ids := several(bots)) != 1:
+                raise BadRequest("name the one bot that has the device")
+            require(self._connection, "device-reservations", "a reservation of one device")
+            fields = {"name": checked_text(name), "bot": ids[0], "device": checked_text(device)}
+            return [decode.bot(self._call("ReserveDevice", fleet_pb2.ReserveDeviceRequest(**fields, until=until)))]
         request = fleet_pb2.ReserveRequest(name=checked_text(name), bots=several(bots), until=until)
         return [decode.bot(bot) for bot in self._call("Reserve", request).bots]
 
@@ -234,9 +268,14 @@ class Fleet:
         return self._bots(request)
 
 
-def _available(bots: Iterable[Bot], reservation: str) -> list[Bot]:
+def _available(bots: Iterable[Bot], reservation: str, needs: Pairs) -> list[Bot]:
     """Returns the bots that will take a job sooner or later, without help from an operator."""
-    return [bot for bot in bots if bot.state.takes_work and bot.reservation == reservation]
+    has_devices = any(key.startswith("device:") for key, _ in needs)
+    return [
+        bot
+        for bot in bots
+        if bot.state.takes_work and (bot.reservation == reservation or (has_devices and lends_device(bot, reservation)))
+    ]
 
 
 def _add_rollout_jobs(

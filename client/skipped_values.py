@@ -11,13 +11,20 @@ from .values import Bot, Device
 Matching = Callable[[Pairs], list[Bot]]  # The bots that fit some needs, whatever their state.
 
 
+def lends_device(bot: Bot, reservation: str) -> bool:
+    """Says whether the reservation has a device of this bot, without having the whole bot."""
+    return bool(reservation) and not bot.reservation and any(one.reservation == reservation for one in bot.devices)
+
+
 def obstacles(
     matching: Matching, key: str, needs: Pairs, reservation: str, working: set[str]
 ) -> Iterator[tuple[str, str]]:
     """Yields each value, with what keeps a job from a bot or device that has it. It may leave out `working`."""
 
     def bots(wanted: Pairs) -> list[Bot]:
-        return [bot for bot in matching(wanted) if not reservation or bot.reservation == reservation]
+        return [
+            bot for bot in matching(wanted) if reservation in ("", bot.reservation) or lends_device(bot, reservation)
+        ]
 
     if not key.startswith("device:"):
         yield from ((value, _cause(bot)) for bot in bots(needs) for value in values_in(bot.id, bot.properties, key))
@@ -50,6 +57,8 @@ def _cause(bot: Bot, device: Device | None = None) -> str:
         return f"{device.handle} on {bot.id} is {state(device)}"
     if not bot.state.takes_work:
         return f"{bot.id} is {state(bot)}"
+    if device and device.reservation:
+        return f"{device.handle} on {bot.id} is reserved for {device.reservation}"
     if bot.reservation:
         return f"{bot.id} is reserved for {bot.reservation}"
     return f"a device that the job needs on {bot.id} is not available"

@@ -296,6 +296,9 @@ class Device:
     hardware_id: str = ""
     # This is set only if the device is missing.
     last_seen_at: datetime | None = None
+    # These are set only if the device itself is reserved, and not its whole bot.
+    reservation: str = ""
+    reserved_until: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -158,6 +158,8 @@ class AttachedDevice(_message.Message):
     FAULT_FIELD_NUMBER: _builtins.int
     HARDWARE_ID_FIELD_NUMBER: _builtins.int
     LAST_SEEN_AT_FIELD_NUMBER: _builtins.int
+    RESERVATION_FIELD_NUMBER: _builtins.int
+    RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     state: Global___Availability.ValueType
     reason: _builtins.str
@@ -173,6 +175,9 @@ class AttachedDevice(_message.Message):
     """A phone's hardware serial or a GPU's UUID, if it has one that tells it from all others."""
     last_seen_at: _builtins.float
     """Set only if it is missing."""
+    reservation: _builtins.str
+    """Set only if the device itself is reserved."""
+    reserved_until: _builtins.float
     @_builtins.property
     def properties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Property]: ...
     def __init__(
@@ -188,10 +193,12 @@ class AttachedDevice(_message.Message):
         fault: _builtins.str = ...,
         hardware_id: _builtins.str = ...,
         last_seen_at: _builtins.float = ...,
+        reservation: _builtins.str = ...,
+        reserved_until: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "handle", b"handle", "hardware_id", b"hardware_id", "hold", b"hold", "hold_reason", b"hold_reason", "job_id", b"job_id", "last_seen_at", b"last_seen_at", "properties", b"properties", "reason", b"reason", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "handle", b"handle", "hardware_id", b"hardware_id", "hold", b"hold", "hold_reason", b"hold_reason", "job_id", b"job_id", "last_seen_at", b"last_seen_at", "properties", b"properties", "reason", b"reason", "reservation", b"reservation", "reserved_until", b"reserved_until", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,6 +328,7 @@ class ListBotsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
     WORKING_DEVICES_FIELD_NUMBER: _builtins.int
+    RESERVATION_FIELD_NUMBER: _builtins.int
     BY_HOLDS_FIELD_NUMBER: _builtins.int
     MISSING_DEVICES_FIELD_NUMBER: _builtins.int
     instance_name: _builtins.str
@@ -332,6 +340,8 @@ class ListBotsRequest(_message.Message):
     page_token: _builtins.str
     working_devices: _builtins.bool
     """Devices that are drained, quarantined or out of service do not count towards `needs`."""
+    reservation: _builtins.str
+    """With `working_devices`: only the devices that a job of this reservation, or of none, could lease count."""
     by_holds: _builtins.bool
     """A bot is also in each of `states` in which it or one of its devices has a hold or a fault."""
     missing_devices: _builtins.bool
@@ -358,12 +368,13 @@ class ListBotsRequest(_message.Message):
         page_token: _builtins.str = ...,
         states: _abc.Iterable[Global___Availability.ValueType] | None = ...,
         working_devices: _builtins.bool = ...,
+        reservation: _builtins.str = ...,
         by_holds: _builtins.bool = ...,
         missing_devices: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "by_holds", b"by_holds", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "missing_devices", b"missing_devices", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_instances", b"all_instances", "by_holds", b"by_holds", "free", b"free", "ids", b"ids", "instance_name", b"instance_name", "missing_devices", b"missing_devices", "needs", b"needs", "page_size", b"page_size", "page_token", b"page_token", "reservation", b"reservation", "states", b"states", "working_devices", b"working_devices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -580,6 +591,58 @@ class ReserveRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReserveRequest: _TypeAlias = ReserveRequest  # noqa: Y015
+
+@_typing.final
+class ReserveDeviceRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BOT_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    bot: _builtins.str
+    device: _builtins.str
+    until: _builtins.float
+    """0 releases."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        bot: _builtins.str = ...,
+        device: _builtins.str = ...,
+        until: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "device", b"device", "name", b"name", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReserveDeviceRequest: _TypeAlias = ReserveDeviceRequest  # noqa: Y015
+
+@_typing.final
+class ForgetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOT_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    bot: _builtins.str
+    device: _builtins.str
+    """Empty for the whole bot."""
+    def __init__(
+        self,
+        *,
+        bot: _builtins.str = ...,
+        device: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "device", b"device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetRequest: _TypeAlias = ForgetRequest  # noqa: Y015
 
 @_typing.final
 class GetOverviewRequest(_message.Message):

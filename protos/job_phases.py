@@ -10,7 +10,8 @@ from . import jobs_pb2
 from . import remote_execution_pb2 as re_pb
 
 # "blocked" is the wait for other jobs, and "away" the time in which a bot could not reach the server.
-PHASES = ("blocked", "queued", "fetch", "run", "upload", "away", "lost")
+# "restart" is the wait for the bot to start again, under --await-restart.
+PHASES = ("blocked", "queued", "fetch", "run", "upload", "away", "lost", "restart")
 # A bot finds the server again within about this long of its return.
 _RECONNECT_SECONDS = 5.0
 
@@ -42,7 +43,9 @@ def spans_of(job: jobs_pb2.Job, now: float | None = None) -> list[Span]:
         else:
             spans += _split(job.result.execution_metadata, start, end, index, attempt.server_back_at)
         at = end
-    if not job.attempts or job.state == jobs_pb2.PENDING or at < over:
+    if job.attempts and job.attempts[-1].awaited_restart:
+        spans.append(Span("restart", at, max(over, at)))
+    elif not job.attempts or job.state == jobs_pb2.PENDING or at < over:
         spans.append(Span("queued", at, max(over, at)))
     return spans
 
@@ -50,6 +53,8 @@ def spans_of(job: jobs_pb2.Job, now: float | None = None) -> list[Span]:
 def is_lost(job: jobs_pb2.Job, index: int) -> bool:
     """Whether that attempt has ended without giving the job its result."""
     attempt = job.attempts[index]
+    if attempt.awaited_restart:
+        return False
     if index < len(job.attempts) - 1 or job.state == jobs_pb2.PENDING or job.reason == jobs_pb2.BotLost:
         return True
     return attempt.launch_failed or attempt.handed_back or 0 < attempt.ended_at < job.ended_at

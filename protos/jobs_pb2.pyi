@@ -338,6 +338,7 @@ class Attempt(_message.Message):
     EXPECTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     RETRIED_FIELD_NUMBER: _builtins.int
     PREEMPTED_FIELD_NUMBER: _builtins.int
+    AWAITED_RESTART_FIELD_NUMBER: _builtins.int
     SERVER_BACK_AT_FIELD_NUMBER: _builtins.int
     bot: _builtins.str
     lease_id: _builtins.str
@@ -360,6 +361,8 @@ class Attempt(_message.Message):
     """Its command failed, and the job ran again under `retries`. This does not count towards `max_attempts`."""
     preempted: _builtins.bool
     """It gave way to a more urgent job, so it does not count."""
+    awaited_restart: _builtins.bool
+    """Its command succeeded, and the job went on to wait for the bot to start again."""
     server_back_at: _builtins.float
     """If the server restarted or was frozen during the attempt: when it came back. It is set once the attempt has ended."""
     @_builtins.property
@@ -383,11 +386,12 @@ class Attempt(_message.Message):
         expected_memory_bytes: _builtins.int = ...,
         retried: _builtins.bool = ...,
         preempted: _builtins.bool = ...,
+        awaited_restart: _builtins.bool = ...,
         server_back_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "cpu_seconds", b"cpu_seconds", "peak_memory_bytes", b"peak_memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "preempted", b"preempted", "retried", b"retried", "server_back_at", b"server_back_at", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "_peak_memory_bytes", b"_peak_memory_bytes", "awaited_restart", b"awaited_restart", "bot", b"bot", "cause", b"cause", "cpu_seconds", b"cpu_seconds", "devices", b"devices", "ended_at", b"ended_at", "expected_memory_bytes", b"expected_memory_bytes", "handed_back", b"handed_back", "launch_failed", b"launch_failed", "lease_id", b"lease_id", "memory_kill", b"memory_kill", "peak_memory_bytes", b"peak_memory_bytes", "preempted", b"preempted", "retried", b"retried", "server_back_at", b"server_back_at", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015

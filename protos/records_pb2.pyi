@@ -370,6 +370,29 @@ class Holds(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class DeviceReservation(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        UNTIL_FIELD_NUMBER: _builtins.int
+        USER_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        until: _builtins.float
+        user: _builtins.str
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            until: _builtins.float = ...,
+            user: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "until", b"until", "user", b"user"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class DevicesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -411,12 +434,34 @@ class Holds(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ReservedDevicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Holds.DeviceReservation: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Holds.DeviceReservation | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BOT_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     RESERVATION_FIELD_NUMBER: _builtins.int
     RESERVED_UNTIL_FIELD_NUMBER: _builtins.int
     INSTANCE_NAME_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
+    RESERVED_DEVICES_FIELD_NUMBER: _builtins.int
     reservation: _builtins.str
     reserved_until: _builtins.float
     instance_name: _builtins.str
@@ -429,6 +474,8 @@ class Holds(_message.Message):
     def missing(self) -> _containers.MessageMap[_builtins.str, Global___Holds.MissingDevice]:
         """By handle."""
 
+    @_builtins.property
+    def reserved_devices(self) -> _containers.MessageMap[_builtins.str, Global___Holds.DeviceReservation]: ...
     def __init__(
         self,
         *,
@@ -438,10 +485,11 @@ class Holds(_message.Message):
         reserved_until: _builtins.float = ...,
         instance_name: _builtins.str = ...,
         missing: _abc.Mapping[_builtins.str, Global___Holds.MissingDevice] | None = ...,
+        reserved_devices: _abc.Mapping[_builtins.str, Global___Holds.DeviceReservation] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "devices", b"devices", "instance_name", b"instance_name", "missing", b"missing", "reservation", b"reservation", "reserved_until", b"reserved_until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "devices", b"devices", "instance_name", b"instance_name", "missing", b"missing", "reservation", b"reservation", "reserved_devices", b"reserved_devices", "reserved_until", b"reserved_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

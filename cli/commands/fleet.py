@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ...client.fleet import Fleet
 
 HISTORY_MAX = 1000
+JOBS_NAMED_MAX = 10
 
 
 def _check_handle(ctx: click.Context, param: click.Parameter, handle: str | None) -> str:
@@ -177,22 +178,48 @@ def resume(ids: tuple[str, ...], device: str, as_json: bool) -> None:
 @click.argument("ids", nargs=-1, metavar="[BOT]...")
 @click.option("--until", "--for", type=flags.FUTURE, help="When it ends: 2031-05-17T18:30, or 2h for that long.")
 @click.option("--release", is_flag=True, help="Free these bots now, or all of the reservation's.")
+@_device
 @flags.reporting_options
-def reserve(name: str, ids: tuple[str, ...], until: datetime | None, release: bool, as_json: bool) -> None:
-    """Keep bots for jobs submitted with `--reservation NAME`, and list the bots that it holds.
+def reserve(name: str, ids: tuple[str, ...], device: str, until: datetime | None, release: bool, as_json: bool) -> None:
+    """Keep bots, or one device, for jobs submitted with `--reservation NAME`.
 
     \b
-    Example:
+    Examples:
       matchyard fleet reserve release-tests lab-1 lab-2 --until 4h
+      matchyard fleet reserve debugging lab-1 --device R5CT10 --for 1h
     """
     if release == bool(until):
         raise click.UsageError("give either --until or --release")
     if until and not ids:
         raise click.UsageError("name the bots to reserve, after the reservation's name")
     farm = open_client().fleet
-    bots = farm.reserve(name, ids, until) if until else farm.release(name, ids)
+    bots = farm.reserve(name, ids, until, device=device) if until else farm.release(name, ids, device=device)
     if as_json:
         print_json_list(bots)
+    elif device:
+        views.print_devices(one for one in bots[0].devices + bots[0].missing_devices if one.handle == device)
     elif bots:
         views.print_bots(bots)
-    note(f"Reservation {name} holds {count(len(bots), 'bot')}.")
+    if not device:
+        whole = sum(bot.reservation == name for bot in bots)
+        parts = f", and devices of {count(len(bots) - whole, 'other')}" if whole < len(bots) else ""
+        note(f"Reservation {name} holds {count(whole, 'bot')}{parts}.")
+    elif until and (job_id := next((one.job_id for one in bots[0].devices if one.handle == device), None)):
+        note(f"Job {job_id} still has the device, until it ends.")
+
+
+@fleet.command()
+@_some_bots
+@_device
+@flags.reporting_options
+def forget(ids: tuple[str, ...], device: str, as_json: bool) -> None:
+    """Retire dead bots, or a missing device, with their holds. Jobs that are pinned to them fail."""
+    farm, failed = open_client().fleet, list[int]()
+    for bot_id in dict.fromkeys(ids):
+        failed += (job_ids := farm.forget(bot_id, device=device))
+        if not as_json:
+            named = ", ".join(map(str, job_ids[:JOBS_NAMED_MAX])) + (", …" if len(job_ids) > JOBS_NAMED_MAX else "")
+            jobs = f"; {count(len(job_ids), 'pinned job')} failed: {named}" if job_ids else ""
+            say(f"{f'{device} on ' if device else ''}{bot_id} is forgotten{jobs}")
+    if as_json:
+        print_json({"failed_job_ids": failed})

@@ -11,7 +11,7 @@ import click
 from ...common.errors import BadRequest, NotFound, NotReady, SetupError
 from ...common.text import clip, count, natural_key, printable
 from .. import flags, views
-from ..options import open_client
+from ..options import DURATION, open_client
 from ..output import note, print_ids, print_json, relay
 from ..progress import follow, how_to_follow, with_outputs
 
@@ -49,7 +49,7 @@ def _print_output(client: "Client", job: "Job", stream: str) -> None:
 
 def _why_skipped(bot: "Bot", reservation: str) -> str:
     if bot.state.takes_work and bot.reservation == reservation:
-        return "whose devices that fit are drained, quarantined or out of service"
+        return "whose devices that fit are drained, quarantined, reserved or out of service"
     aside = ", outside the reservation" if bot.state.takes_work and not bot.reservation else ""
     return f"which is {views.bot_status(bot)}{aside}"
 
@@ -70,6 +70,13 @@ def _report_rollout(
     note(f"{count(len(rollout.job_ids), 'job')} on {count(len(rollout.bots), 'bot')}, in group {rollout.group}")
 
 
+def _warn_of_dead_bots(client: "Client", jobs: "list[Job]") -> None:
+    succeeded = {job.bot for job in jobs if not job.exit_status}
+    if dead := [bot.id for bot in client.fleet.list() if bot.id in succeeded and bot.state == "dead"]:
+        named = clip(", ".join(dead), 200)
+        note(f"Warning: the script succeeded on {named}, now dead: --await-restart makes that a failure")
+
+
 @click.command()
 @click.argument("script")
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS...]")
@@ -78,6 +85,9 @@ def _report_rollout(
 @click.option("--batches", type=flags.POSITIVE, metavar="N", help="N bots at a time, each batch after the last.")
 @click.option("--repeat", type=flags.POSITIVE, default=1, metavar="N", help="Run N times on each bot.")
 @click.option("--stop-after-failures", type=flags.POSITIVE, metavar="N", help="Start no more once N have failed.")
+@click.option(
+    "--await-restart", type=DURATION, help="Fail a job unless its bot restarts and is healthy within this time."
+)
 @flags.run_options
 @flags.job_options
 @click.option("--show-output", is_flag=True, help="Print the output of successes too.")
@@ -132,6 +142,8 @@ def run(
 
     jobs = follow(client, rollout.job_ids, group=rollout.group, on_end=on_end)
     note(views.count_by_state(jobs))
+    if options["await_restart"] is None:
+        _warn_of_dead_bots(client, jobs)
     if as_json:
         print_json(with_outputs(client, jobs))
     sys.exit(worst_exit_status(jobs))

@@ -81,6 +81,8 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "GetHistory": _READERS,
         "SetHold": _OPERATORS,
         "Reserve": _OPERATORS,
+        "ReserveDevice": _CLIENTS,
+        "Forget": _OPERATORS,
     },
 }
 

@@ -10,7 +10,7 @@ from ...common.limits import DEVICES_PER_BOT_MAX, PROPERTIES_PER_BOT_MAX
 from ...common.text import clip
 from .agenda import Agenda
 from .holds import HoldBook
-from .model import Bot, Hold, Holds, MissingDevice, Policy
+from .model import Availability, Bot, Hold, Holds, MissingDevice, Policy
 from .offers import Device
 from .sight import HIDDEN
 
@@ -74,11 +74,18 @@ class Inventory:
     def note_forgotten(self, bot: Bot, now: float) -> None:
         """The bot has left the fleet. Its held devices count as missing, so that their holds can still follow them."""
         devices, holds = bot.offer.devices.values(), bot.holds
-        if held := [device for device in devices if device.handle in holds.devices]:
+        if held := [device for device in devices if device.handle in holds.devices.keys() | holds.reserved_devices]:
             for one in held:
                 holds.missing[one.handle] = MissingDevice(one.properties, one.hardware_id, bot.instance, bot.last_seen)
             self._store(bot.id, holds, now)
         self._gather(bot.id, {self._key(device.hardware_id, bot.instance) for device in devices}, now)
+
+    def forget(self, bot_id: str, handle: str, user: str, now: float) -> None:
+        """Drops a missing device, or all that is left of a bot, with its holds."""
+        missing = self._holds.of(bot_id).missing
+        keys = [self._key(one.hardware_id, one.instance) for name, one in missing.items() if handle in ("", name)]
+        self._holds.forget(bot_id, handle, user, now)
+        self._gather(bot_id, set(keys), now)
 
     def _key(self, hardware_id: str, instance: str) -> _Key:
         return _Key(hardware_id, instance if self._policy.has_limited_readers else "")
@@ -117,15 +124,29 @@ class Inventory:
                     if not (own := holds[place]) or own.kind < hold.kind:
                         origin = f"the hold on {clip(source.handle)} at {clip(source.bot_id)}"
                         self._holds.set(place.bot_id, place.handle, hold, origin, now)
+            self._move_reservation(places, now)
             for place in places:
                 if not place.is_attached:
                     self._drop(place.bot_id, [place.handle])
 
+    def _move_reservation(self, places: list[_Place], now: float) -> None:
+        """Unlike a hold, a reservation is in one place only: on a live bot that has the device, if there is one."""
+        target = max(places, key=lambda place: (place.is_attached, self._is_live(place.bot_id)))
+        for place in places:
+            holds, is_in_use = self._holds.of(place.bot_id), place.is_attached and self._is_live(place.bot_id)
+            if place != target and not is_in_use and (reservation := holds.reserved_devices.pop(place.handle, None)):
+                self._holds.store(place.bot_id, holds)
+                # Its name may have been chosen for another instance.
+                if not self._policy.has_limited_readers or holds.instance == self._bots[target.bot_id].instance:
+                    self._holds.put_reservation(reservation, target.bot_id, target.handle, now)
+
+    def _is_live(self, bot_id: str) -> bool:
+        return bot_id in self._bots and self._bots[bot_id].availability[0] != Availability.DEAD
+
     def _drop(self, bot_id: str, handles: Iterable[str]) -> None:
         holds = self._holds.of(bot_id)
         for handle in handles:
-            del holds.missing[handle]
-            holds.devices.pop(handle, None)
+            holds.drop_device(handle)
         self._holds.store(bot_id, holds)
 
     def _store(self, bot_id: str, holds: Holds, now: float) -> None:
@@ -169,3 +190,5 @@ def _set_aside(holds: Holds, handle: str, record: MissingDevice, attached: Mappi
         holds.missing[record.hardware_id] = record
     if hold := holds.devices.pop(handle, None):
         holds.devices[record.hardware_id] = hold
+    if reservation := holds.reserved_devices.pop(handle, None):
+        holds.reserved_devices[record.hardware_id] = reservation

@@ -38,7 +38,7 @@ class Jobs:
         self._queueing = queueing = Queueing(agenda, placement, live, self.watchers, backlog, waits)
         self.links = Links(agenda, placement, backlog, live, queueing, waits, batches, rollouts, handovers, self._end)
         self.attempts = Attempts(policy, agenda, placement, live, queueing, waits, batches, self._end)
-        self.batches, self.stopping = batches.by_id, self.attempts.stopping
+        self.batches, self.stopping, self.restarts = batches.by_id, self.attempts.stopping, self.attempts.restarts
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
@@ -170,6 +170,11 @@ class Jobs:
                 self.attempts.cancel(job.lease, why, now)
             self._end(job, State.CANCELLED, Reason.NoReason, Outcome(Code.CANCELLED, why), now)
 
+    def fail_unmatched(self, job: Job, why: str, now: float) -> None:
+        """Ends a waiting job for which no bot will come."""
+        outcome = Outcome(Code.FAILED_PRECONDITION, why, instance_message=why)
+        self._end(job, State.FAILED, Reason.NoMatchingBot, outcome, now)
+
     def _preempt(self, lease: Lease, urgent: Job, now: float) -> None:
         self.attempts.preempt(lease, urgent, now)
 
@@ -181,6 +186,8 @@ class Jobs:
     ) -> None:
         job.move(state)
         job.end_reason, job.outcome, job.ended_at = reason, outcome, now
+        if job.awaited_restart:
+            self.restarts.note_end(job)
         if job.blockers:
             job.ready_at = now
         if job.shape:

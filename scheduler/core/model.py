@@ -167,6 +167,19 @@ class Reservation(NamedTuple):
     until: float
 
 
+class DeviceReservation(NamedTuple):
+    name: str
+    until: float
+    user: str  # Who made it.
+
+
+class AwaitedRestart(NamedTuple):
+    """What a job keeps of its command's success while it waits for the bot to start again."""
+
+    session: str
+    result: "ActionResult | None"
+
+
 class MissingDevice(NamedTuple):
     """A device that its bot no longer lists, as it was when it last did."""
 
@@ -185,9 +198,15 @@ class Holds:
     reservation: Reservation | None = None
     instance: str = ""  # The one that the bot served when all of this was decided, if there is just one.
     missing: dict[str, MissingDevice] = field(default_factory=dict)  # By handle. See `inventory.py`.
+    reserved_devices: dict[str, DeviceReservation] = field(default_factory=dict)  # By handle.
 
     def __bool__(self) -> bool:
-        return bool(self.bot or self.devices or self.missing or self.reservation)
+        return bool(self.bot or self.devices or self.missing or self.reservation or self.reserved_devices)
+
+    def drop_device(self, handle: str) -> None:
+        self.devices.pop(handle, None)
+        self.missing.pop(handle, None)
+        self.reserved_devices.pop(handle, None)
 
 
 @dataclass(slots=True)
@@ -205,6 +224,7 @@ class Attempt:
     retried: bool = False  # Its command failed, and that used up one of the job's retries.
     preempted_for: int = 0  # The job that it gave way to, or is being stopped for.
     logs: Logs | None = None  # After either of those. The last attempt's are in the job's result.
+    awaited_restart: bool = False  # Its command succeeded, and the job went on to wait for the bot to start again.
     server_back_at: float = 0.0  # If the server restarted or was frozen meanwhile: when it came back.
 
 
@@ -255,6 +275,7 @@ class Job:
     retries: int = 0  # How often its command runs again after failing.
     max_running: int = 0  # Of the jobs with its user, instance and group that state the same number. 0 is no limit.
     preemptible: bool = False
+    restart_seconds: float = 0.0  # How long it waits for its bot to start again, after its command has succeeded.
     request: Request = field(kw_only=True)
 
     state: State = State.PENDING
@@ -263,6 +284,7 @@ class Job:
     end_reason: Reason = Reason.NoReason
     outcome: Outcome | None = None
     ended_at: float = 0.0
+    awaited_restart: AwaitedRestart | None = None  # During that wait, in which it is RUNNING without a lease.
     ready_at: float = 0.0  # When the last of the jobs that it waited for ended.
     input_from: tuple[int, ...] = ()  # The jobs whose outputs have yet to be laid into its inputs.
 
@@ -324,7 +346,9 @@ def start_by(deadline: float, submitted_at: float, attempts: Iterable[Attempt], 
     if not deadline:
         return 0.0
     # An attempt that still runs, or that ended the job, has the job's own `ended_at`.
-    lost = (one.ended_at for one in attempts if not one.handed_back and one.ended_at != ended_at)
+    lost = (
+        one.ended_at for one in attempts if not (one.handed_back or one.awaited_restart or one.ended_at == ended_at)
+    )
     return deadline + (max(lost, default=submitted_at) - submitted_at)
 
 
@@ -464,6 +488,8 @@ class Policy:
     quarantine_strikes: int = 3  # 0 turns automatic quarantine off.
     jobs_max: int = 2_000_000  # Unfinished ones.
     has_limited_readers: bool = False  # Whether anyone may be limited to some instances.
+    client_devices: int = 0  # How many devices each client may have reserved at once.
+    client_reservation_seconds: float = 3600.0  # How far ahead those reservations may end.
     default_user: UserLimits = UserLimits()
     users: Mapping[str, UserLimits] = field(default_factory=dict)
 

@@ -64,7 +64,9 @@ class Scheduler:
             self.jobs.batches[batch_id] = Batch(batch_id, failures)
         for job in snapshot.jobs:
             self.jobs.adopt(job, now)
-            if job.state == State.RUNNING:
+            if job.awaited_restart:
+                self.jobs.restarts.adopt(job, now)
+            elif job.state == State.RUNNING:
                 attempt = job.attempts[-1]
                 # The bot may or may not have heard of it: it is PENDING until the bot says otherwise.
                 lease = self.placement.hold(job, self.fleet.bots[attempt.bot_id], attempt)

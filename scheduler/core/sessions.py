@@ -104,6 +104,7 @@ class Sessions:
             bot, "registered", f"{count(bot.offer.slots, 'slot')}, {count(len(bot.offer.devices), 'device')}", now
         )
         self._inventory.note_offer(bot, *before, now)
+        self._attempts.restarts.note_status(bot, now)
         return bot
 
     def adopt(self, bot: Bot, now: float) -> None:
@@ -136,6 +137,7 @@ class Sessions:
                 bot.strikes, bot.last_success_at = 0, now
             bot.status = status
             self._note(bot, _STATUS_EVENTS[status], bot.offer.unhealthy_reason, now)
+            self._attempts.restarts.note_status(bot, now)
             changed = True
         if reports or bot.leases or bot.strays:
             changed = self._take_reports(bot, reports, now) or changed
@@ -283,6 +285,15 @@ class Sessions:
         self._agenda.emit(BotChanged(bot.id, bot))
         self._agenda.emit(AnswerBot(bot.id))
 
+    def remove(self, bot: Bot, now: float) -> None:
+        """Takes a dead bot out of the fleet. Its holds stay."""
+        if bot.session:  # It has said that it is leaving.
+            self._close(bot, "the bot has stopped", now)
+        del self._check_times[bot]
+        self._fleet.remove(bot, now)
+        self._inventory.note_forgotten(bot, now)
+        self._agenda.emit(BotChanged(bot.id, None))
+
     def _due(self, bot: Bot) -> float:
         patience = self._policy.bot_timeout if bot.session else self._policy.bot_memory
         if bot.leases and bot.offer.is_current:
@@ -299,10 +310,7 @@ class Sessions:
             return
         if self._due(bot) <= now:
             if not bot.session:
-                del self._check_times[bot]
-                self._fleet.remove(bot, now)
-                self._inventory.note_forgotten(bot, now)
-                self._agenda.emit(BotChanged(bot.id, None))
+                self.remove(bot, now)
                 return
             silence = f"silent for {format_duration(self._policy.bot_timeout)}"
             if bot.leases or not bot.is_leaving:

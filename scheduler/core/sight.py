@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
-from .model import Bot, Hold, Holds
+from .model import Bot, DeviceReservation, Hold, Holds, Reservation
 
 HIDDEN = "(hidden)"
 
@@ -51,9 +51,12 @@ def _without_words(holds: Holds, named_reservation: str) -> Holds:
     def hidden(hold: Hold) -> Hold:
         return Hold(hold.kind, hold.reason and HIDDEN)
 
-    reservation = holds.reservation
-    if reservation and reservation.name != named_reservation:
+    def name(reservation: Reservation | DeviceReservation) -> str:
         # The stand-in must not equal the name that was asked about.
-        reservation = reservation._replace(name=HIDDEN if named_reservation != HIDDEN else f"({HIDDEN})")
+        stand_in = HIDDEN if named_reservation != HIDDEN else f"({HIDDEN})"
+        return named_reservation if reservation.name == named_reservation else stand_in
+
+    reservation = holds.reservation and holds.reservation._replace(name=name(holds.reservation))
     devices = {handle: hidden(hold) for handle, hold in holds.devices.items()}
-    return Holds(holds.bot and hidden(holds.bot), devices, reservation, missing=holds.missing)
+    reserved = {handle: one._replace(name=name(one), user=HIDDEN) for handle, one in holds.reserved_devices.items()}
+    return Holds(holds.bot and hidden(holds.bot), devices, reservation, "", holds.missing, reserved)

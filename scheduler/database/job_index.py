@@ -10,7 +10,7 @@ from ...protos import remote_execution_pb2 as re_pb
 
 OUTPUTS_LABELLED_MAX = 32
 _CONFIGURATION = re.compile(r"bazel-out/[^/\s]+/")
-_HOLD_EVENTS = frozenset({"drained", "quarantined", "resumed", "hold lifted", "reserved", "released"})
+_HOLD_EVENTS = frozenset({"drained", "quarantined", "resumed", "hold lifted", "reserved", "released", "forgotten"})
 
 
 def _hash(kind: str, value: str) -> int:

@@ -63,6 +63,8 @@ def move_dates(session: Session, name: str, seconds: float, since: float, wrong_
         holds = move(records_pb2.Holds.FromString(value), "reserved_until")
         for device in holds.missing.values():
             move(device, "last_seen")
+        for reservation in holds.reserved_devices.values():
+            move(reservation, "until")
         _store_fact(session, _Fact.HOLDS, key, holds.SerializeToString())
 
 

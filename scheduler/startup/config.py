@@ -12,7 +12,7 @@ from ...common.needs.clauses import check_property
 from ...common.needs.language import parse_needs
 from ...common.needs.vocabulary import DEVICE_PREFIX, ID, LITERAL_KEYS, POOL, RESOURCE_PREFIX, Vocabulary
 from ...common.toml_file import Node, read_toml
-from ...common.units import parse_size
+from ...common.units import parse_duration, parse_size
 from ...protos import dialect
 from ...storage.digests import FUNCTION_NAMES
 from ...storage.resource_names import check_instance_name
@@ -32,6 +32,7 @@ _SECTIONS = (
     "preset-instances",
     "on-demand",
     "scheduling",
+    "reservations",
     "storage",
     "users",
     "jwt",
@@ -71,7 +72,7 @@ def read_config(path: Path) -> Config:
         presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
         preset_instances=_preset_instances(table("preset-instances"), table("presets")),
         on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
-        policy=_policy(sections.get("scheduling"), table("users")),
+        policy=_policy(sections.get("scheduling"), sections.get("reservations"), table("users")),
         trust=_trust(sections.get("jwt"), sections.get("certificates")),
         max_action_cache=_size(sizes.get("max-action-cache")),
         max_history=_size(sizes.get("max-history")),
@@ -190,9 +191,19 @@ def _user_limits(table: Node, default: UserLimits) -> UserLimits:
     return UserLimits(given.get("running", default.running), given.get("queued", default.queued))
 
 
-def _policy(scheduling: Node | None, users: Mapping[str, Node]) -> Policy:
+def _reservations(section: Node | None) -> dict[str, Any]:
+    given, fields = section.table(("client-devices", "client-duration")) if section else {}, dict[str, Any]()
+    if node := given.get("client-devices"):
+        fields["client_devices"] = node.number(0, 10_000)
+    if node := given.get("client-duration"):
+        with _blaming(node):
+            fields["client_reservation_seconds"] = parse_duration(node.text())
+    return fields
+
+
+def _policy(scheduling: Node | None, reservations: Node | None, users: Mapping[str, Node]) -> Policy:
     given = scheduling.table(_SCHEDULING) if scheduling else {}
     numbers: dict[str, Any] = {_SCHEDULING[key][0]: node.number(*_SCHEDULING[key][1:]) for key, node in given.items()}
     default = _user_limits(users[_EVERY_USER], UserLimits()) if _EVERY_USER in users else UserLimits()
     named = {name: _user_limits(node, default) for name, node in users.items() if name != _EVERY_USER}
-    return Policy(default_user=default, users=named, **numbers)
+    return Policy(default_user=default, users=named, **numbers, **_reservations(reservations))

@@ -150,6 +150,7 @@ def _plant_shared_bots(made, theirs):
     made.their_running = theirs.submit({"device:phone:os": "any"}, name="planted-name")
     busy.take()
     shared("drained"), shared("reserved")
+    theirs.ReserveDevice(name="planted-loan", bot="busy", device="held", until=time.time() + 3600)
     theirs.SetHold(bot="drained", hold=Hold.DRAIN, reason="planted-hold")
     theirs.Reserve(name="planted-reservation", bots=["reserved"], until=time.time() + 3600)
     theirs.Reserve(name="same-name", bots=["planted-bot"], until=time.time() + 3600)

@@ -131,6 +131,10 @@ def requests(made):
         ],
         # A drain leaves the quarantine of `moved` as it is.
         "SetHold": [{"bot": bot, "hold": "DRAIN", "reason": "our-hold"} for bot in bots],
+        "ReserveDevice": [
+            {"name": "our-phone", "bot": bot, "device": "held", "until": end} for bot in bots for end in (until, 0)
+        ],
+        "Forget": [{"bot": bot, "device": device} for bot in bots for device in ("", "absent")],
         "Reserve": [
             *({"name": "same-name", "bots": [bot], "until": until} for bot in bots),
             *({"name": name} for name in ("same-name", "same-name", "planted-reservation")),
@@ -236,12 +240,12 @@ def test_a_limited_token_finds_nothing(made, role):
 
 
 @pytest.mark.parametrize(
-    "name", ["GetJobs", "WatchJobs", "ExplainJob", "ReadLog", "RetryJobs", "GetHistory", "SetHold"]
+    "name", ["GetJobs", "WatchJobs", "ExplainJob", "ReadLog", "RetryJobs", "GetHistory", "SetHold", "Forget"]
 )
 def test_what_is_hidden_is_refused_like_what_does_not_exist(made, name):
     def refused(job, bot):
         fields = {"ids": [job]} if name.endswith("Jobs") else {"id": job}
-        fields = {"bot": bot} if name in ("GetHistory", "SetHold") else fields
+        fields = {"bot": bot} if name in ("GetHistory", "SetHold", "Forget") else fields
         text = refusal(Code.NOT_FOUND, getattr(made.limited["operator"], name), **fields)
         return text.replace(str(job), "").replace(bot, "")
 

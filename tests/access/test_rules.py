@@ -28,8 +28,9 @@ LOOK = {
 }
 RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs", "UpdateJobs"}
 RUN |= {"PublishLifecycleEvent", "PublishBuildToolEventStream"}
+RUN |= {"ReserveDevice"}
 WORK = {"CreateBotSession", "UpdateBotSession", "PostBotEventTemp", "AppendLog"}
-STEER = {"RemoveEntry", "PurgeEntries", "PruneJobs", "SetHold", "Reserve"}
+STEER = {"RemoveEntry", "PurgeEntries", "PruneJobs", "SetHold", "Reserve", "Forget"}
 ALLOWED = {
     "viewer": ANYONE | LOOK,
     "client": ANYONE | LOOK | WRITE_BLOBS | RUN,

@@ -215,7 +215,7 @@ def test_run_skips_a_bot_whose_fitting_device_is_held_and_warns_of_a_named_one_t
     api.fleet.quarantine("lab-2", "battery", device="P8")
     done, jobs = run(lab, api, "--serial", "--preset", "android-lab", "--bot", ",".join(BOTS), script("true"))
     assert (done.returncode, [job.bot for job in jobs]) == (0, ["lab-10"])
-    assert "skipping lab-2, whose devices that fit are drained, quarantined or out of service" in done.stderr
+    assert "skipping lab-2, whose devices that fit are drained, quarantined, reserved or out of service" in done.stderr
     assert "skipping build, which does not fit" in done.stderr
     done, jobs = run(lab, api, "--pool", "lab", "--bot", "build", script("true"))
     assert (done.returncode, jobs) == (1, []) and "every bot that was named was skipped" in done.stderr

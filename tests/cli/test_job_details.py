@@ -16,7 +16,7 @@ def test_a_job_shows_its_environment_timeout_inputs_and_phases(lab, api, tmp_pat
     env = {"SHARD": "3", "API_TOKEN": "hunter2"}
     job = api.jobs.wait(api.jobs.submit(sh("sleep 0.3", inputs=tmp_path, env=env, timeout=90)))
     assert (job.env, job.timeout, job.input_digest) == (env, 90, api.upload(tmp_path))
-    assert list(job.phases) == ["blocked", "queued", "fetch", "run", "upload", "away", "lost"]
+    assert list(job.phases) == ["blocked", "queued", "fetch", "run", "upload", "away", "lost", "restart"]
     assert job.phases["run"] >= 0.3
     assert sum(job.phases.values()) == pytest.approx((job.ended_at - job.submitted_at) / timedelta(seconds=1), abs=1e-4)
     shown = lab.cli("job", "show", job.id).stdout

@@ -2,6 +2,7 @@
 
 import pytest
 
+from matchyard.client import Client
 from matchyard.common.errors import NotReady, TimedOut
 from tests.cli.rig import sh, started, until_running
 
@@ -34,3 +35,46 @@ def test_the_job_that_starts_as_a_pair_ends_is_no_intruder(api, gate):
     assert api.jobs.wait(later).started_at == api.jobs.get(second).ended_at
     assert [job.id for job in api.fleet.history("build", between=(first, second)).jobs] == [first, second]
     assert [job.id for job in api.fleet.history("build", between=(second, later)).jobs] == [second, later]
+
+
+def test_one_device_is_borrowed_and_given_back(lab, api):
+    shown = lab.cli("fleet", "reserve", "debug", "lab-2", "--device", "P8", "--for", "1h").stdout
+    assert "reserved for debug until" in shown and "P8 reserved for debug" in lab.cli("fleet", "list").stdout
+    assert api.fleet.values_of("device:phone:model", reservation="debug") == ["pixel-8"]
+    assert api.fleet.skipped_values("device:phone:model") == {"pixel-8": "P8 on lab-2 is reserved for debug"}
+    phone = sh("true", needs={"device:phone:model": "pixel-6|pixel-8"})
+    ids = [api.jobs.submit(phone, reservation=name) for name in ("debug", "")]
+    assert [api.jobs.wait(job_id).attempts[0].devices["phone"] for job_id in ids] == ["P8", "P6"]
+    assert "reserved" not in lab.cli("fleet", "reserve", "debug", "lab-2", "--device", "P8", "--release").stdout
+
+
+@pytest.mark.slow
+def test_a_rollout_awaits_each_restart_through_a_kill_and_a_dead_bot_is_forgotten(farm, tmp_path):
+    server = farm.start_server()
+    bots = {name: farm.start_bot(name) for name in "abc"}
+    for name, bot in bots.items():
+        (tmp_path / f"{name}.pid").write_text(str(bot.pid))
+    (tmp_path / "stop.sh").write_text(f"echo upgraded; kill $(cat {tmp_path}/$MATCHYARD_BOT_ID.pid)")
+    flags = ["--serial", "--await-restart", "6s", "--stop-after-failures", "1"]
+    with Client(farm.address) as api, started(farm, "fleet", "run", *flags, "stop.sh") as process:
+        assert bots["a"].popen.wait(60) == 0
+        server.restart()
+        assert "for a to start again" in api.jobs.why(1).summary and api.jobs.get(2).state == "PENDING"
+        bots["a"].start()
+        output = process.communicate()[0]
+        assert process.returncode and "the bot 'b' did not come back within 6s" in output and "upgraded" in output
+        assert [api.jobs.get(job_id).state for job_id in (1, 2, 3)] == ["COMPLETED", "FAILED", "CANCELLED"]
+        assert api.jobs.output(1)[0] == "upgraded\n" and api.jobs.get(1).phases["restart"] > 0
+        assert api.jobs.get(2).phases["lost"] == 0
+
+        api.fleet.quarantine("b", "never came back")
+        pinned = api.jobs.submit(sh("true"), bots="b")
+        assert "stop it first" in farm.cli("fleet", "forget", "c", check=False).stderr
+        assert farm.cli("fleet", "forget", "b").stdout == f"b is forgotten; 1 pinned job failed: {pinned}\n"
+        api.fleet.drain("a")
+        server.restart()
+        assert [bot.id for bot in api.fleet.list()] == ["a", "c"]
+        assert api.jobs.get(pinned).reason == "NoMatchingBot"
+        assert api.fleet.history("b").events[-1].kind == "forgotten"
+    (tmp_path / "stop.sh").write_text(f"kill $(cat {tmp_path}/c.pid); sleep 1")
+    assert "the script succeeded on c, now dead" in farm.cli("fleet", "run", "--bot", "c", "stop.sh").stderr

@@ -135,7 +135,7 @@ class AdbProbe(Probe):
             return found
 
     def _note_shared_serials(self, working: list[_Phone]) -> None:
-        units = Counter(serial for serial, *_ in {(one.serial, one.boot_id, *one.pairs) for one in working})
+        units = Counter(serial for serial, _, _ in {(one.serial, one.boot_id, tuple(one.pairs)) for one in working})
         self._shared_serials.update(serial for serial, number in units.items() if number > 1)
 
     def _hardware_id(self, phone: _Phone | None) -> str:

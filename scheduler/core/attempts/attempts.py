@@ -14,6 +14,7 @@ from ..queueing import Queueing
 from ..waits import Waits
 from .back_off import back_off_seconds
 from .outcomes import RAN_CODES, RETRIED_CODES, cause_of, ending_of, has_failed
+from .restarts import Restarts
 
 if TYPE_CHECKING:
     from ....protos.remote_execution_pb2 import ActionResult
@@ -45,6 +46,7 @@ class Attempts:
         end: Callable[[Job, State, Reason, Outcome, float, Lease | None], None],
     ) -> None:
         self.stopping: dict[int, Job] = {}  # Cancelled jobs whose commands may still be writing.
+        self.restarts = Restarts(agenda, placement.fleet.bots, end)
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
@@ -116,7 +118,10 @@ class Attempts:
             attempt = self._close_attempt(job, cause_of(job, outcome), now)
             if code in RAN_CODES:
                 self._placement.run_history.learn(job, attempt, has_succeeded=not (code or outcome.exit_code))
-            if outcome.exit_code and self._placement.expected_memory.may_run_again(lease, now):
+            if job.restart_seconds and not (code or outcome.exit_code):
+                attempt.awaited_restart = True
+                self.restarts.begin(job, lease.bot, outcome, now)
+            elif outcome.exit_code and self._placement.expected_memory.may_run_again(lease, now):
                 self._retry(job, Reason.NonZeroExitCode, outcome, now)
             elif not (job.retries and has_failed(outcome) and self._run_again(job, outcome.logs, now)):
                 self._end(job, *ending_of(outcome), outcome, now, lease)

@@ -136,26 +136,43 @@ def admit(demand: Demand, bot: Bot) -> Refusal | Mapping[str, str]:
     needs = demand.needs
     if needs.identity and (refusal := _identity_refusal(needs, bot)):
         return refusal
-    reservation = bot.holds.reservation
-    if demand.reservation != (reservation.name if reservation else ""):
-        if reservation:
-            return Refusal(f"fit but are reserved for '{clip(reservation.name)}'")
-        return Refusal(f"fit but are not in the reservation '{clip(demand.reservation)}'")
+    if (demand.reservation or bot.holds.reservation) and (refusal := _reservation_refusal(demand, bot)):
+        return refusal
     if demand.avoid and (avoided := _avoidance(demand, bot)):
         return avoided
     if demand.expected_memory and is_too_small(bot, demand):
         return Refusal(f"fit but have less memory than {_expected(demand)}, so it waits for a larger bot", MEMORY)
     devices = _NO_DEVICES
     if needs.devices:
-        found = assign_devices(needs, free_devices(bot))
-        if found is None:
-            if not has_working_devices(needs, bot):
-                return Refusal("fit but the devices are drained, quarantined or out of service")
-            return NO_FREE_DEVICE
-        if demand.avoid and (found := assign_devices(needs, _untried(demand, bot, free_devices(bot)))) is None:
+        free = free_devices(bot, demand.reservation)
+        if (found := assign_devices(needs, free)) is None:
+            return NO_FREE_DEVICE if has_working_devices(needs, bot, demand.reservation) else _unusable(demand, bot)
+        if demand.avoid and (found := assign_devices(needs, _untried(demand, bot, free))) is None:
             return OTHER_DEVICES_BUSY
         devices = found
     return room_refusal(demand, bot) or devices
+
+
+def _reservation_refusal(demand: Demand, bot: Bot) -> Refusal | None:
+    if whole := bot.holds.reservation:
+        return None if whole.name == demand.reservation else Refusal(f"fit but are reserved for '{clip(whole.name)}'")
+    if not demand.reservation:
+        return None
+    if all(one.name != demand.reservation for one in bot.holds.reserved_devices.values()):
+        return Refusal(f"fit but are not in the reservation '{clip(demand.reservation)}'")
+    if not demand.needs.devices:
+        return Refusal(f"fit but have only a device in '{clip(demand.reservation)}', and the job asks for none")
+    return None
+
+
+def _unusable(demand: Demand, bot: Bot) -> Refusal:
+    """Why the job cannot have the bot's devices, even when they are free."""
+    if not (found := assign_devices(demand.needs, usable_devices(bot))):
+        return Refusal("fit but the devices are drained, quarantined or out of service")
+    for handle in found.values():
+        if (other := bot.holds.reserved_devices.get(handle)) and other.name != demand.reservation:
+            return Refusal(f"fit but the devices are reserved for '{clip(other.name)}'")
+    return Refusal(f"fit but the devices in '{clip(demand.reservation)}' do not, or are not in service")
 
 
 def _avoidance(demand: Demand, bot: Bot) -> Refusal | None:
@@ -164,7 +181,7 @@ def _avoidance(demand: Demand, bot: Bot) -> Refusal | None:
         return AVOIDED
     if (bot.id, "") in demand.avoid:
         return FAILED_THERE
-    usable = usable_devices(bot)
+    usable = usable_devices(bot, demand.reservation)
     untried = _untried(demand, bot, usable)
     return FAILED_THERE if len(untried) < len(usable) and assign_devices(demand.needs, untried) is None else None
 
@@ -197,30 +214,35 @@ def _expected(demand: Demand) -> str:
     return f"the {format_size(demand.expected_memory)} that earlier runs suggest"
 
 
-def usable_devices(bot: Bot) -> list[Device]:
-    return [
-        device for device in bot.offer.devices.values() if not device.fault and device.handle not in bot.holds.devices
-    ]
+def usable_devices(bot: Bot, reservation: str | None = None) -> list[Device]:
+    """Those in service. With `reservation`, which is "" for none, only those that are not kept from its jobs."""
+    holds = bot.holds
+    working = [one for one in bot.offer.devices.values() if not one.fault and one.handle not in holds.devices]
+    if reservation is None or not holds.reserved_devices:
+        return working
+    # A reservation of the whole bot is judged by itself, so it keeps no device from anyone here.
+    others = reservation if holds.reservation else ""
+    names = {handle: one.name for handle, one in holds.reserved_devices.items()}
+    return [one for one in working if names.get(one.handle, others) == reservation]
 
 
-def has_working_devices(needs: Needs, bot: Bot) -> bool:
-    return not needs.devices or assign_devices(needs, usable_devices(bot)) is not None
+def has_working_devices(needs: Needs, bot: Bot, reservation: str) -> bool:
+    return not needs.devices or assign_devices(needs, usable_devices(bot, reservation)) is not None
 
 
 def is_available(demand: Demand, bot: Bot) -> bool:
     """Whether only its running jobs could keep a fitting bot from starting this one."""
-    reservation = bot.holds.reservation
     return (
         bot.in_service
         and not (demand.avoid and _avoidance(demand, bot))
         and not is_too_small(bot, demand)
-        and demand.reservation == (reservation.name if reservation else "")
-        and has_working_devices(demand.needs, bot)
+        and not _reservation_refusal(demand, bot)
+        and has_working_devices(demand.needs, bot, demand.reservation)
     )
 
 
-def free_devices(bot: Bot) -> list[Device]:
-    return [device for device in usable_devices(bot) if device.handle not in bot.busy_devices]
+def free_devices(bot: Bot, reservation: str | None = None) -> list[Device]:
+    return [device for device in usable_devices(bot, reservation) if device.handle not in bot.busy_devices]
 
 
 def assign_devices(needs: Needs, devices: Iterable[Device]) -> dict[str, str] | None:

@@ -43,7 +43,10 @@ def _kit(bot: Bot) -> Hashable:
     """Equal for bots that could run the same shapes if they were idle, unless a shape names one of them."""
     offer, reservation = bot.offer, bot.holds.reservation
     usable = tuple([device.handle for device in usable_devices(bot)]) if offer.devices else ()
-    return bot.bot_class, offer.equipment, tuple(offer.devices), usable, reservation.name if reservation else ""
+    reserved = [reservation.name if reservation else ""]
+    for handle, one in bot.holds.reserved_devices.items():
+        reserved += handle, one.name
+    return bot.bot_class, offer.equipment, tuple(offer.devices), usable, *reserved
 
 
 def is_personal(refusal: Refusal) -> bool:

@@ -25,7 +25,7 @@ def _room_key(bot: Bot) -> RoomKey:
         tuple([(key, total - bot.used.get(key, 0)) for key, total in offer.resources.items()]),
         tuple([device.kind for device in free_devices(bot)]) if offer.devices else (),
         offer.resources.get(MEMORY, 0),
-        bot.id if bot.promises else "",
+        bot.id if bot.promises or bot.holds.reserved_devices else "",
     )
 
 

@@ -100,7 +100,7 @@ class FleetQueries:
             yield {
                 bot.id: names(view.states_by_holds(bot) if request.by_holds else [bot.availability[0]], bot.holds)
                 for bot in view.visible(some)
-                if not request.working_devices or has_working_devices(needs, bot)
+                if not request.working_devices or has_working_devices(needs, bot, request.reservation)
             }
 
     def _fitting(self, request: fleet_pb2.ListBotsRequest, view: FarmView) -> list[Bot]:

@@ -11,10 +11,12 @@ from ....storage.digests import FUNCTION_NAMES, Digest, digest_function
 from ...core.model import (
     Attempt,
     Availability,
+    AwaitedRestart,
     Bot,
     BotStatus,
     Caller,
     Demand,
+    DeviceReservation,
     Estimate,
     EstimateKey,
     Hold,
@@ -85,6 +87,7 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
         if spec.input_from and not origin.HasField("unmerged_action"):
             job.input_from = tuple(dict.fromkeys(other for given in spec.input_from for other in given.jobs))
         job.retries, job.max_running, job.preemptible = spec.retries, spec.max_running, spec.preemptible
+        job.restart_seconds = spec.await_restart_seconds
     else:
         job.merge_key = merge_key(instance, request.action) if request.cacheable else ""
         job.worker_key = worker_key(origin, needs)
@@ -111,6 +114,8 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
             memory_kill=killer or None,
             expected_memory_bytes=attempt.expected_memory or None,
         )
+        if attempt.awaited_restart:
+            progress.attempts[-1].awaited_restart = True
         if attempt.server_back_at:
             progress.attempts[-1].server_back_at = attempt.server_back_at
         if attempt.retried or attempt.preempted_for:
@@ -124,6 +129,8 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
             deleted=caller.deleted,
             inline=caller.inline,
         )
+    if isinstance(job, Job) and (restart := job.awaited_restart):
+        progress.awaited_restart.CopyFrom(records_pb2.AwaitedRestart(session=restart.session, result=restart.result))
     if outcome := job.outcome:
         progress.reason, progress.ended_at, progress.cached = job.reason, job.ended_at, outcome.cached
         if outcome.exit_code is not None:
@@ -165,6 +172,7 @@ def _attempt(stored: jobs_pb2.Attempt) -> Attempt:
         usage,
         stored.expected_memory_bytes,
         stored.retried,
+        awaited_restart=stored.awaited_restart,
         server_back_at=stored.server_back_at,
     )
 
@@ -190,6 +198,9 @@ def decode_job(job_id: int, origin: records_pb2.JobOrigin, progress: bytes, need
     job, stored = new_job(job_id, origin, needs), records_pb2.JobProgress.FromString(progress)
     job.state, job.priority, job.ready_at = State(stored.state), stored.priority, stored.ready_at
     job.attempts, job.callers = _attempts(stored), _callers(stored)
+    if stored.HasField("awaited_restart"):
+        restart = stored.awaited_restart
+        job.awaited_restart = AwaitedRestart(restart.session, restart.result if restart.HasField("result") else None)
     return job
 
 
@@ -280,6 +291,9 @@ def encode_holds(holds: Holds) -> bytes:
         missing.hardware_id, missing.instance_name, missing.last_seen = device[1:]
         for key, values in device.properties.items():
             missing.properties.add(key=key, values=sorted(values))
+    for handle, reservation in holds.reserved_devices.items():
+        reserved = stored.reserved_devices[handle]
+        reserved.name, reserved.until, reserved.user = reservation
     if holds.reservation:
         stored.reservation, stored.reserved_until = holds.reservation
     return stored.SerializeToString()
@@ -293,6 +307,9 @@ def decode_holds(data: bytes) -> Holds:
         Reservation(stored.reservation, stored.reserved_until) if stored.reservation else None,
         stored.instance_name,
         missing={handle: _missing_device(device) for handle, device in stored.missing.items()},
+        reserved_devices={
+            handle: DeviceReservation(one.name, one.until, one.user) for handle, one in stored.reserved_devices.items()
+        },
     )
 
 

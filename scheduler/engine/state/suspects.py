@@ -69,7 +69,7 @@ class Suspects:
             elif needed := failed.intersection((*job.after, job.follows)):
                 why = f"its dependency can never be met: job {min(needed)} ended FAILED"
                 _fail(job, Reason.DependencyNeverSatisfied, Outcome(Code.FAILED_PRECONDITION, why), now)
-            elif job.state == State.RUNNING and job.attempts[-1].bot_id in lost:
+            elif job.state == State.RUNNING and not job.awaited_restart and job.attempts[-1].bot_id in lost:
                 _stop_running(job, f"the bot {_CAUSE}", now)
             else:
                 continue
@@ -88,6 +88,7 @@ def _key(job: Job) -> Hashable:
 
 def _stop_running(job: Job, cause: str, now: float) -> None:
     job.attempts[-1].ended_at, job.attempts[-1].cause = now, cause
+    job.awaited_restart = None
     job.move(State.PENDING)
 
 

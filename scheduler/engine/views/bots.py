@@ -32,6 +32,14 @@ def _add_hold(view: fleet_pb2.Bot | fleet_pb2.AttachedDevice, hold: Hold | None)
         view.hold, view.hold_reason = hold  # type: ignore[assignment]
 
 
+def _add_reservations(view: fleet_pb2.Bot, holds: Holds) -> None:
+    if holds.reservation:
+        view.reservation, view.reserved_until = holds.reservation
+    for device in (*view.devices, *view.missing_devices) if holds.reserved_devices else ():
+        if reservation := holds.reserved_devices.get(device.handle):
+            device.reservation, device.reserved_until = reservation.name, reservation.until
+
+
 def states_by_holds(bot: Bot) -> set[Availability]:
     """The bot's own state, and that of each hold or fault that it or one of its devices has."""
     states = {bot.availability[0]}
@@ -73,8 +81,7 @@ def absent_bot_view(bot_id: str, holds: Holds) -> fleet_pb2.Bot:
         hold = holds.devices[handle]
         reason = _with_hold("its bot: not seen lately", hold)
         _add_hold(view.devices.add(handle=handle, state=fleet_pb2.DEAD, reason=reason), hold)
-    if holds.reservation:
-        view.reservation, view.reserved_until = holds.reservation
+    _add_reservations(view, holds)
     return view
 
 
@@ -106,8 +113,7 @@ def bot_view(bot: Bot, now: float, sight: Sight) -> fleet_pb2.Bot:
         _add_hold(shown, bot.holds.devices.get(handle))
         shown.job_id = lease.job.id if lease and sight.sees(lease.job.instance) else 0
     _add_missing_devices(view, bot.holds, sight)
-    if bot.holds.reservation:
-        view.reservation, view.reserved_until = bot.holds.reservation
+    _add_reservations(view, bot.holds)
     return view
 
 

@@ -175,7 +175,8 @@ class FarmView:
             shapes_total=len(shapes),
         )
         if self.is_whole:
-            view.blocked = len(core.jobs.live) - view.queued - view.running
+            restarting = sum(map(len, core.jobs.restarts.by_bot.values()))
+            view.blocked = len(core.jobs.live) - view.queued - view.running - restarting
             view.cache_hits, view.leases = resources.cache.hits, resources.counters.leases
         return view
 
@@ -209,6 +210,10 @@ class FarmView:
 
     def reserved(self, name: str) -> list[str]:
         return list(filter(self.owns, self._state.core.holds.reserved(name)))
+
+    def shown_holds(self, bot_id: str, named_reservation: str) -> Holds:
+        bot = self._state.core.fleet.bots.get(bot_id)
+        return self._sight.shown(bot, named_reservation).holds if bot else self._state.core.holds.of(bot_id)
 
     def bot(self, bot: Bot) -> fleet_pb2.Bot:
         return bot_view(bot, self._state.clock(), self._sight)

@@ -79,6 +79,9 @@ def standing(job: AnyJob, now: float) -> str:
     outcome = job.outcome
     if outcome is None:
         attempt = job.attempts[-1]
+        if attempt.awaited_restart:
+            waited = format_duration(now - attempt.ended_at)
+            return f"its command has succeeded, and it has waited {waited} for {attempt.bot_id} to start again"
         running = f"it has been running on {attempt.bot_id} for {format_duration(now - attempt.started_at)}"
         holdup = job.lease.holdup if isinstance(job, Job) and job.lease else ""
         stopping = f"it is being {attempt.cause}, and will wait to start again" if attempt.preempted_for else ""

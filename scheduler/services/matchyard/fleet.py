@@ -59,6 +59,15 @@ class FleetService:
             raise BadRequest(f"a reservation takes from 1 to {BOTS_PER_RESERVATION_MAX:,} bots at a time")
         return await self._engine.administration.reserve(request.name, bots, request.until, call)
 
+    async def ReserveDevice(self, request: fleet_pb2.ReserveDeviceRequest, call: Call) -> fleet_pb2.Bot:
+        _check_reservation_name(request.name)
+        if not request.device:
+            raise BadRequest("name the device to reserve")
+        return await self._engine.administration.reserve_device(request, call)
+
+    async def Forget(self, request: fleet_pb2.ForgetRequest, call: Call) -> jobs_pb2.JobIds:
+        return jobs_pb2.JobIds(ids=await self._engine.administration.forget(request.bot, request.device, call))
+
 
 def _check_reservation_name(name: str) -> None:
     if not 0 < len(name) <= NAME_CHARS_MAX:

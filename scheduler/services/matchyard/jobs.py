@@ -19,6 +19,9 @@ TAGS_PER_FILTER_MAX = 64
 GOT_AT_ONCE_MAX = 1000
 # What the first release lacked, and would ignore in a request.
 FEATURES = [
+    "await-restart",
+    "device-reservations",
+    "forget",
     "pipelines",
     "preemption",
     "rerun",
