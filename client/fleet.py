@@ -99,7 +99,7 @@ class Fleet:
         others, ids = pairs(needs), several(bots)
 
         def working(wanted: Pairs) -> list[Bot]:
-            return _available(self._matching(wanted, ids, working_for=reservation), reservation, wanted)
+            return _available(self._matching(wanted, ids, working_for=reservation), reservation, [key, *dict(wanted)])
 
         values = sorted({value for bot in working(others) for value in offered(bot, key)}, key=natural_key)
         if MASK in values and is_sensitive(key):
@@ -208,7 +208,7 @@ class Fleet:
         matching = equipped = self._matching(needs, spec.bots)
         if any(key.startswith("device:") for key, _ in needs):
             equipped = self._matching(needs, spec.bots, working_for=spec.reservation)
-        bots = _available(equipped, spec.reservation, needs)
+        bots = _available(equipped, spec.reservation, dict(needs))
         chosen = {bot.id for bot in bots}
         skipped = [bot for bot in matching if bot.id not in chosen]
         check_job_count(len(bots) * repeat)
@@ -268,9 +268,9 @@ class Fleet:
         return self._bots(request)
 
 
-def _available(bots: Iterable[Bot], reservation: str, needs: Pairs) -> list[Bot]:
-    """Returns the bots that will take a job sooner or later, without help from an operator."""
-    has_devices = any(key.startswith("device:") for key, _ in needs)
+def _available(bots: Iterable[Bot], reservation: str, keys: Iterable[str]) -> list[Bot]:
+    """Returns the bots that will take a job whose needs have these keys, sooner or later and without help from an operator."""
+    has_devices = any(key.startswith("device:") for key in keys)
     return [
         bot
         for bot in bots

@@ -26,7 +26,7 @@ ENDLESS = {"Watch", "WatchJobs"}
 NAMES = {
     *("instance", "user", "name", "group", "account", "tag", "command", "output", "need", "preset", "preset-pool"),
     *("bot", "key", "value", "resource", "device", "model", "on-demand", "cloud"),
-    *("hold", "device-hold", "fault", "illness", "cause", "reservation"),
+    *("hold", "device-hold", "fault", "illness", "cause", "reservation", "loan"),
     *("old-device", "old-hold", "old-reservation"),
     *("build", "branch", "console", "file", "target", "test", "stderr"),
 }

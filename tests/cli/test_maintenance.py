@@ -41,7 +41,9 @@ def test_one_device_is_borrowed_and_given_back(lab, api):
     shown = lab.cli("fleet", "reserve", "debug", "lab-2", "--device", "P8", "--for", "1h").stdout
     assert "reserved for debug until" in shown and "P8 reserved for debug" in lab.cli("fleet", "list").stdout
     assert api.fleet.values_of("device:phone:model", reservation="debug") == ["pixel-8"]
-    assert api.fleet.skipped_values("device:phone:model") == {"pixel-8": "P8 on lab-2 is reserved for debug"}
+    skipped = {}
+    assert api.fleet.values_of("device:phone:model", on_skipped=skipped.__setitem__) == ["galaxy", "pixel-6"]
+    assert skipped == {"pixel-8": "P8 on lab-2 is reserved for debug"}
     phone = sh("true", needs={"device:phone:model": "pixel-6|pixel-8"})
     ids = [api.jobs.submit(phone, reservation=name) for name in ("debug", "")]
     assert [api.jobs.wait(job_id).attempts[0].devices["phone"] for job_id in ids] == ["P8", "P6"]
@@ -64,7 +66,7 @@ def test_a_rollout_awaits_each_restart_through_a_kill_and_a_dead_bot_is_forgotte
         output = process.communicate()[0]
         assert process.returncode and "the bot 'b' did not come back within 6s" in output and "upgraded" in output
         assert [api.jobs.get(job_id).state for job_id in (1, 2, 3)] == ["COMPLETED", "FAILED", "CANCELLED"]
-        assert api.jobs.output(1)[0] == "upgraded\n" and api.jobs.get(1).phases["restart"] > 0
+        assert api.jobs.output(1)[0] == b"upgraded\n" and api.jobs.get(1).phases["restart"] > 0
         assert api.jobs.get(2).phases["lost"] == 0
 
         api.fleet.quarantine("b", "never came back")

@@ -100,6 +100,18 @@ def test_the_fleet_can_be_steered(mixed):
     assert [row["verdict"] for row in mixed.json("explain -p pool other")["rows"]] == ["unfit"]
 
 
+def test_newer_fleet_commands_are_refused_by_a_released_server_and_work_with_a_released_bot(mixed):
+    if not mixed.env:
+        (mixed.folder / "stop.sh").write_text("true")
+        for line in ("forget lab", "reserve debug lab --device P8 --for 1h", "run --await-restart 1m stop.sh"):
+            assert "the server is too old for" in mixed.cli(f"fleet {line}", check=False).stderr
+        return
+    mixed.farm.cli("fleet", "reserve", "debug", "lab", "--device", "P8", "--for", "1h")
+    assert [device["state"] for device in mixed.json("fleet devices")] == ["idle"]
+    mixed.submit("--wait --reservation debug -p device:phone:id P8", "true")
+    assert mixed.json("fleet reserve debug --release") == []
+
+
 def test_a_job_outlives_a_restart_of_the_server(mixed):
     gate = Gate(mixed.folder / "gate")
     job_id = mixed.submit("", f"echo started; {gate}; echo ended")
