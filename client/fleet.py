@@ -269,7 +269,7 @@ class Fleet:
 
 
 def _available(bots: Iterable[Bot], reservation: str, keys: Iterable[str]) -> list[Bot]:
-    """Returns the bots that will take a job whose needs have these keys, sooner or later and without help from an operator."""
+    """Returns the bots that will take a job with needs of these keys, without help from an operator."""
     has_devices = any(key.startswith("device:") for key in keys)
     return [
         bot

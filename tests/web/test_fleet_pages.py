@@ -1,5 +1,7 @@
 """What the pages say about bots that are dead, held or unhealthy, and about the jobs that wait for them."""
 
+import contextlib
+import sqlite3
 import time
 from datetime import datetime, timedelta
 
@@ -7,7 +9,8 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from matchyard.client import Client, Command
-from matchyard.protos import bots_pb2
+from matchyard.protos import bots_pb2, records_pb2
+from matchyard.scheduler.database.sqlite import FILE_NAME
 from tests.harness import wait_until
 from tests.server.wire import Wire, completed
 from tests.web.visits import Site
@@ -145,3 +148,24 @@ def test_a_filter_that_finds_nothing_gives_the_reason_of_any_instance(server, wi
         browser.one("[name=needs]").send_keys("xcode=>=16", Keys.ENTER)
     assert "1 has xcode=15.0, need >=16" in browser.text("#why-none") and "instance" not in browser.text("#why-none")
     assert "mac" in Site(server.http).get("/fleet", instance=" ios ").text.split()
+
+
+@pytest.mark.slow
+def test_a_quarantine_is_shown_after_its_bot_has_left_the_fleet(farm, browser):
+    server = farm.start_server(http=True)
+    with Wire(server.address, "") as wire:
+        wire.bot(bot_id="gone")
+        wire.SetHold(bot="gone", hold="QUARANTINE", reason="smoke")
+        wire.GetHistory(bot="gone")  # A query folds the journal into the tables.
+    server.kill()
+    # This is what 15 minutes of silence do.
+    with contextlib.closing(sqlite3.connect(server.data_dir / FILE_NAME)) as database, database:
+        assert database.execute("DELETE FROM facts WHERE kind = ?", [records_pb2.JournalEntry.Fact.BOT]).rowcount == 1
+    server.start()
+    browser.get(server.http)
+    assert "gone Quarantined smoke" in browser.text("#out-of-service")
+    browser.get(f"{server.http}/fleet?state=quarantined")
+    browser.follow("gone")
+    assert "Not seen lately; quarantined: smoke" in browser.text("#standing")
+    browser.follow("Resume")
+    assert "smoke" not in browser.text("#standing") and not browser.texts(".heading button")
