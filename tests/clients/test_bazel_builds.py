@@ -127,7 +127,7 @@ def test_a_failing_flaky_build_with_secrets_is_recorded_through_a_restart(bazel,
 
     shown = farm.json("build", "show", page)
     assert (shown["tests"], shown["notes"]) == ({"FLAKY": 1, "PASSED": 1}, [])
-    assert farm.json("job", "show", shown["failures"][0]["job_id"])["exit_code"] == 3
+    assert farm.json("job", "show", shown["failures"][0]["job_id"])[0]["exit_code"] == 3
     assert "<b>é</b> no such widget" in farm.cli("build", "show", build_id).stdout
     flaky, sharded = farm.json("build", "tests", build_id)
     assert [one["status"] for one in flaky["attempts"]] == ["FAILED", "PASSED"]
@@ -190,7 +190,8 @@ def test_a_source_a_flag_and_a_variable_each_give_their_first_cause(bazel, farm,
     browser.get(f"{server.http}/builds/{changed}")
     browser.wait_for("actions ran because primes.c changed", "#causes")
     look_at(browser, "causes")
-    browser.follow("//:factor", "#causes")
+    with browser.leaving():
+        browser.one("#causes a:last-of-type").click()
     browser.wait_for("It ran because primes.c changed. Through bazel-out/", "#why")
     look_at(browser, "job")
     job_id = browser.current_url.rpartition("/")[2].partition("#")[0]
@@ -202,7 +203,7 @@ def test_a_source_a_flag_and_a_variable_each_give_their_first_cause(bazel, farm,
 
     assert f"through job {job_id}" in farm.cli("cache", "show", "--job", job_id).stdout
     [rerun] = farm.json("job", "retry", job_id, "--rerun", "--wait")
-    assert not farm.json("job", "show", rerun)["cached"]
+    assert not farm.json("job", "show", rerun)[0]["cached"]
     farm.cli("cache", "remove", "--job", job_id)
     assert farm.cli("cache", "purge", "--bot", "plain", "--dry-run").stdout.startswith("Would remove")
     farm.cli("cache", "purge", "--bot", "plain")
