@@ -10,6 +10,7 @@ from functools import partial
 
 from benchmarks import (
     blobs,
+    build_events,
     builds,
     contenders,
     cpp,
@@ -34,6 +35,7 @@ SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENA
     "memory": memory.rows,
     "stalls": stalls.rows,
     "trees": large_trees.rows,
+    "events": build_events.rows,
     "usage": usage_reports.rows,
 }
 

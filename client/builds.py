@@ -15,15 +15,12 @@ from .jobs import _timestamp
 from .needs import several
 from .newer_calls import NewerService, value_of
 
-Texts = str | Iterable[str]
-Moment = datetime | timedelta | None
 
-
-def _texts(given: Texts) -> list[str]:
+def _texts(given: str | Iterable[str]) -> list[str]:
     return [checked_text(text).strip() for text in several(given)]
 
 
-def _statuses(enum: Any, given: Texts) -> list[Any]:
+def _statuses(enum: Any, given: str | Iterable[str]) -> list[Any]:
     known = {name: number for name, number in enum.items() if number}
     for name in (names := [text.upper().replace("-", "_") for text in _texts(given)]):
         if name not in known:
@@ -75,12 +72,12 @@ class Builds:
     def list(
         self,
         *,
-        user: Texts = (),
-        branch: Texts = (),
-        commit: Texts = (),
-        status: Texts = (),
-        since: Moment = None,
-        until: Moment = None,
+        user: str | Iterable[str] = (),
+        branch: str | Iterable[str] = (),
+        commit: str | Iterable[str] = (),
+        status: str | Iterable[str] = (),
+        since: datetime | timedelta | None = None,
+        until: datetime | timedelta | None = None,
     ) -> Iterator[Build]:
         """Newest first. A build passes if it has any value of each filter. The start of a commit is enough."""
         chosen = builds_pb2.BuildFilter(
@@ -98,7 +95,7 @@ class Builds:
     def get(self, build_id: str) -> Build:
         return _build(self._service.call("GetBuild", self._name(build_id)))
 
-    def targets(self, build_id: str, *, label: str = "", status: Texts = ()) -> Iterator[BuildTarget]:
+    def targets(self, build_id: str, *, label: str = "", status: str | Iterable[str] = ()) -> Iterator[BuildTarget]:
         """The worst status comes first. `label` is any part of a label."""
         statuses = _statuses(builds_pb2.Target.Status, status)
         request = builds_pb2.ListTargetsRequest(
@@ -113,7 +110,7 @@ class Builds:
         request = builds_pb2.ListOutputsRequest(build=self._name(build_id), label=checked_text(label), page_size=1000)
         return (file for page in self._service.pages("ListOutputs", request) for file in _files(page.files))
 
-    def tests(self, build_id: str, *, label: str = "", status: Texts = ()) -> Iterator[BuildTest]:
+    def tests(self, build_id: str, *, label: str = "", status: str | Iterable[str] = ()) -> Iterator[BuildTest]:
         """The worst status comes first. `label` is any part of a label."""
         statuses = _statuses(builds_pb2.Test.Status, status)
         request = builds_pb2.ListTestsRequest(build=self._name(build_id), label=checked_text(label), statuses=statuses)
@@ -127,7 +124,7 @@ class Builds:
             request.offset = reply.next_offset
         return "".join([*texts, reply.text, reply.unsettled])
 
-    def flaky_tests(self, *, label: str = "", since: Moment = None) -> Iterator[FlakyTest]:
+    def flaky_tests(self, *, label: str = "", since: datetime | timedelta | None = None) -> Iterator[FlakyTest]:
         """Those that were flaky most often come first. Without `since`, it covers a week."""
         request = builds_pb2.ListFlakyTestsRequest(
             since=_timestamp(since), label=checked_text(label), instance_names=self._instances

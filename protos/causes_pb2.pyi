@@ -80,6 +80,8 @@ class Cause(_message.Message):
         """The other job had not ended when this one arrived."""
         CACHE_HIT: Cause._Kind.ValueType  # 15
         """It did not run."""
+        TEST_REPORT: Cause._Kind.ValueType  # 16
+        """Bazel writes a report for a test that has run. Its arguments have the test's time, so it is never cached."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     UNKNOWN: Cause.Kind.ValueType  # 0
@@ -106,6 +108,8 @@ class Cause(_message.Message):
     """The other job had not ended when this one arrived."""
     CACHE_HIT: Cause.Kind.ValueType  # 15
     """It did not run."""
+    TEST_REPORT: Cause.Kind.ValueType  # 16
+    """Bazel writes a report for a test that has run. Its arguments have the test's time, so it is never cached."""
 
     @_typing.final
     class Step(_message.Message):

@@ -176,7 +176,9 @@ def test_a_source_a_flag_and_a_variable_each_give_their_first_cause(bazel, farm,
         ran = bazel.run("test", "//:factor", "//:primes_test", *flags, remote=farm.address).runners["remote"]
         found = farm.json("build", "why", build_id)
         assert found["executed"] >= ran
-        return build_id, {group["cause"]["text"] for group in found["groups"]}
+        return build_id, {
+            group["cause"]["text"] for group in found["groups"] if group["cause"]["kind"] != "TEST_REPORT"
+        }
 
     assert why()[1] == {"no earlier run is known"}
     bazel.clean()
@@ -191,14 +193,14 @@ def test_a_source_a_flag_and_a_variable_each_give_their_first_cause(bazel, farm,
     browser.wait_for("actions ran because primes.c changed", "#causes")
     look_at(browser, "causes")
     with browser.leaving():
-        browser.one("#causes a:last-of-type").click()
+        browser.one("#causes li:first-child a:last-of-type").click()
     browser.wait_for("It ran because primes.c changed. Through bazel-out/", "#why")
     look_at(browser, "job")
     job_id = browser.current_url.rpartition("/")[2].partition("#")[0]
     assert farm.cli("job", "diff", job_id).stdout.startswith(f"Job {job_id} ran because `primes.c` changed.\n  through")
     assert "actions ran because `primes.c` changed" in farm.cli("build", "why", changed).stdout
 
-    assert "the argument `--fast` was added" in why("--test_arg=--fast")[1]
+    assert why("--test_arg=--fast")[1] == {"the argument `--fast` was added"}
     assert why("--action_env=BUILD_TIME=noon")[1] == {"`BUILD_TIME` differs"}
 
     assert f"through job {job_id}" in farm.cli("cache", "show", "--job", job_id).stdout

@@ -131,6 +131,23 @@ def test_large_results_of_the_released_server_are_served_and_can_be_pruned(flags
 
 
 @pytest.mark.slow
+def test_the_released_servers_builds_are_listed_and_its_cache_can_be_purged(flags, farm, released):
+    server = farm.start_server(*flags, env=released)
+    with Wire(server.address, "") as wire, Client(server.address) as client:
+        header = "build.bazel.remote.execution.v2.requestmetadata-bin", b"\x1a\x03old"
+        bot, (stream, name) = wire.bot(), wire.start(metadata=[header])
+        bot.run(execution_metadata={"worker": bot.id})
+        response(stream)
+
+        upgrade(server)
+
+        assert [(build.id, build.status) for build in client.builds.list()] == [("old", "SUCCEEDED")]
+        assert client.cache.get(job=wire.job(name).id).writer is None
+        purges = [client.cache.purge(dry_run=True, **one) for one in ({"bot": bot.id}, {"bot": "b"}, {"writer": "w"})]
+        assert [(purge.entries, purge.unknown) for purge in purges] == [(1, 0), (0, 0), (0, 1)]
+        assert client.cache.purge(writer="w", include_unknown=True).entries == 1
+
+
 def test_the_format_is_not_upgraded_under_a_released_replica(farm, postgres, s3, released):
     flags = ["--store", postgres.new_database(), "--blobs", s3.new_bucket()]
     old = farm.start_server(*flags, env=released | s3.env)

@@ -65,8 +65,9 @@ class Explainer:
             found = await compare(self._storage, other, job)
             reply.differences.extend(_shown(one, request.with_values) for one in found.items)
             reply.has_more = found.has_more
-        if job.progress.cached or other is None:
-            reply.causes.append(wording.cache_hit() if job.progress.cached else wording.first_run())
+        evident = None if request.other_id and not job.progress.cached else wording.evident(job)
+        if evident or other is None:
+            reply.causes.append(evident or wording.first_run())
             return reply
         async with aclosing(tracer.causes(job, other, found)) as causes:
             async for cause in causes:
@@ -101,8 +102,9 @@ class Explainer:
         tracer = Tracer(self._jobs, self._storage, requester, self._known)
         for job in await self._jobs.get(ids, requester):
             if job.progress.attempts and job.id not in progress.done:
-                other = await tracer.runs.last_run(job)
-                cause = await tracer.first_cause(job, other) if other else wording.first_run()
+                if (cause := wording.evident(job)) is None:
+                    other = await tracer.runs.last_run(job)
+                    cause = await tracer.first_cause(job, other) if other else wording.first_run()
                 if job.id not in progress.done:  # Another call may have got there meanwhile.
                     progress.add(job, cause)
             progress.done.add(job.id)

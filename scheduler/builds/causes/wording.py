@@ -64,8 +64,14 @@ def first_run() -> Cause:
     return Cause(kind=Cause.FIRST_RUN, text="no earlier run is known")
 
 
-def cache_hit() -> Cause:
-    return Cause(kind=Cause.CACHE_HIT, text="it was answered from the cache")
+def evident(job: StoredJob) -> Cause | None:
+    """For a job that needs no comparison."""
+    if job.progress.cached:
+        return Cause(kind=Cause.CACHE_HIT, text="it was answered from the cache")
+    # A test's own outputs start with a name that sorts earlier.
+    if job.origin.mnemonic == "TestRunner" and job.origin.first_output.endswith("/test.xml"):
+        return Cause(kind=Cause.TEST_REPORT, text="a test ran and wrote no `test.xml`, so Bazel made one")
+    return None
 
 
 def of_same_action(job: StoredJob, other: StoredJob) -> Cause:
