@@ -37,6 +37,7 @@ public class Ask {
 
 @pytest.fixture
 def adb(tmp_path, monkeypatch):
+    """Name it before `yard`, so that it outlives the bots. A probe would otherwise start another server."""
     with contextlib.closing(AdbServer(tmp_path)) as server:
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
@@ -135,7 +136,7 @@ def test_hung_phones_are_asked_at_once_and_hold_up_no_other(adb):
     periodic.join()
 
 
-def test_a_phone_is_lent_to_one_job_and_its_quarantine_follows_it(yard, adb, tmp_path):
+def test_a_phone_is_lent_to_one_job_and_its_quarantine_follows_it(adb, yard, tmp_path):
     phone, flags = Phone("R5CT10"), ["--device-probe", "adb", "--probe-period", "100ms"]
     name, spare = sorted(adb.plug(phone) for _ in range(2))
     first = yard.start_bot(*flags, "--device", "other", "model=board", env=adb.env)
@@ -164,7 +165,7 @@ def test_a_phone_is_lent_to_one_job_and_its_quarantine_follows_it(yard, adb, tmp
         second.stop()
 
 
-def test_a_job_that_its_phone_fails_runs_on_another(yard, adb, tmp_path):
+def test_a_job_that_its_phone_fails_runs_on_another(adb, yard, tmp_path):
     phones = {adb.plug(phone): phone for phone in (Phone("BAD001"), Phone("GOOD01"))}
     yard.start_bot("--device-probe", "adb", "--probe-period", "1h", env=adb.env)
     line = (
@@ -179,7 +180,7 @@ def test_a_job_that_its_phone_fails_runs_on_another(yard, adb, tmp_path):
 
 
 @pytest.mark.parametrize("unprivileged", [False, True])
-def test_a_sandbox_has_adb_s_port_only_while_it_has_a_phone(yard, adb, unprivileged):
+def test_a_sandbox_has_adb_s_port_only_while_it_has_a_phone(adb, yard, unprivileged):
     need_bwrap()
     adb.plug(Phone("R5CT10"))
     bot = yard.start_bot("--sandbox", "bwrap", "--device-probe", "adb", env=adb.env, unprivileged=unprivileged)
@@ -199,7 +200,7 @@ def test_a_sandbox_has_adb_s_port_only_while_it_has_a_phone(yard, adb, unprivile
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("sandbox", "network"), [("none", "on"), ("bwrap", "off"), ("bwrap", "on")])
-def test_ddmlib_reaches_the_phone(yard, adb, tmp_path, sandbox, network):
+def test_ddmlib_reaches_the_phone(adb, yard, tmp_path, sandbox, network):
     if sandbox == "bwrap":
         need_bwrap()
     adb.plug(Phone("R5CT10"))
