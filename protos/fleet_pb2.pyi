@@ -733,6 +733,62 @@ class Overview(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class OnDemandEntry(_message.Message):
+        """An [on-demand.NAME] entry of the configuration."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        INSTANCE_NAME_FIELD_NUMBER: _builtins.int
+        HAS_COMMANDS_FIELD_NUMBER: _builtins.int
+        MIN_FIELD_NUMBER: _builtins.int
+        MAX_FIELD_NUMBER: _builtins.int
+        WANTED_FIELD_NUMBER: _builtins.int
+        STARTING_FIELD_NUMBER: _builtins.int
+        RUNNING_FIELD_NUMBER: _builtins.int
+        DRAINING_FIELD_NUMBER: _builtins.int
+        STOPPING_FIELD_NUMBER: _builtins.int
+        PROGRESS_FIELD_NUMBER: _builtins.int
+        IS_FAILING_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        instance_name: _builtins.str
+        has_commands: _builtins.bool
+        """Whether the server starts and stops its bots. Otherwise only `running` of the four phases is counted."""
+        min: _builtins.int
+        max: _builtins.int
+        wanted: _builtins.int
+        """How many bots its queued and running jobs can use."""
+        starting: _builtins.int
+        running: _builtins.int
+        draining: _builtins.int
+        stopping: _builtins.int
+        progress: _builtins.str
+        """What `job why` says about it."""
+        is_failing: _builtins.bool
+        """Whether its last start failed, or one of its bots could not be stopped."""
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            instance_name: _builtins.str = ...,
+            has_commands: _builtins.bool = ...,
+            min: _builtins.int = ...,
+            max: _builtins.int = ...,
+            wanted: _builtins.int = ...,
+            starting: _builtins.int = ...,
+            running: _builtins.int = ...,
+            draining: _builtins.int = ...,
+            stopping: _builtins.int = ...,
+            progress: _builtins.str = ...,
+            is_failing: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "has_commands", b"has_commands", "instance_name", b"instance_name", "is_failing", b"is_failing", "max", b"max", "min", b"min", "name", b"name", "progress", b"progress", "running", b"running", "starting", b"starting", "stopping", b"stopping", "wanted", b"wanted"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class BotsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -784,6 +840,7 @@ class Overview(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     RUNNING_BOTS_FIELD_NUMBER: _builtins.int
+    ON_DEMAND_FIELD_NUMBER: _builtins.int
     queued: _builtins.int
     unmatched: _builtins.int
     """Of those queued, how many no known bot could run."""
@@ -808,6 +865,10 @@ class Overview(_message.Message):
     def devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By the name of their Availability, or under "MISSING"."""
 
+    @_builtins.property
+    def on_demand(self) -> _containers.RepeatedCompositeFieldContainer[Global___Overview.OnDemandEntry]:
+        """In the order of the configuration."""
+
     def __init__(
         self,
         *,
@@ -823,10 +884,11 @@ class Overview(_message.Message):
         leases: _builtins.int = ...,
         devices: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         running_bots: _builtins.int = ...,
+        on_demand: _abc.Iterable[Global___Overview.OnDemandEntry] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "devices", b"devices", "leases", b"leases", "queued", b"queued", "running", b"running", "running_bots", b"running_bots", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "bots", b"bots", "cache_hits", b"cache_hits", "devices", b"devices", "leases", b"leases", "on_demand", b"on_demand", "queued", b"queued", "running", b"running", "running_bots", b"running_bots", "shapes", b"shapes", "shapes_total", b"shapes_total", "slots", b"slots", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -496,6 +496,37 @@ class Holds(_message.Message):
 Global___Holds: _TypeAlias = Holds  # noqa: Y015
 
 @_typing.final
+class StartedBot(_message.Message):
+    """A bot that the server has started on demand, and has yet to stop."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    entry: _builtins.str
+    phase: _builtins.int
+    since: _builtins.float
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        entry: _builtins.str = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        phase: _builtins.int = ...,
+        since: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "phase", b"phase", "since", b"since", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StartedBot: _TypeAlias = StartedBot  # noqa: Y015
+
+@_typing.final
 class Estimate(_message.Message):
     """What earlier runs of a target and mnemonic took."""
 
@@ -595,6 +626,7 @@ class JournalEntry(_message.Message):
             """The key is empty. The value names the last jump of the clock for which dates were moved."""
             ESTIMATE: JournalEntry.Fact._Kind.ValueType  # 5
             """The key is a hash of the Estimate's names, which together may be too long for an index."""
+            STARTED_BOT: JournalEntry.Fact._Kind.ValueType  # 6
 
         class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
         LAST_JOB_ID: JournalEntry.Fact.Kind.ValueType  # 0
@@ -607,6 +639,7 @@ class JournalEntry(_message.Message):
         """The key is empty. The value names the last jump of the clock for which dates were moved."""
         ESTIMATE: JournalEntry.Fact.Kind.ValueType  # 5
         """The key is a hash of the Estimate's names, which together may be too long for an index."""
+        STARTED_BOT: JournalEntry.Fact.Kind.ValueType  # 6
 
         KIND_FIELD_NUMBER: _builtins.int
         KEY_FIELD_NUMBER: _builtins.int

@@ -6,6 +6,7 @@ The core never stores, sends or waits. Each decision becomes an effect, and the 
 from dataclasses import dataclass
 
 from .model import Attempt, Batch, Bot, Estimate, EstimateKey, Holds, Job
+from .scaling.entries import StartedBot
 
 
 @dataclass(slots=True)
@@ -94,6 +95,21 @@ class EstimateChanged:
 
 
 @dataclass(slots=True)
+class StartedBotChanged:
+    bot_id: str
+    started: StartedBot | None  # None once it has been stopped, and has gone.
+
+
+@dataclass(slots=True)
+class RunBotCommand:
+    """Starts or stops a bot on demand. It may run only once the effects before it are stored."""
+
+    bot_id: str
+    arguments: tuple[str, ...]
+    is_stop: bool
+
+
+@dataclass(slots=True)
 class BotEvent:
     """A line for the bot's history."""
 
@@ -123,6 +139,8 @@ Effect = (
     | BotChanged
     | HoldsChanged
     | EstimateChanged
+    | StartedBotChanged
+    | RunBotCommand
     | BotEvent
     | AnswerBot
 )

@@ -8,7 +8,7 @@ from itertools import filterfalse, islice
 from ...common.text import clip, count
 from .matching.fleet import Fleet
 from .matching.fleet_dependent_needs import preview
-from .matching.refusals import Refusal, bot_refusals, service_refusal
+from .matching.refusals import Refusal, bot_refusal, bot_refusals, class_refusal, service_refusal
 from .model import Bot, Demand, Job, Shape
 from .no_fit_hints import hints_for, pull_hints
 from .placement.large_jobs import try_start
@@ -103,6 +103,7 @@ def explain(placement: Placement, demand: Demand, job: Job | None = None, *, sig
     if job and (share := placement.queue.shares_of(job)[1]).is_capped:
         limit = count(job.max_running, "running job")
         summary = f"its group '{clip(share.name)}' is at its limit of {limit}; otherwise {summary}"
+    summary = "; ".join([summary, *_progress(fleet, shape, sight)])
     hints = () if shape.witness else hints_for(fleet, demand.needs, sight)
     return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
 
@@ -115,6 +116,18 @@ def explain_in_any_instance(fleet: Fleet, demand: Demand, instances: Iterable[st
         return _without_bots(demand)
     hints = () if any(shape.witness for shape in shapes.values()) else hints_for(fleet, demand.needs, sight)
     return Explanation(_sentences(_summary(rows), hints), tuple(rows), hints, notes=demand.needs.notes)
+
+
+def _progress(fleet: Fleet, shape: Shape, sight: Sight) -> Iterator[str]:
+    """What is being done to start the bots that fit, or that the job names."""
+    demand, named = shape.demand, {bot_id.rpartition("-")[0] for bot_id in shape.pinned or ()}
+    for bot in fleet.on_demand.values():
+        if not (bot.progress and bot.progress.text and sight.sees_bots_of(bot.instance)):
+            continue
+        if not class_refusal(demand, bot.bot_class, bot.offer.host) and (
+            bot.id in named or not bot_refusal(demand, bot)
+        ):
+            yield bot.progress.text if sight.owns_bots_of(bot.instance) else bot.progress.without_output
 
 
 def _without_bots(demand: Demand) -> Explanation:

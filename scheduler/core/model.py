@@ -15,6 +15,7 @@ from ...common.limits import ACTION_TIMEOUT_DEFAULT_SECONDS
 from ...common.needs.clauses import Properties
 from ...common.needs.language import Needs
 from .offers import DEFAULT_FUNCTION, Offer, Runtime
+from .scaling.entries import Progress
 
 if TYPE_CHECKING:
     from google.rpc.status_pb2 import Status
@@ -429,6 +430,8 @@ class Bot:
     witnessed: dict[Shape, None] = field(default_factory=dict)
     strikes: int = 0
     last_success_at: float = 0.0
+    is_retiring: bool = False  # The server has drained it, to stop it. Unlike a hold, this ends with the stop.
+    progress: Progress | None = None  # Of one that is declared on demand, if the server starts such bots.
 
     def has_clash(self, now: float) -> bool:
         return bool(self.clashed_at) and now < self.clashed_at + CLASH_SHOWN_SECONDS
@@ -458,12 +461,14 @@ class Bot:
             return Availability.QUARANTINED, self.fault_of()
         if self.is_leaving:
             return Availability.DRAINING, "stopping"
+        if self.is_retiring:
+            return Availability.DRAINING, "scaling down"
         busy = self.leases or self.strays or self.status == BotStatus.INITIALIZING
         return Availability.BUSY if busy else Availability.IDLE, ""
 
     @property
     def in_service(self) -> bool:
-        return bool(self.session) and self.status == BotStatus.OK and not self.holds.bot
+        return bool(self.session) and self.status == BotStatus.OK and not self.holds.bot and not self.is_retiring
 
     @property
     def has_slot(self) -> bool:

@@ -9,6 +9,7 @@ from ...common.needs.clauses import ANY_OF, Clause, first_unmet
 from ...common.needs.vocabulary import ID
 from ...common.text import clip
 from .model import Availability, Job, State
+from .scaling.entries import Phase
 from .scheduler import Scheduler
 
 
@@ -32,6 +33,8 @@ class Retirement:
         bot = self._core.fleet.bots.get(self._bot_id)
         if self._bot_id in self._core.fleet.on_demand and not self._handle:
             raise NotReady(f"{self._what} is declared on demand: remove it from the configuration")
+        if self._bot_id in self._core.scaler.lifecycle.started and not (self._handle or self._is_being_stopped()):
+            raise NotReady(f"{self._what} was started on demand, and the server has yet to stop it")
         if bot and self._handle in bot.offer.devices:
             raise NotReady(f"{self._what} is still listed: unplug it, or forget the whole bot")
         if bot and not self._handle and bot.availability[0] != Availability.DEAD:
@@ -71,6 +74,8 @@ class Retirement:
         if not self._handle:
             for job in list(core.jobs.restarts.by_bot.get(bot_id, {}).values()):
                 core.jobs.restarts.give_up(job, "has been forgotten", now)
+            if self._is_being_stopped():
+                core.scaler.lifecycle.forget(bot_id, now)
             if bot := core.fleet.bots.get(bot_id):
                 core.sessions.remove(bot, now)
         core.inventory.forget(bot_id, self._handle, self._user, now)
@@ -79,8 +84,15 @@ class Retirement:
     def _may_use(job: Job, bot_id: str) -> bool:
         return not first_unmet(job.demand.needs.identity, {ID: frozenset({bot_id})})
 
+    def _is_being_stopped(self) -> bool:
+        started = self._core.scaler.lifecycle.started.get(self._bot_id)
+        return started is not None and started.phase == Phase.STOPPING
+
     def _is_known(self, bot_id: str) -> bool:
-        return bool(self._core.fleet.named([bot_id])) or bot_id in self._core.holds.by_bot
+        core = self._core
+        return (
+            bool(core.fleet.named([bot_id])) or bot_id in core.holds.by_bot or bot_id in core.scaler.lifecycle.started
+        )
 
     def _handles_at(self, bot_id: str) -> set[str]:
         holds = self._core.holds.of(bot_id)

@@ -4,7 +4,7 @@ To use it, call a method of `jobs`, `sessions` or `holds` with an event and the 
 every decision that has become possible and returns the effects.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .agenda import Agenda
@@ -14,6 +14,9 @@ from .inventory import Inventory
 from .jobs import Jobs
 from .model import Batch, Bot, Estimate, EstimateKey, Holds, Job, LeaseState, Policy, State
 from .placement.placement import Placement
+from .scaling.entries import OnDemand, StartedBot
+from .scaling.lifecycle import Lifecycle
+from .scaling.scaler import Scaler
 from .sessions import Sessions
 
 # A timer may look at every bot, so a larger fleet than this gets fewer of them in each tick.
@@ -34,10 +37,13 @@ class Snapshot:
     batch_failures: Mapping[int, int] = field(default_factory=dict)
     ended: Mapping[int, State] = field(default_factory=dict)  # The ended jobs that the unfinished ones need to succeed.
     estimates: Mapping[EstimateKey, Estimate] = field(default_factory=dict)
+    started_bots: Sequence[StartedBot] = ()
 
 
 class Scheduler:
-    def __init__(self, policy: Policy, new_id: Callable[[], str], on_demand: Iterable[Bot] = ()) -> None:
+    def __init__(
+        self, policy: Policy, new_id: Callable[[], str], on_demand: Mapping[str, OnDemand] | None = None
+    ) -> None:
         self.policy = policy
         self._agenda = Agenda()
         self.placement = Placement(policy, self._agenda, new_id)
@@ -48,8 +54,9 @@ class Scheduler:
         self.inventory = Inventory(policy, self._agenda, self.fleet.bots, self.holds)
         self.sessions = Sessions(policy, self._agenda, self.placement, self.jobs.attempts, self.holds, self.inventory)
         self._rescored_at = 0.0
-        for bot in on_demand:
-            self.fleet.add(bot)
+        entries, restarts = on_demand or {}, self.jobs.restarts
+        lifecycle = Lifecycle(entries, self._agenda, self.placement, self.sessions, restarts, policy.bot_timeout)
+        self.scaler = Scaler(entries, self.placement, self.holds, lifecycle)
 
     def restore(self, snapshot: Snapshot, now: float) -> None:
         """Picks up where an earlier scheduler left off. Every timeout starts afresh."""
@@ -74,6 +81,7 @@ class Scheduler:
         for job in list(self.jobs.live.values()):
             self.jobs.links.catch_up(job, snapshot.ended, now)
         self.jobs.preemption.restore(self.jobs.live)
+        self.scaler.restore(snapshot.started_bots, now)
 
     def forgive_silence(self, now: float) -> None:
         """The scheduler itself was away, so nobody's silence until now counts against them."""
@@ -98,6 +106,7 @@ class Scheduler:
         timers = TIMERS_PER_TICK_MAX // (1 + len(self.fleet.bots) // SMALL_FLEET_BOTS)
         if self._agenda.run_due(now, max(timers, 1)):
             return True
+        self.scaler.tick(now)
         self.jobs.waits.forget_summaries()
         return bool(self.jobs.backlog)
 

@@ -1,6 +1,6 @@
 """Follows each bot as it registers, reports, falls silent and is forgotten, and decides when to answer its updates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...common.errors import Aborted, BadRequest, Code, Exhausted
 from ...common.text import clip, count
@@ -44,6 +44,7 @@ class Sessions:
         holds: HoldBook,
         inventory: Inventory,
     ) -> None:
+        self.on_adopted: Callable[[Bot], None] = lambda bot: None  # Told of each bot that joins the fleet.
         self._policy = policy
         self._agenda = agenda
         self._placement = placement
@@ -111,6 +112,7 @@ class Sessions:
         """Takes in a new bot, or a stored one after a restart."""
         bot.holds = self._holds.of(bot.id)
         bot.silent_since = now
+        self.on_adopted(bot)
         self._fleet.add(bot)
         if bot.session:
             self._by_name[bot.session] = bot

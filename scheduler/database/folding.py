@@ -106,6 +106,7 @@ class Stored(NamedTuple):
     batch_failures: dict[int, int]
     last_job_id: int
     estimates: list[bytes]
+    started_bots: list[tuple[str, bytes]]
 
 
 def load(session: Session) -> Stored:
@@ -123,4 +124,5 @@ def load(session: Session) -> Stored:
         {int(batch_id): int(value) for batch_id, value in facts(_Fact.BATCH_FAILURES)},
         _last_job_id(session),
         [value for _, value in facts(_Fact.ESTIMATE)],
+        facts(_Fact.STARTED_BOT),
     )

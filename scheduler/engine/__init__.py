@@ -7,6 +7,7 @@ object of the core or needs to know when a commit happens.
 from ...common.limits import LABEL_CHARS_MAX
 from ..core.model import Policy, UserLimits
 from ..core.offers import Offer, parse_offer
+from ..core.scaling.entries import BOTS_PER_ENTRY_MAX, Failure, OnDemand
 from .bots.sessions import BotReply
 from .engine import Engine
 from .state.counters import Counters
@@ -15,12 +16,15 @@ from .state.resources import Resources
 from .state.result_writers import ResultWriters
 
 __all__ = [
+    "BOTS_PER_ENTRY_MAX",
     "LABEL_CHARS_MAX",
     "BotReply",
     "Counters",
     "Engine",
+    "Failure",
     "LiveLogs",
     "Offer",
+    "OnDemand",
     "Policy",
     "Resources",
     "ResultWriters",

@@ -9,6 +9,7 @@ from ..database.connections import Database
 from ..database.journal import Deposed
 from .bots.sessions import BotSessions
 from .fleet.administration import FleetAdministration
+from .fleet.bot_commands import BotCommands
 from .fleet.queries import FleetQueries
 from .jobs.cache_entries import CacheEntries
 from .jobs.executions import Executions
@@ -43,6 +44,7 @@ class Engine:
     ) -> None:
         self._recovery = Recovery(resources, database, clock or Clock(), new_id)
         self._trusted_until, self._is_deposed = math.inf, False
+        self._bot_commands = BotCommands(lambda: self._state)
         self.starts = 0  # How often the parts have been made.
         self._adopt(self._recovery.new_state())
 
@@ -79,11 +81,12 @@ class Engine:
                     self._state.release_all()
                     self._adopt(state)
         finally:
+            self._bot_commands.close()
             self.depose()
 
     async def _run_chores(self) -> None:
         state = self._state
-        chores = [state.run_commits(), state.keep_time(), Handovers(state).run()]
+        chores = [state.run_commits(), state.keep_time(), Handovers(state).run(), self._bot_commands.run(state)]
         chores += self.retention.keep_pruning(), self.retention.keep_trimming()
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:

@@ -16,7 +16,8 @@ from ...common.units import parse_duration, parse_size
 from ...protos import dialect
 from ...storage.digests import FUNCTION_NAMES
 from ...storage.resource_names import check_instance_name
-from ..engine import Offer, Policy, UserLimits, parse_offer
+from ..engine import OnDemand, Policy, UserLimits, parse_offer
+from .scaling import SCALING_KEYS, scaling_fields
 
 if TYPE_CHECKING:
     from ..access.trust import Trust
@@ -44,6 +45,7 @@ _SCHEDULING = {
     "quarantine-after": ("quarantine_strikes", 0, 1000),
     "queue-length": ("jobs_max", 1, COUNT_MAX),
 }
+_ON_DEMAND = ("properties", "devices", "instance", "slots", "pull-images", "sandbox", *SCALING_KEYS)
 _EVERY_USER = "*"
 
 
@@ -52,7 +54,7 @@ class Config:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     presets: Mapping[str, Pairs] = field(default_factory=dict)
     preset_instances: Mapping[str, list[str]] = field(default_factory=dict)
-    on_demand: Mapping[str, tuple[str, Offer]] = field(default_factory=dict)  # Instance and offer, by name.
+    on_demand: Mapping[str, OnDemand] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)  # Its timeouts come from flags.
     trust: "Trust | None" = None
     max_action_cache: int | None = None
@@ -71,7 +73,7 @@ def read_config(path: Path) -> Config:
         vocabulary=vocabulary,
         presets={_name(name, node): _preset(node, vocabulary) for name, node in table("presets").items()},
         preset_instances=_preset_instances(table("preset-instances"), table("presets")),
-        on_demand={_name(name, node): _on_demand(node, vocabulary) for name, node in table("on-demand").items()},
+        on_demand={_name(name, node): _on_demand(name, node, vocabulary) for name, node in table("on-demand").items()},
         policy=_policy(sections.get("scheduling"), sections.get("reservations"), table("users")),
         trust=_trust(sections.get("jwt"), sections.get("certificates")),
         max_action_cache=_size(sizes.get("max-action-cache")),
@@ -169,21 +171,25 @@ def _preset_instances(given: Mapping[str, Node], presets: Mapping[str, Node]) ->
     return {name: [node.text() for node in listed.items()] for name, listed in given.items()}
 
 
-def _on_demand(table: Node, vocabulary: Vocabulary) -> tuple[str, Offer]:
+def _on_demand(name: str, table: Node, vocabulary: Vocabulary) -> OnDemand:
     def pairs(node: Node) -> Pairs:
         return [(key, value) for key, value, _ in _pairs(node)]
 
-    given = table.table(("properties", "devices", "instance", "slots", "pull-images"))
+    given = table.table(_ON_DEMAND)
     instance = given["instance"].text() if "instance" in given else ""
     host = pairs(given["properties"]) if "properties" in given else []
     devices = [(handle, pairs(node)) for handle, node in given["devices"].table().items()] if "devices" in given else []
     configs = [(dialect.CAPACITY, str(given["slots"].number(1, SLOTS_MAX) if "slots" in given else 1))]
-    configs += [(dialect.DIGEST_FUNCTION, name) for name in FUNCTION_NAMES.values()]
+    configs += [(dialect.DIGEST_FUNCTION, function) for function in FUNCTION_NAMES.values()]
+    configs += [(dialect.REVISION, dialect.CURRENT_REVISION)]
+    if "sandbox" in given and given["sandbox"].flag():
+        configs += [(dialect.SANDBOX, "bwrap")]
     if "pull-images" in given:
         configs += [(dialect.PULLS_IMAGES, node.text()) for node in given["pull-images"].items()]
     with _blaming(table):
         check_instance_name(instance)
-        return instance, parse_offer(host, vocabulary, devices, configs)
+        offer = parse_offer(host, vocabulary, devices, configs)
+    return OnDemand(instance, offer, **scaling_fields(name, table, given))
 
 
 def _user_limits(table: Node, default: UserLimits) -> UserLimits:

@@ -16,6 +16,7 @@ from ...common.data_dir import locked
 from ...common.errors import SetupError
 from ...common.limits import MIB
 from ...storage.server import ActionCache, open_storage
+from ..autoscaling.commands import Commands
 from ..database.action_results import ActionResults
 from ..database.connections import Database
 from ..database.opening import open_database
@@ -184,6 +185,7 @@ async def _open_resources(
             cache=ActionCache(ActionResults(database), storage),
             live_logs=await LiveLogs.open(settings.data_dir / "logs"),
             counters=Counters(),
+            command_runner=Commands(),
             budget=Budget(settings.data_dir),
             web_url=web_url,
         )

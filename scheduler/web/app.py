@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ...common.errors import Code, MatchyardError, NotFound, Unauthenticated
 from ...common.text import clip
-from . import assets, login
+from . import assets, autoscaling, login
 from .browser_security import SECURITY_HEADERS, CrossSiteCheck
 from .metrics import Metrics
 from .pages import build, builds, files, fleet, jobs, logs, overview, timeline, usage
@@ -65,6 +65,7 @@ def entries() -> list[RouteEntry]:
         RouteEntry("POST", "/login", PUBLIC, login.log_in),
         RouteEntry("POST", "/logout", PUBLIC, login.log_out),
         RouteEntry("GET", "/metrics", "Fleet.GetOverview", Metrics().serve),
+        RouteEntry("GET", "/autoscaling/{name:path}", "Fleet.GetOverview", autoscaling.serve),
         RouteEntry("GET", "/", "Fleet.GetOverview", overview.show),
         RouteEntry("GET", "/fleet", "Fleet.ListBots", fleet.list_bots),
         RouteEntry("GET", "/fleet/bot", "Fleet.GetHistory", fleet.show_bot),

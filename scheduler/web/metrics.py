@@ -130,6 +130,19 @@ class Metrics:
         yield _labelled(GaugeMetricFamily, "bots", "Known bots.", ("state",), bots)
         devices: dict[Labels, float] = {(name.lower(),): farm.devices.get(name, 0) for name in [*states, "MISSING"]}
         yield _labelled(GaugeMetricFamily, "devices", "Known devices.", ("state",), devices)
+        yield from _on_demand_metrics(farm)
+
+
+def _on_demand_metrics(farm: fleet_pb2.Overview) -> Iterator[Metric]:
+    wanted: dict[Labels, float] = {(entry.name,): entry.wanted for entry in farm.on_demand}
+    help_text = "Bots that an on-demand entry's queued and running jobs can use."
+    yield _labelled(GaugeMetricFamily, "wanted_bots", help_text, ("entry",), wanted)
+    phases = ("starting", "running", "draining", "stopping")
+    bots: dict[Labels, float] = {(one.name, phase): getattr(one, phase) for one in farm.on_demand for phase in phases}
+    yield _labelled(GaugeMetricFamily, "on_demand_bots", "An on-demand entry's bots.", ("entry", "phase"), bots)
+    failing: dict[Labels, float] = {(entry.name,): entry.is_failing for entry in farm.on_demand}
+    help_text = "1 if an entry's last start failed, or one of its bots could not be stopped."
+    yield _labelled(GaugeMetricFamily, "on_demand_failing", help_text, ("entry",), failing)
 
 
 def _job_metrics(site: Site) -> Iterator[Metric]:

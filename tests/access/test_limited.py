@@ -154,6 +154,7 @@ def paths(made):
     return {
         **{f"GET {path}": [path] for path in ("/healthz", "/login", "/metrics", "/")},
         **{f"POST {path}": [path] for path in ("/login", "/logout")},
+        "GET /autoscaling/{name:path}": ["/autoscaling/planted-on-demand", "/autoscaling/plonted-on-demand"],
         "GET /static/{name}": ["/static/live.js"],
         "GET /fleet": ["/fleet", f"/fleet?instance={THEIRS}", *(f"/fleet?instance={OURS}&{one}" for one in needs)],
         "GET /fleet/bot": [f"/fleet/bot?id={bot}" for bot in bots],

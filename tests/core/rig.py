@@ -5,10 +5,11 @@ from itertools import count
 from matchyard.common.errors import Code
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
-from matchyard.scheduler.core.effects import AnswerBot
+from matchyard.scheduler.core.effects import AnswerBot, RunBotCommand
 from matchyard.scheduler.core.explain import explain
 from matchyard.scheduler.core.model import Bot, Caller, Demand, Job, LeaseState, Outcome, Policy, Report, Request
 from matchyard.scheduler.core.offers import parse_offer
+from matchyard.scheduler.core.scaling.entries import OnDemand
 from matchyard.scheduler.core.scheduler import Scheduler
 from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.storage.digests import Digest
@@ -33,6 +34,7 @@ class Effects(Changes):
     def __init__(self, effects):
         super().__init__()
         self.woken = {effect.bot_id: None for effect in effects if isinstance(effect, AnswerBot)}
+        self.commands = [effect for effect in effects if isinstance(effect, RunBotCommand)]
         for effect in effects:
             self.add(effect)
 
@@ -45,8 +47,10 @@ class Rig:
         self.vocabulary = vocabulary
         self.silent = set()
         self.events = []
+        self.commands = []
         self._ids, self._names = count(1), count(1)
-        declared = [Bot(name, "", offer(text), on_demand=True) for name, text in (on_demand or {}).items()]
+        given = (on_demand or {}).items()
+        declared = {name: OnDemand("", offer(one)) if isinstance(one, str) else one for name, one in given}
         self.core = Scheduler(Policy(**policy), lambda: f"lease-{next(self._names)}", declared)
 
     def settle(self):
@@ -56,6 +60,7 @@ class Rig:
             effects += self.core.settle(self.now)
         self.effects = Effects(effects)
         self.events += self.effects.events
+        self.commands += self.effects.commands
 
     def advance(self, seconds):
         end = self.now + seconds

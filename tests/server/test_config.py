@@ -86,7 +86,7 @@ def test_the_server_acts_on_it(farm):
 
 
 def test_an_on_demand_bot_may_pull_images(tmp_path):
-    ((_, offer),) = read(tmp_path, "[on-demand.cloud]\npull-images = ['a.example/team']").on_demand.values()
+    offer = read(tmp_path, "[on-demand.cloud]\npull-images = ['a.example/team']").on_demand["cloud"].offer
     assert offer.runtime.pulls("docker://a.example/team/gcc:13") and not offer.runtime.pulls("a.example/gcc")
     with pytest.raises(SetupError, match=r"on-demand.cloud: 'team' is not REGISTRY"):
         read(tmp_path, "[on-demand.cloud]\npull-images = ['team']")

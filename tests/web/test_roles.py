@@ -30,6 +30,7 @@ ROUTES = {
     "POST /login": ("/login", 303, ANYONE),
     "POST /logout": ("/logout", 303, ANYONE),
     "GET /metrics": ("/metrics", 200, READERS),
+    "GET /autoscaling/{name:path}": ("/autoscaling/undeclared", 404, READERS),
     "GET /": ("/", 200, READERS),
     "GET /fleet": ("/fleet", 200, READERS),
     "GET /fleet/bot": ("/fleet/bot?id=worker", 200, READERS),

@@ -31,6 +31,24 @@ def _preference(bot: Bot) -> tuple[float, int]:
     return bot.rarity, len(bot.leases)
 
 
+def room_taken(demand: Demand, expected_memory: int, bot: Bot) -> tuple[tuple[tuple[str, int], ...], bool]:
+    """The resources that a lease holds, and whether it has the bot to itself."""
+    resources = demand.needs.resources
+    if expected_memory and (held := amount_held(expected_memory, bot)):
+        return (*resources, (MEMORY, held)), demand.exclusive or fills(expected_memory, bot)
+    return resources, demand.exclusive
+
+
+def occupy(lease: Lease) -> None:
+    bot = lease.bot
+    bot.leases[lease.id] = lease
+    for key, amount in lease.resources:
+        bot.used[key] = bot.used.get(key, 0) + amount
+    for handle in lease.devices.values():
+        bot.busy_devices[handle] = lease
+    bot.exclusive = bot.exclusive or lease.is_exclusive
+
+
 class Placement:
     def __init__(self, policy: Policy, agenda: Agenda, new_id: Callable[[], str]) -> None:
         self.vacancies = Vacancies()
@@ -99,16 +117,9 @@ class Placement:
         self._agenda.emit(AnswerBot(bot.id))
 
     def hold(self, job: Job, bot: Bot, attempt: Attempt) -> Lease:
-        resources, is_exclusive = job.demand.needs.resources, job.demand.exclusive
-        if (step := attempt.expected_memory) and (held := amount_held(step, bot)):
-            resources, is_exclusive = (*resources, (MEMORY, held)), is_exclusive or fills(step, bot)
-        lease = Lease(attempt.lease_id, job, bot, attempt.devices, resources, is_exclusive)
-        job.lease = bot.leases[lease.id] = lease
-        for key, amount in resources:
-            bot.used[key] = bot.used.get(key, 0) + amount
-        for handle in attempt.devices.values():
-            bot.busy_devices[handle] = lease
-        bot.exclusive = bot.exclusive or is_exclusive
+        room = room_taken(job.demand, attempt.expected_memory, bot)
+        job.lease = lease = Lease(attempt.lease_id, job, bot, attempt.devices, *room)
+        occupy(lease)
         self.queue.count_running(job, 1)
         self.running[job.demand.instance] += 1
         if job.preemptible:

@@ -245,6 +245,18 @@ class Queue:
         jobs = (lane.tickets[0][2] for lane in sorted(lanes, key=_place_of))
         return [job for job in jobs if not self.is_capped(job)]
 
+    def count_startable(self, shapes: set[Shape]) -> dict[Shape, int]:
+        """How many jobs of each shape could start, within their users' and groups' limits. The best come first."""
+        counts, counted = dict[Shape, int](), dict[Share, int]()
+        for lane in sorted((lane for shape in shapes for lane in self._lanes.get(shape, ())), key=_place_of):
+            limited = [one for one in self.shares_of(lane.tickets[0][2]) if one.running_max is not None]
+            rooms = ((one.running_max or 0) - one.running - counted.get(one, 0) for one in limited)
+            if (number := min([lane.size, *rooms])) > 0:
+                counts[lane.shape] = counts.get(lane.shape, 0) + number
+                for share in limited:
+                    counted[share] = counted.get(share, 0) + number
+        return counts
+
     def behind(self, job: Job, limit: int) -> list[Job]:
         """The next jobs in a queued job's lane, in order. It walks the heap, so the lane's length costs nothing."""
         assert job.shape and job.ticket

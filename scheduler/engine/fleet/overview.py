@@ -29,6 +29,7 @@ async def overview(
     shapes = farm.queued_shapes()
     view = farm.count_jobs(shapes)
     view.devices.update(devices)
+    view.on_demand.extend(farm.on_demand())
     view.slots, view.running_bots = slots, running_bots
     view.bots.update({state.name: number for state, number in states.items()})
     longest = heapq.nlargest(min(request.shapes_max, SHAPES_SHOWN_MAX), shapes, key=lambda shape: len(shape.jobs))

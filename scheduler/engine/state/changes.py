@@ -18,11 +18,13 @@ from ...core.effects import (
     LeaseGranted,
     RequestReplaced,
     ResultAdded,
+    StartedBotChanged,
 )
 from ...core.model import Batch, Bot, Estimate, EstimateKey, Holds
+from ...core.scaling.entries import StartedBot
 from ...database.folding import ENTRY_BYTES
 from ...database.job_index import output_labels
-from .encoding import encode_bot, encode_estimate, encode_holds, estimate_name, progress_of
+from .encoding import encode_bot, encode_estimate, encode_holds, encode_started_bot, estimate_name, progress_of
 from .job_record import AnyJob
 
 # Changes to more jobs than this are encoded before their commit begins, which would otherwise hold up the event loop.
@@ -43,10 +45,13 @@ class Changes:
     holds: dict[str, Holds | None] = field(default_factory=dict)
     batches: dict[int, Batch | None] = field(default_factory=dict)
     estimates: dict[EstimateKey, Estimate | None] = field(default_factory=dict)
+    started_bots: dict[str, StartedBot | None] = field(default_factory=dict)
     events: list[BotEvent] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.bots or self.holds or self.batches or self.estimates or self.events)
+        return bool(
+            self.jobs or self.bots or self.holds or self.batches or self.estimates or self.started_bots or self.events
+        )
 
     def add(self, effect: Effect) -> None:
         match effect:
@@ -66,6 +71,8 @@ class Changes:
                 self.batches[effect.batch_id] = effect.batch
             case EstimateChanged():
                 self.estimates[effect.key] = effect.estimate
+            case StartedBotChanged():
+                self.started_bots[effect.bot_id] = effect.started
             case BotEvent():
                 self.events.append(effect)
 
@@ -96,6 +103,8 @@ class Changes:
         for key, estimate in self.estimates.items():
             value = encode_estimate(key, estimate) if estimate else None
             entry.facts.add(kind=_Fact.ESTIMATE, key=estimate_name(key), value=value)
+        for bot_id, started in self.started_bots.items():
+            entry.facts.add(kind=_Fact.STARTED_BOT, key=bot_id, value=encode_started_bot(started) if started else None)
         for event in self.events:
             entry.events.add(
                 bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail, instance_name=event.instance

@@ -33,6 +33,7 @@ from ...core.model import (
     start_by,
 )
 from ...core.offers import Offer, parse_offer
+from ...core.scaling.entries import Phase, StartedBot
 from ...database.history import JobRow
 from .job_record import AnyJob, JobRecord
 from .worker_keys import worker_key
@@ -278,6 +279,16 @@ def decode_estimate(data: bytes) -> tuple[EstimateKey, Estimate]:
     stored = records_pb2.Estimate.FromString(data)
     key = stored.instance_name, stored.target, stored.mnemonic
     return key, Estimate(stored.seconds, stored.memory_bytes, stored.learned_at)
+
+
+def encode_started_bot(started: StartedBot) -> bytes:
+    stored = records_pb2.StartedBot(entry=started.entry, stop=started.stop, phase=started.phase, since=started.since)
+    return stored.SerializeToString()
+
+
+def decode_started_bot(bot_id: str, data: bytes) -> StartedBot:
+    stored = records_pb2.StartedBot.FromString(data)
+    return StartedBot(bot_id, stored.entry, tuple(stored.stop), Phase(stored.phase), stored.since)
 
 
 def encode_holds(holds: Holds) -> bytes:

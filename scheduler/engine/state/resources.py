@@ -11,7 +11,7 @@ from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, Function
 from ....storage.server import ActionCache, OpenAction, Pin, PurposeOf, Storage, TreeBuilder
 from ...core.model import Policy
-from ...core.offers import Offer
+from ...core.scaling.entries import Failure, OnDemand
 from .counters import Counters
 from .live_logs import LiveLogs
 from .result_writers import ResultWriters
@@ -22,7 +22,8 @@ class Resources:
     vocabulary: Vocabulary
     presets: Mapping[str, Sequence[tuple[str, str]]]
     preset_instances: Mapping[str, Sequence[str]] = field(default_factory=dict)  # For those that not all may see.
-    on_demand: Mapping[str, tuple[str, Offer]]  # The instance and the offer of each bot that is started on demand.
+    on_demand: Mapping[str, OnDemand]
+    command_runner: "CommandRunner | None" = None  # Needed once an entry has had commands.
     policy: Policy
     retention_seconds: float
     cache_bytes_max: int = SIZE_MAX
@@ -35,6 +36,13 @@ class Resources:
     budget: Budget = field(default_factory=Budget)
     # The dashboard's address as users reach it, without a final slash. It is empty if there is no dashboard.
     web_url: str = ""
+
+
+class CommandRunner(Protocol):
+    """Runs the commands of on-demand entries. Each method returns how its command failed, if it did."""
+
+    async def start(self, bot_id: str, arguments: Sequence[str]) -> Failure | None: ...
+    async def stop(self, bot_id: str, arguments: Sequence[str]) -> Failure | None: ...
 
 
 class StorageCalls(Protocol):

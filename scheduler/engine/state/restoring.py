@@ -14,7 +14,7 @@ from ...core.model import Job, State
 from ...core.scheduler import Snapshot
 from ...database import folding, history
 from ...database.connections import Session
-from .encoding import decode_bot, decode_estimate, decode_holds, decode_job
+from .encoding import decode_bot, decode_estimate, decode_holds, decode_job, decode_started_bot
 from .masking import is_masked
 from .state import EngineState
 
@@ -42,6 +42,7 @@ class _Reading:
             holds={bot_id: decode_holds(data) for bot_id, data in stored.holds},
             batch_failures=stored.batch_failures,
             estimates=dict(map(decode_estimate, stored.estimates)),
+            started_bots=[decode_started_bot(*row) for row in stored.started_bots],
         )
 
     def _job(self, state: EngineState, job_id: int, origin_data: bytes, progress: bytes) -> Job:

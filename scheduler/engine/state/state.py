@@ -33,9 +33,10 @@ from ...core.effects import (
     OutputsWanted,
     RequestReplaced,
     ResultAdded,
+    RunBotCommand,
 )
 from ...core.matching.fleet_dependent_needs import check_new
-from ...core.model import Bot, Job, State
+from ...core.model import Job, State
 from ...core.scheduler import Scheduler
 from ...database import history
 from ...database.connections import Database, Session
@@ -95,14 +96,14 @@ class EngineState:
         self.database = database
         self.clock = clock
         self.new_id = new_id
-        on_demand = [Bot(name, *declared, on_demand=True) for name, declared in resources.on_demand.items()]
-        self.core = Scheduler(resources.policy, new_id, on_demand)
+        self.core = Scheduler(resources.policy, new_id, resources.on_demand)
         self.signals = Signals()
         self.polls = Polls()
         self.requests = Requests(self.query)
         self.pins: dict[int, Pin] = {}  # On the inputs of unfinished jobs, by job id.
         self.output_pins: dict[int, Pin] = {}  # On the outputs that unfinished jobs wait for, by their maker's id.
         self.handover_effects: asyncio.Queue[HandoverEffect] = asyncio.Queue()
+        self.bot_commands: asyncio.Queue[RunBotCommand] = asyncio.Queue()
         self.last_job_id = 0
         self._changes = Changes()
         self._encoded: list[records_pb2.JournalEntry] = []  # These go into the next commit, before `_changes`.
@@ -277,6 +278,9 @@ class EngineState:
                     self._on_change(effect.job)
                 case OutputsWanted() | OutputsUnwanted() | InputsDue():
                     self.handover_effects.put_nowait(effect)
+                    continue
+                case RunBotCommand():
+                    self.bot_commands.put_nowait(effect)
                     continue
                 case BotEvent():
                     log.info(

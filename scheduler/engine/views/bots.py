@@ -10,6 +10,8 @@ from ....common.text import natural_key
 from ....protos import fleet_pb2
 from ...core.model import Availability, Bot, Hold, Holds
 from ...core.offers import Device
+from ...core.scaling.entries import Phase, Progress
+from ...core.scaling.scaler import Scale
 from ...core.sight import EVERYTHING, Sight
 
 
@@ -127,3 +129,21 @@ def _device_availability(bot: Bot, device: Device) -> tuple[Availability, str]:
     if state in (Availability.IDLE, Availability.BUSY):
         return Availability.BUSY if device.handle in bot.busy_devices else Availability.IDLE, ""
     return state, f"its bot: {reason}" if reason else ""
+
+
+def on_demand_view(scale: Scale, sight: Sight) -> fleet_pb2.Overview.OnDemandEntry:
+    entry, progress = scale.entry, scale.declared.progress or Progress()
+    return fleet_pb2.Overview.OnDemandEntry(
+        name=scale.name,
+        instance_name=entry.instance,
+        has_commands=bool(entry.start),
+        min=entry.bots_min,
+        max=entry.bots_max,
+        wanted=scale.wanted,
+        starting=scale.bots[Phase.STARTING],
+        running=scale.bots[Phase.RUNNING],
+        draining=scale.bots[Phase.DRAINING],
+        stopping=scale.bots[Phase.STOPPING],
+        progress=progress.text if sight.owns_bots_of(entry.instance) else progress.without_output,
+        is_failing=progress.is_failing,
+    )

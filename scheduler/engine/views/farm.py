@@ -18,7 +18,7 @@ from ..state.encoding import decode_record, origin_of
 from ..state.job_record import AnyJob
 from ..state.pacing import paced
 from ..state.state import EngineState
-from .bots import absent_bot_view, bot_view, device_states, held_states, states_by_holds
+from .bots import absent_bot_view, bot_view, device_states, held_states, on_demand_view, states_by_holds
 from .jobs import add_details, explanation_view, job_view, standing
 
 _LOADED_BYTES_MAX = 4 * MIB
@@ -179,6 +179,11 @@ class FarmView:
             view.blocked = len(core.jobs.live) - view.queued - view.running - restarting
             view.cache_hits, view.leases = resources.cache.hits, resources.counters.leases
         return view
+
+    def on_demand(self) -> Iterator[fleet_pb2.Overview.OnDemandEntry]:
+        for scale in self._state.core.scaler.scales.values():
+            if self._sight.sees_bots_of(scale.entry.instance):
+                yield on_demand_view(scale, self._sight)
 
     def presets(self) -> Mapping[str, Sequence[tuple[str, str]]]:
         resources = self._state.resources
