@@ -206,6 +206,10 @@ def print_bots(bots: Sequence["Bot"]) -> None:
     print_table(header, rows, may_cut=True, spare=("PROPERTIES", "DEVICES"))
 
 
+def print_presets(presets: Mapping[str, Mapping[str, Sequence[str]]]) -> None:
+    print_table(("PRESET", "NEEDS"), ((name, " ".join(_pairs(needs))) for name, needs in presets.items()))
+
+
 def _device_note(device: "Device") -> str:
     last_seen = f"last seen {local_time(device.last_seen_at)}" if device.last_seen_at else ""
     return "; ".join(

@@ -209,15 +209,20 @@ class Connection:
 
         Unlike `call`, `call_once` and `stream`, the callable is not safe from Ctrl-C.
         """
-        key = (self._current, service.full_name, name)
-        if key not in self._callables:
+        key, callables = (self._current, service.full_name, name), self._callables
+        if key not in callables:
             method = next(method for method in methods_of(service) if method.name == name)
-            self._callables[key] = getattr(self._channels[key[0]], method.kind)(
+            callables[key] = getattr(self._channels[key[0]], method.kind)(
                 method.path,
                 request_serializer=method.request.SerializeToString,
                 response_deserializer=method.response.FromString,
             )
-        return self._callables[key]
+        return callables[key]
+
+    def renew_certificates(self) -> None:
+        """Reads the certificates' files again for the calls to come. Calls under way keep their connection."""
+        if self.remote.server_cert or self.remote.client_cert:
+            self._channels, self._callables = _open_channels(self.remote, self._connect_seconds), {}
 
     def call(
         self,

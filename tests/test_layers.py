@@ -90,6 +90,7 @@ PARTS_MAY_IMPORT = {
             "secret_variables",
             "runner",
         },
+        "reloading": {"settings", "bot"},
     },
 }
 # Code outside these packages uses only the names that their `__init__.py` exports.

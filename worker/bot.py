@@ -39,16 +39,38 @@ _FILES_PER_SLOT = 8
 
 class Bot:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._host = with_standard_keys(host_properties(settings))
         self._closing = threading.Event()
+        self._session: Session | None = None
+        self._connections: list[Connection] = []
+        self.is_making_way = self.is_told_to_stop = False
         check_pairs(self._host)
         for name, path in settings.secrets.items():
             read_secret(name, path)
 
+    @property
+    def has_registered(self) -> bool:
+        return self._session is not None and self._session.has_registered
+
+    def make_way(self) -> None:
+        """Makes `run` return once the running jobs have ended, however long they take."""
+        self.is_making_way = True
+        if self._session:
+            self._session.leave_when_done()
+
+    def renew_certificates(self) -> None:
+        for connection in self._connections:
+            connection.renew_certificates()
+
+    def _leave(self, *, at_once: bool = False) -> None:
+        assert self._session
+        self.is_told_to_stop = True
+        self._session.leave(at_once=at_once)
+
     def run(self, *, exit_with_stdin: bool = False) -> None:
         """Returns when the bot has left the server. Call it on the main thread, because it handles signals."""
-        settings = self._settings
+        settings = self.settings
         os.umask(0o022)
         _allow_open_files(256 + _FILES_PER_SLOT * (settings.slots + settings.persistent_workers))
         with contextlib.ExitStack() as stack:
@@ -64,6 +86,9 @@ class Bot:
             stack.callback(kill_hooks)
             stack.callback(self._closing.set)
             self._session = session = Session(settings, connection)
+            self._connections = list({connection, cas})
+            if self.is_making_way:
+                return
             self._devices = AttachedDevices(settings, len(self._host), session.describe_again)
             self._health = Health(settings, self._closing, session.describe_again)
             disk_budget = DiskBudget(settings.storage_bytes_max)
@@ -88,7 +113,7 @@ class Bot:
             self._start_periodic_checks()
             self._every(REPEAT_SECONDS, runner.self_test.repeat_if_failed)
             for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: session.leave())
+                signal.signal(number, lambda *_: self._leave())
             if exit_with_stdin:
                 threading.Thread(target=self._leave_with_stdin, name="stdin", daemon=True).start()
             how = "running nothing (--dummy)" if settings.dummy else f"sandbox {executors.default.name}"
@@ -100,7 +125,7 @@ class Bot:
             )
 
     def _start_periodic_checks(self) -> None:
-        settings = self._settings
+        settings = self.settings
         if settings.health_command:
             self._health.check_health()
             self._every(settings.health_period, self._health.check_health)
@@ -128,7 +153,7 @@ class Bot:
         is_asked = False
         with contextlib.suppress(OSError):
             is_asked = bool(os.read(0, 1))
-        self._session.leave(at_once=is_asked)
+        self._leave(at_once=is_asked)
 
 
 def _allow_open_files(wanted: int) -> None:

@@ -3,16 +3,17 @@
 import re
 import socket
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 import click
 
-from ...common.errors import BadRequest
+from ...common.errors import BadRequest, SetupError
 from ...common.limits import NAME_CHARS_MAX, SLOTS_MAX
 from ...common.paths import default_work_dir, user_data_dir
 from ...common.text import checked_text, clip
 from ...common.units import format_duration, parse_duration
+from ..flag_file import ConfigurableCommand, parse_again
 from ..flags import FOLDER, NEW_FOLDER, combine_options
 from ..options import (
     DURATION,
@@ -31,6 +32,9 @@ from ..options import (
     verbose_option,
 )
 from ..pair_option import PairOption
+
+if TYPE_CHECKING:
+    from ...worker.settings import Settings
 
 T = TypeVar("T")
 _CAS_FILES = {
@@ -195,7 +199,8 @@ def _work_dir_for(bot_id: str) -> Path:
     return default_work_dir(user_data_dir() / "bots" / re.sub(r"^\.", "%2E", quote(bot_id, safe="")))
 
 
-@click.command()
+@click.command(cls=ConfigurableCommand)
+@click.option("--config", metavar="FILE", expose_value=False, help="A TOML file of these flags, which override it.")
 @_identity_options
 @_isolation_options
 @_worker_options
@@ -205,15 +210,28 @@ def _work_dir_for(bot_id: str) -> Path:
 @log_format_option
 @verbose_option
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
-def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given: Any) -> None:
-    """Start a bot that runs jobs on this machine."""
+@click.pass_context
+def bot(ctx: click.Context, /, **given: Any) -> None:
+    """Start a bot that runs jobs on this machine. SIGHUP makes it read --config and its certificates again."""
+    from ...worker.reloading import ReloadingBot
+
+    def read_again() -> "Settings":
+        try:
+            with parse_again(ctx) as fresh:
+                return _settings(**fresh.params)
+        except click.ClickException as error:
+            raise SetupError(error.format_message()) from None
+
+    start_logging(given["log_format"], service=True)
+    ReloadingBot(_settings(**given), read_again).run(exit_with_stdin=given["exit_with_stdin"])
+
+
+def _settings(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given: Any) -> "Settings":
     from ...client.connection import Remote
     from ...protos import dialect
-    from ...worker.bot import Bot
     from ...worker.session.host_properties import cores
     from ...worker.settings import Settings
 
-    start_logging(log_format, service=True)
     server, cas = remote(), None
     names = [flag.replace("-", "_") for flag in _CAS_FILES]
     cas_files = {name: Path(path) for name in names if (path := given.pop(f"cas_{name}"))}
@@ -230,7 +248,7 @@ def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given:
     secrets = given.pop("secret")
     _by_name(tuple((name.upper().replace("-", "_"), path) for name, path in secrets), "--secret")
     forbids_network = given.pop("no_network") or (dialect.NETWORK, dialect.NETWORK_FORBIDDEN) in given["properties"]
-    settings = Settings(
+    return Settings(
         remote=server,
         remote_cas=cas,
         id=bot_id,
@@ -243,4 +261,3 @@ def bot(log_format: str, exit_with_stdin: bool, remote_cas: str | None, **given:
         secrets=dict(secrets),
         **given,
     )
-    Bot(settings).run(exit_with_stdin=exit_with_stdin)

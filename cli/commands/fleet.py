@@ -78,6 +78,19 @@ def devices(as_json: bool) -> None:
 
 
 @fleet.command()
+@flags.reporting_options
+def presets(as_json: bool) -> None:
+    """List the server's presets, and the needs that each stands for."""
+    found = open_client().fleet.presets()
+    if as_json:
+        print_json([{"name": name, "needs": needs} for name, needs in found.items()])
+    elif found:
+        views.print_presets(found)
+    else:
+        note("There are no presets: add them to the server's --config.")
+
+
+@fleet.command()
 @click.argument("bot_id", metavar="BOT")
 @click.option(
     "--between", type=flags.JOB_ID, nargs=2, metavar="JOB JOB", help="From the start of one job to the end of another."

@@ -21,6 +21,7 @@ from ..options import (
     start_logging,
     verbose_option,
 )
+from ..output import note, say
 
 TIMEOUT_SECONDS_MIN = 0.1
 STORAGE_BYTES_MIN = MIB
@@ -135,13 +136,24 @@ _server_options = combine_options(
 
 @click.command()
 @_server_options
-def server(log_format: str, **given: Any) -> None:
-    """Start a server. It runs until SIGTERM or Ctrl-C, and loses nothing if it is killed."""
+@click.option("--check", is_flag=True, help="Validate the flags, --config and the certificates, and exit.")
+def server(log_format: str, check: bool, **given: Any) -> None:
+    """Start a server. It runs until SIGTERM or Ctrl-C, and loses nothing if it is killed.
+
+    SIGHUP makes it read --config and its certificates again.
+    """
+    from ...scheduler.startup.checks import check_settings
     from ...scheduler.startup.process import serve
     from ...scheduler.startup.settings import Settings
 
     start_logging(log_format, service=True)
-    serve(Settings(**given))
+    if not check:
+        serve(Settings(**given))
+        return
+    trust = check_settings(Settings(**given)).files.config.trust
+    for warning in trust.warnings if trust else ():
+        note(f"OPEN TO STRANGERS: {warning}")
+    say("The settings are valid.")
 
 
 @click.command()

@@ -21,8 +21,15 @@ log = logging.getLogger(__name__)
 class Authenticator:
     """Its methods raise `Unauthenticated` for bad credentials, and `Unavailable` while they cannot be checked."""
 
-    def __init__(self, database: Database, trust: Trust) -> None:
+    def __init__(self, database: Database, trust: Trust | None) -> None:
         self.tokens = KnownTokens(database)
+        self.adopt(trust)
+
+    def adopt(self, trust: Trust | None) -> None:
+        trust = trust or Trust()
+        for warning in trust.warnings:
+            log.warning("OPEN TO STRANGERS: %s", warning)
+        self.tokens.configured = trust.tokens
         self.warnings = trust.warnings
         self._jwts = JwtChecker(trust.issuers)
         self._certificates = trust.certificates
@@ -55,9 +62,7 @@ class Authenticator:
 
 @asynccontextmanager
 async def open_authenticator(database: Database, trust: Trust | None) -> AsyncIterator[Authenticator]:
-    authenticator = Authenticator(database, trust or Trust())
-    for warning in authenticator.warnings:
-        log.warning("OPEN TO STRANGERS: %s", warning)
+    authenticator = Authenticator(database, trust)
     polling = asyncio.create_task(authenticator.tokens.keep_fresh())
     try:
         yield authenticator

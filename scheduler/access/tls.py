@@ -1,6 +1,7 @@
 """Loads the server's certificate and key. They are checked here because gRPC would only say that it cannot listen."""
 
 import codecs
+import ssl
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -32,6 +33,15 @@ def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | No
         raise SetupError(f"--tls-key: {key} is not the key of the first certificate in {cert}")
     roots = _certificates(client_ca, "--tls-client-ca")[0] if client_ca else None
     return Tls(key_pem, chain, roots)
+
+
+def web_context(cert: Path, key: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise SetupError(f"--tls-cert: the dashboard cannot be served with {cert}: {error}") from None
+    return context
 
 
 def _read(path: Path, flag: str) -> bytes:

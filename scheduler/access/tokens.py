@@ -6,6 +6,7 @@ import hashlib
 import math
 import secrets
 import time
+from collections.abc import Mapping
 
 from ...common.errors import MatchyardError, Unauthenticated, Unavailable
 from ...storage.resource_names import check_instance_name
@@ -43,6 +44,7 @@ class KnownTokens:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._stored: dict[bytes, Identity] = {}
+        self.configured: Mapping[bytes, Identity] = {}
         self._in_memory: dict[bytes, Identity] = {}
         self._fingerprint: object = None
         self._read_at = -math.inf
@@ -55,7 +57,7 @@ class KnownTokens:
 
     async def identify(self, digest: bytes) -> Identity:
         arrived = time.monotonic()
-        is_known = digest in self._stored or digest in self._in_memory
+        is_known = digest in self._stored or digest in self._in_memory or digest in self.configured
         # An unknown token may have been created a moment ago, so it always causes a fresh read.
         while self._read_at < arrived - (STALE_SECONDS if is_known else 0):
             try:
@@ -66,7 +68,7 @@ class KnownTokens:
         return self.find(digest)
 
     def find(self, digest: bytes) -> Identity:
-        if identity := self._stored.get(digest) or self._in_memory.get(digest):
+        if identity := self._stored.get(digest) or self._in_memory.get(digest) or self.configured.get(digest):
             return identity
         raise Unauthenticated("the token is unknown or has been revoked: ask for one from `matchyard token create`")
 

@@ -1,5 +1,6 @@
-"""Reads the `[[jwt]]` and `[certificates]` sections of the configuration file, which say whom the server trusts."""
+"""Reads the `[[jwt]]`, `[certificates]` and `[tokens]` sections of the configuration, which say whom to trust."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ from .claims import as_text
 from .issuer_warnings import warning_for
 from .jwts import ROLE_CLAIM, Issuer
 from .keys import FixedKeys, Keys, PublishedKeys, parse_jwks, parse_public_key, parse_secret
+from .tokens import PREFIX, token_hash
 
 _KEY_FILES = {"key": parse_public_key, "secret": parse_secret, "jwks": parse_jwks}
 _CLAIMS = {"name-claim": "sub", "role-claim": ROLE_CLAIM, "instances-claim": "matchyard_instances"}
@@ -23,21 +25,43 @@ class Trust:
     issuers: Mapping[str, Issuer] = field(default_factory=dict)
     # These are granted to client certificates. Each name is a pattern, and the first one that matches applies.
     certificates: tuple[Identity, ...] = (Identity("*", Role.CLIENT),)
+    tokens: Mapping[bytes, Identity] = field(default_factory=dict)  # By their hashes.
 
     @property
     def warnings(self) -> list[str]:
         return [warning for issuer in self.issuers.values() if (warning := warning_for(issuer))]
 
 
-def read_trust(jwt: Node | None, certificates: Node | None) -> Trust:
+def read_trust(jwt: Node | None, certificates: Node | None, tokens: Node | None = None) -> Trust:
     issuers: dict[str, Issuer] = {}
     for node in [] if jwt is None else jwt.items() if isinstance(jwt.value, list) else [jwt]:
         issuer = _issuer(node)
         if issuers.setdefault(issuer.name, issuer) is not issuer:
             raise node.error("this issuer is listed twice")
+    by_hash: dict[bytes, Identity] = {}
+    for name, node in tokens.table().items() if tokens else ():
+        identity = _grant(name, node, "file")
+        if by_hash.setdefault(token_hash(_token(_required(node, "file"))), identity) is not identity:
+            raise node.error("its file holds the same token as another's")
     if certificates is None:
-        return Trust(issuers)
-    return Trust(issuers, tuple(_grant(pattern, node) for pattern, node in certificates.table().items()))
+        return Trust(issuers, tokens=by_hash)
+    return Trust(issuers, tuple(_grant(pattern, node) for pattern, node in certificates.table().items()), by_hash)
+
+
+def _token(node: Node) -> str:
+    token = _read(node).decode("utf-8-sig", errors="replace").strip()
+    if not re.fullmatch(PREFIX + "[0-9a-f]{64}", token):
+        raise node.error(f"the file has to hold {PREFIX} and 64 random hex digits, as from `openssl rand -hex 32`")
+    return token
+
+
+def _read(node: Node) -> bytes:
+    try:
+        with (node.file.parent / node.text()).open("rb") as file:
+            return file.read(MIB)
+    except (OSError, ValueError) as error:
+        # The value is left out: it may be the secret itself, where its file's name belongs.
+        raise node.error(f"cannot read the file named here: {getattr(error, 'strerror', 'not a path')}") from None
 
 
 def _role(node: Node) -> Role:
@@ -53,8 +77,8 @@ def _required(table: Node, key: str) -> Node:
     return node
 
 
-def _grant(pattern: str, table: Node) -> Identity:
-    given = table.table(("role", "instances"))
+def _grant(pattern: str, table: Node, *other_keys: str) -> Identity:
+    given = table.table(("role", "instances", *other_keys))
     instances = frozenset(node.text() for node in given["instances"].items()) if "instances" in given else None
     try:
         return check_identity(Identity(pattern, _role(_required(table, "role")), instances))
@@ -110,11 +134,7 @@ def _keys(source: str, node: Node, issuer: str) -> Keys:
             raise node.error("write an https:// URL with no password in it, or a file; http:// is only for localhost")
         return PublishedKeys(node.text(), issuer)
     try:
-        with (node.file.parent / node.text()).open("rb") as file:
-            return FixedKeys(_KEY_FILES[source](file.read(MIB)))
-    except (OSError, ValueError) as error:
-        # The value is left out: it may be the secret itself, where its file's name belongs.
-        raise node.error(f"cannot read the file named here: {getattr(error, 'strerror', 'not a path')}") from None
+        return FixedKeys(_KEY_FILES[source](_read(node)))
     except BadRequest as error:
         raise node.error(str(error)) from None
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Pairs = list[tuple[str, str]]
 COUNT_MAX = 100_000_000
 
+_TRUST_SECTIONS = ("jwt", "certificates", "tokens")
 _SECTIONS = (
     "pass-through",
     "foreign-keys",
@@ -36,8 +37,7 @@ _SECTIONS = (
     "reservations",
     "storage",
     "users",
-    "jwt",
-    "certificates",
+    *_TRUST_SECTIONS,
 )
 # Key in [scheduling]: the policy's field, and its range.
 _SCHEDULING = {
@@ -59,6 +59,8 @@ class Config:
     trust: "Trust | None" = None
     max_action_cache: int | None = None
     max_history: int | None = None
+    # The rest of the file, as it was parsed. While this stays the same, a reload can leave the engine alone.
+    engine_sections: str = "{}"
 
 
 def read_config(path: Path) -> Config:
@@ -75,18 +77,19 @@ def read_config(path: Path) -> Config:
         preset_instances=_preset_instances(table("preset-instances"), table("presets")),
         on_demand={_name(name, node): _on_demand(name, node, vocabulary) for name, node in table("on-demand").items()},
         policy=_policy(sections.get("scheduling"), sections.get("reservations"), table("users")),
-        trust=_trust(sections.get("jwt"), sections.get("certificates")),
+        trust=_trust(*map(sections.get, _TRUST_SECTIONS)),
         max_action_cache=_size(sizes.get("max-action-cache")),
         max_history=_size(sizes.get("max-history")),
+        engine_sections=repr({name: node.value for name, node in sections.items() if name not in _TRUST_SECTIONS}),
     )
 
 
-def _trust(jwt: Node | None, certificates: Node | None) -> "Trust | None":
-    if not (jwt or certificates):
+def _trust(jwt: Node | None, certificates: Node | None, tokens: Node | None) -> "Trust | None":
+    if not (jwt or certificates or tokens):
         return None
     from ..access.trust import read_trust
 
-    return read_trust(jwt, certificates)
+    return read_trust(jwt, certificates, tokens)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 import uvloop
 
 from ...common.garbage import keep_passes_short
+from ...common.hangup import hangup_handler
 from ...common.limits import MIB
 from .server import Running, open_server
 from .settings import Settings
@@ -23,7 +24,7 @@ Companion = Callable[[Running], Awaitable[None]]
 
 
 def serve(settings: Settings, companion: Companion | None = None) -> None:
-    """Serves until SIGTERM or SIGINT."""
+    """Serves until SIGTERM or SIGINT, and reloads on SIGHUP."""
     # Each bot and client is a descriptor, and the usual soft limit is 1,024.
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -46,12 +47,20 @@ def _keep_freed_buffers() -> None:
         mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
 
 
+async def _keep_reloading(running: Running, hangup: asyncio.Event) -> None:
+    while await hangup.wait():
+        hangup.clear()
+        await running.reload()
+
+
 async def _serve(settings: Settings, companion: Companion | None) -> None:
-    stop = asyncio.Event()
+    stop, hangup = asyncio.Event(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup_handler(hangup.set))
     async with open_server(settings, with_local_bot=companion is not None) as running:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         ours = [asyncio.ensure_future(work) for work in [stop.wait(), *([companion(running)] if companion else [])]]
+        ours.append(asyncio.ensure_future(_keep_reloading(running, hangup)))
         done, _ = await asyncio.wait([running.task, *ours], return_when=asyncio.FIRST_COMPLETED)
         for task in ours:
             task.cancel()

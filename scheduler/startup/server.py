@@ -4,17 +4,15 @@ import asyncio
 import logging
 import socket
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ...common import health
 from ...common.budget import Budget
 from ...common.data_dir import locked
-from ...common.errors import SetupError
-from ...common.limits import MIB
 from ...storage.server import ActionCache, open_storage
 from ..autoscaling.commands import Commands
 from ..database.action_results import ActionResults
@@ -30,22 +28,23 @@ from ..services.reapi.bytestream import ByteStreamService
 from ..services.reapi.capabilities import CapabilitiesService
 from ..services.reapi.cas import CasService
 from ..services.reflection import ReflectionService
-from ..transport.addresses import Address, parse_listen
+from ..transport.addresses import Address
 from ..transport.call import Service
-from ..transport.interface import Tls, Tuning
+from ..transport.interface import Tuning
 from ..transport.routes import routes_of
-from ..transport.selection import new_transport, resolve_transport
-from ..web.serving import open_web
+from ..transport.selection import new_transport
+from ..web.serving import WebCertificate, open_web
 from ..web.site import Site
 from ..web.timings import RpcTimings
 from .builds import open_build_services
-from .config import Config, read_config
+from .checks import check_settings
+from .config import Config
+from .reloading import Reloader, configured_resources
 from .settings import Settings
 
 log = logging.getLogger(__name__)
 
 STOP_GRACE_SECONDS = 1.0
-DEFAULT_CACHE_BYTES_MIN = 8 * MIB
 LOCAL_BOT = Identity("matchyard up", Role.BOT)
 
 
@@ -57,20 +56,14 @@ class Running:
     # For the bot of `matchyard up`: an address without TLS, and a token if it needs one.
     bot_address: Address
     bot_token: str
+    reload: Callable[[], Awaitable[None]]
 
 
 @asynccontextmanager
 async def open_server(settings: Settings, *, with_local_bot: bool = False) -> AsyncIterator[Running]:
-    config = read_config(settings.config) if settings.config else Config()
-    address = parse_listen(settings.listen, "--listen")
-    http = None if settings.http == "off" else parse_listen(settings.http, "--http")
-    if credentials := _credentials(settings):
-        address.check_allows_tls()
-    transport = resolve_transport(settings.transport, credentials, on_unix_socket=address.port is None)
-    tls = (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
-    _check_exposure(settings, [address, *filter(None, [http])])
-    if config.trust and not settings.auth:
-        raise SetupError(f"{settings.config} says whom to let in, but everyone would be: pass --auth")
+    files, address, http, transport = check_settings(settings)
+    config, credentials, tls = files.config, files.tls, files.tls is not None
+    web_certificate = WebCertificate(files.web_tls)
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(settings.data_dir))
         # The port is bound first, so that callers wait for a server that is starting, and are not refused.
@@ -117,52 +110,23 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
                 http_host=http.host,
                 data_dir=None if settings.store else settings.data_dir.absolute(),
             )
-            await stack.enter_async_context(open_web(listener, site))
+            await stack.enter_async_context(open_web(listener, site, web_certificate))
         await server.start(routes_of(services, timings.observe, guard, resources.budget))
         log.info("serving on %s, with data in %s, over %s", address, settings.data_dir, transport)
         bot_token = authenticator.tokens.lend(LOCAL_BOT) if authenticator and with_local_bot else ""
-        yield Running(address, web_url, scheduling.task, bot_address, bot_token)
+        reloader = Reloader(settings, files, resources, server, web_certificate, authenticator)
+        yield Running(address, web_url, scheduling.task, bot_address, bot_token, reloader.reload)
         log.info("stopping")
-
-
-def _credentials(settings: Settings) -> Tls | None:
-    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
-        return None
-    # This import loads cryptography, which would slow the start of a server that does not need it.
-    from ..access.tls import server_credentials
-
-    return server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
 
 
 def _web_url(scheme: str, http: Address) -> str:
     return f"{scheme}://{http._replace(host=socket.gethostname()) if http.is_wildcard else http}"
 
 
-def _check_exposure(settings: Settings, addresses: list[Address]) -> None:
-    if settings.insecure or (settings.auth and settings.tls_cert):
-        return
-    for address in addresses:
-        if address.is_local:
-            continue
-        if settings.auth:
-            risk, cure = f"tokens sent to {address} could be read on the way", "--tls-cert and --tls-key"
-        else:
-            risk = f"anyone who can reach {address} could run commands on your bots"
-            cure = "--auth" if settings.tls_cert else "--auth, --tls-cert and --tls-key"
-        raise SetupError(f"{risk}: listen on 127.0.0.1, or add {cure}, or pass --insecure if you trust the network")
-
-
 @asynccontextmanager
 async def _open_resources(
     settings: Settings, config: Config, database: Database, web_url: str
 ) -> AsyncIterator[Resources]:
-    policy = replace(
-        config.policy,
-        unmatched_timeout=settings.unmatched_timeout,
-        unwatched_timeout=settings.unwatched_timeout,
-        bot_timeout=settings.bot_timeout,
-        has_limited_readers=settings.auth,
-    )
     async with open_storage(
         settings.data_dir / "blobs",
         max_bytes=settings.max_storage,
@@ -171,16 +135,8 @@ async def _open_resources(
         ledger=settings.store or None,
     ) as storage:
         yield Resources(
-            vocabulary=config.vocabulary,
-            presets=config.presets,
-            preset_instances=config.preset_instances,
-            on_demand=config.on_demand,
-            policy=policy,
+            **configured_resources(settings, config),
             retention_seconds=settings.job_retention,
-            cache_bytes_max=settings.max_action_cache
-            or config.max_action_cache
-            or max(settings.max_storage // 10, DEFAULT_CACHE_BYTES_MIN),
-            history_bytes_max=settings.max_history or config.max_history,
             storage=storage,
             cache=ActionCache(ActionResults(database), storage),
             live_logs=await LiveLogs.open(settings.data_dir / "logs"),

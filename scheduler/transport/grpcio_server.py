@@ -49,6 +49,7 @@ _EXPECTED_SECONDS, _EXPECTED_BYTES_PER_SECOND = 0.2, 20 * MIB
 class GrpcioTransport:
     def __init__(self, tuning: Tuning, header_bytes_max: int = HEADER_BYTES_MAX) -> None:
         self._grace_seconds = tuning.grace_seconds
+        self._renewed: list[grpc.ServerCertificateConfiguration] = []
         soft, hard = header_bytes_max, header_bytes_max + 1
         headers = [("grpc.max_metadata_size", soft), ("grpc.absolute_max_metadata_size", hard)]
         self._server = grpc.aio.server(
@@ -59,8 +60,10 @@ class GrpcioTransport:
         address.check_free()
         try:
             if tls:
-                credentials = grpc.ssl_server_credentials(
-                    [(tls.key, tls.chain)], tls.client_roots, require_client_auth=tls.client_roots is not None
+                credentials = grpc.dynamic_ssl_server_credentials(
+                    _certificates(tls),
+                    self._take_renewed,
+                    require_client_authentication=tls.client_roots is not None,
                 )
                 port = self._server.add_secure_port(str(address), credentials)
             else:
@@ -79,8 +82,19 @@ class GrpcioTransport:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in handlers.items()])
         await self._server.start()
 
+    async def renew(self, tls: Tls) -> None:
+        self._renewed[:] = [_certificates(tls)]
+
+    def _take_renewed(self) -> Any:
+        """grpcio asks before each handshake, and keeps what it has if it gets None."""
+        return self._renewed.pop() if self._renewed else None
+
     async def stop(self) -> None:
         await self._server.stop(self._grace_seconds)
+
+
+def _certificates(tls: Tls) -> grpc.ServerCertificateConfiguration:
+    return grpc.ssl_server_certificate_configuration([(tls.key, tls.chain)], tls.client_roots)
 
 
 async def _serve(route: Route, turns: ReadTurns, _: Any, context: Context) -> bytes | None:

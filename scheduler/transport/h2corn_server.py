@@ -57,6 +57,7 @@ class H2cornTransport:
         self._closing = contextlib.ExitStack()
         self._listening: list[tuple[list[socket.socket], h2corn.Config, _PreparedTls]] = []
         self._serving: dict[h2corn.Server, asyncio.Task[None]] = {}
+        self._secure: dict[h2corn.Server, list[socket.socket]] = {}
 
     def listen(self, address: Address, tls: Tls | None) -> Address:
         config, prepared = _secured(self._config, tls)
@@ -69,17 +70,34 @@ class H2cornTransport:
         return address._replace(port=listeners[0].getsockname()[1])
 
     async def start(self, routes: Iterable[Route]) -> None:
-        app = GrpcApp(routes)
+        self._app = GrpcApp(routes)
         for listeners, config, prepared in self._listening:
-            descriptors = [listener.detach() for listener in listeners]
-            server = h2corn.Server(app, replace(config, bind=tuple(f"fd://{number}" for number in descriptors)))
-            self._serving[server] = asyncio.create_task(server._serve_worker_fds(descriptors, prepared_tls=prepared))
-            with _threads_that_wait_their_turn():
-                await server.wait_started()
+            server = await self._serve(listeners, config, prepared)
+            if config.certfile:
+                self._secure[server] = listeners
+
+    async def renew(self, tls: Tls) -> None:
+        """An h2corn server keeps its certificate, so a new one takes over the sockets, and callers connect again."""
+        config, prepared = _secured(self._config, tls)
+        for old, listeners in list(self._secure.items()):
+            self._secure[await self._serve(listeners, config, prepared)] = listeners
+            del self._secure[old]
+            old.shutdown()
+
+    async def _serve(self, listeners: list[socket.socket], config: h2corn.Config, tls: _PreparedTls) -> h2corn.Server:
+        descriptors = [os.dup(listener.fileno()) for listener in listeners]
+        server = h2corn.Server(self._app, replace(config, bind=tuple(f"fd://{number}" for number in descriptors)))
+        self._serving[server] = asyncio.create_task(server._serve_worker_fds(descriptors, prepared_tls=tls))
+        with _threads_that_wait_their_turn():
+            await server.wait_started()
+        return server
 
     async def stop(self) -> None:
         for server in self._serving:
             server.shutdown()
+        for listeners, _, _ in self._listening:
+            for listener in listeners:
+                listener.close()
         await asyncio.gather(*self._serving.values(), return_exceptions=True)
         self._closing.close()
 

@@ -32,5 +32,8 @@ class Transport(Protocol):
 
     async def start(self, routes: Iterable[Route]) -> None: ...
 
+    async def renew(self, tls: Tls) -> None:
+        """Serves new connections with `tls` wherever it serves TLS. If it raises, nothing has changed."""
+
     async def stop(self) -> None:
         """Refuses new calls, and cancels those that are still running after the grace."""

@@ -102,6 +102,7 @@ class Metrics:
             farm = await service_calls.ask(site, "Fleet.GetOverview", request, context.call, TIMEOUT_SECONDS)
         families = [
             _gauge("healthy", "1 if this server can reach the scheduler.", farm is not None and not site.trouble()),
+            _gauge("reload_failed", "1 if the last SIGHUP met a bad file.", site.resources.counters.is_reload_failed),
             *(self._farm_metrics(farm) if farm is not None else ()),
             *_job_metrics(site),
             *_storage_metrics(site),

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
 CONNECTIONS_MAX = 1000
 # This leaves room for the largest token, as a header or in cookies, beside the cookies of other sites on the host.
 HEADER_BYTES_MAX = 64 * KIB
+
+
+class WebCertificate:
+    """Each new connection gets the `context` of that moment. It is None without TLS."""
+
+    def __init__(self, context: ssl.SSLContext | None) -> None:
+        self.context = context
+        if context:
+            context.sni_callback = lambda connection, *_: setattr(connection, "context", self.context)
 
 
 class _Server(uvicorn.Server):
@@ -43,9 +53,8 @@ class _LazyApp:
 
 
 @asynccontextmanager
-async def open_web(listener: socket.socket, site: Site) -> AsyncIterator[None]:
+async def open_web(listener: socket.socket, site: Site, certificate: WebCertificate) -> AsyncIterator[None]:
     samples = Samples()
-    certificate, key = site.tls or (None, None)
     config = uvicorn.Config(
         _LazyApp(site, samples),
         interface="asgi3",
@@ -58,9 +67,9 @@ async def open_web(listener: socket.socket, site: Site) -> AsyncIterator[None]:
         limit_concurrency=CONNECTIONS_MAX,
         h11_max_incomplete_event_size=HEADER_BYTES_MAX,
         timeout_graceful_shutdown=1,
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
     )
+    config.load()
+    config.ssl = certificate.context
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     sampling = asyncio.create_task(samples.keep_sampling(site))

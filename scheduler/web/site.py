@@ -22,6 +22,6 @@ class Site:
     timings: RpcTimings
     address: Address  # The gRPC server listens here.
     authenticator: "Authenticator | None" = None  # It is None while authentication is off.
-    tls: tuple[Path, Path] | None = None  # These are the certificate and its key.
+    tls: bool = False
     http_host: str = ""  # This is the host that --http names.
     data_dir: Path | None = None  # The tokens are kept here. It is None if they are in --store.

@@ -20,7 +20,7 @@ class Authority:
     def __init__(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._issued = folder, 0
-        self._key, self._name = ec.generate_private_key(ec.SECP256R1()), _name("Test authority")
+        self._key, self._name = ec.generate_private_key(ec.SECP256R1()), _name(f"Authority {folder.name}"[:64])
         self.cert = self._sign(self._name, self._key, [x509.BasicConstraints(ca=True, path_length=0)], 2)[0]
 
     def issue(self, common_name, alternative_names=(), days=2):

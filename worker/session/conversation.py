@@ -5,6 +5,7 @@ without waiting for the reply.
 """
 
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -42,7 +43,7 @@ _BOTS = bots_pb2.DESCRIPTOR.services_by_name["Bots"]
 class Session:
     """The thread in `run` owns all state.
 
-    Other threads and signal handlers may call only `wake`, `describe_again` and `leave`.
+    Other threads and signal handlers may call only `wake`, `describe_again`, `leave` and `leave_when_done`.
     """
 
     def __init__(self, settings: Settings, connection: Connection) -> None:
@@ -50,6 +51,7 @@ class Session:
         self._connection = connection
         self._wakeup = Wakeup()
         self._name = ""
+        self.has_registered = False
         self._leases = LeaseTable()
         self._held = self._leases.held
         # BuildGrid counts a session's changes in `version`, and holds an update open only if it has the latest.
@@ -73,8 +75,13 @@ class Session:
 
     def leave(self, *, at_once: bool = False) -> None:
         """Makes the bot leave. Running commands get `--stop-timeout` to finish, unless this is the second call."""
-        patient = not at_once and self._leave_by is None
+        patient = not at_once and self._leave_by in (None, math.inf)
         self._leave_by = time.monotonic() + (self._settings.stop_timeout if patient else 0)
+        self.wake()
+
+    def leave_when_done(self) -> None:
+        """Makes the bot take no more work, and leave when it has reported all that it runs."""
+        self._leave_by = self._leave_by or math.inf
         self.wake()
 
     def run(self, describe: Callable[[], Description], work_on: Callable[[HeldLease], None], slots: Executor) -> None:
@@ -171,6 +178,7 @@ class Session:
         request = bots_pb2.CreateBotSessionRequest(parent=settings.parent, bot_session=session)
         if (reply := self._call("CreateBotSession", request, lambda: False)) is not None:
             self._name, self._told_worker, self._told_status = reply.name, worker, told
+            self.has_registered = True
             log.info("registered with %s", clip(settings.remote.address), extra={"bot": settings.id})
             self._take(reply, session)
 

@@ -13,6 +13,7 @@ class Counters:
     merged: int = 0
     leases: int = 0
     retries: int = 0
+    is_reload_failed: bool = False
     # The jobs that have ended, by their state in lower case and their reason, which may be "".
     ended: Counter[tuple[str, str]] = field(default_factory=Counter)
     queue_wait_seconds: Histogram = field(default_factory=lambda: Histogram(WAIT_BOUNDS_SECONDS))

@@ -1,6 +1,7 @@
 """Builds the engine's state from the database: at a start, and again whenever the state in memory cannot be trusted.
 
-That is after a failed write, a bug in the core or a jump of the clock. What was not committed is dropped, as in a kill.
+That is after a failed write, a bug in the core, a jump of the clock or a change of the configuration. What was not
+committed is dropped, as in a kill.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from ...database.journal import Deposed
 from .clock import JUMP_IGNORED_SECONDS, Clock
 from .resources import Resources
 from .restoring import restore
-from .state import RECOVERING, ClockJumped, CoreBroken, EngineState, random_id
+from .state import RECONFIGURING, RECOVERING, ClockJumped, CoreBroken, EngineState, Reconfigured, random_id
 from .suspects import Suspects
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,12 @@ CALM_SECONDS = 300.0
 class Recovery:
     def __init__(self, resources: Resources, database: Database, clock: Clock, new_id: Callable[[], str]) -> None:
         self._database, self._clock, self._suspects = database, clock, Suspects()
-        self.new_state = partial(EngineState, resources, database, clock, new_id, self._suspects)
+        self._resources, self._new_id = resources, new_id
         self.is_cut_off = False  # The last write failed, and not for lack of room.
         self._pause_seconds, self._calm_at = FIRST_PAUSE_SECONDS, 0.0
+
+    def new_state(self) -> EngineState:
+        return EngineState(self._resources.newest(), self._database, self._clock, self._new_id, self._suspects)
 
     async def first_state(self) -> EngineState:
         """Raises if the database cannot be used, or after a bug that has no suspect."""
@@ -63,7 +67,7 @@ class Recovery:
         jump, name, logged = cause.jump if isinstance(cause, ClockJumped) else None, random_id(), ""
         while True:
             refusal, pause_seconds = self._judge(cause)
-            if refusal not in (logged, RECOVERING):
+            if refusal not in (logged, RECOVERING, RECONFIGURING):
                 log.error("scheduling pauses: %s", logged := refusal)
             old.close(Unavailable(refusal))
             await asyncio.sleep(pause_seconds)
@@ -78,7 +82,10 @@ class Recovery:
             except Exception as error:
                 cause = error
             else:
-                log.warning("scheduling has started again from the journal")
+                if refusal == RECONFIGURING and not logged:
+                    log.info("scheduling with the new configuration")
+                else:
+                    log.warning("scheduling has started again from the journal")
                 self.is_cut_off = False
                 return state
 
@@ -89,6 +96,8 @@ class Recovery:
         self.is_cut_off = isinstance(cause, Unavailable)
         if isinstance(cause, Unavailable | Exhausted):
             return str(cause), RETRY_SECONDS
+        if isinstance(cause, Reconfigured):
+            return RECONFIGURING, 0.0
         if isinstance(cause, ClockJumped):
             return f"{cause} by {format_duration(abs(cause.jump.seconds))}, and the scheduler is following it", 0.0
         if isinstance(cause, CoreBroken):

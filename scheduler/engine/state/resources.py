@@ -1,8 +1,8 @@
 """What a server has whether or not it is the one that schedules."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from ....common.budget import Budget, HasRoom
 from ....common.needs.vocabulary import Vocabulary
@@ -36,6 +36,15 @@ class Resources:
     budget: Budget = field(default_factory=Budget)
     # The dashboard's address as users reach it, without a final slash. It is empty if there is no dashboard.
     web_url: str = ""
+    # All versions share this list, which holds the newest once there has been a reload.
+    _reloaded: list["Resources"] = field(default_factory=list, repr=False, compare=False)
+
+    def reconfigure(self, **fields: Any) -> None:
+        """Makes a newer version. An engine notices within a tick, and starts again from its journal with that."""
+        self._reloaded[:] = [replace(self.newest(), **fields)]
+
+    def newest(self) -> "Resources":
+        return self._reloaded[0] if self._reloaded else self
 
 
 class CommandRunner(Protocol):

@@ -66,6 +66,7 @@ STALLED_WRITE_SECONDS = 10.0
 CACHED_PLATFORM_BYTES_MAX = 4096
 
 RECOVERING = "the scheduler hit a bug, and is starting again from its journal: its log has the details"
+RECONFIGURING = "the scheduler is taking on a new configuration: try again"
 
 _random = random.Random()
 
@@ -78,6 +79,10 @@ def random_id() -> str:
 
 class CoreBroken(Exception):
     """A call hit a bug that may have left the core half changed. The bug is its `__cause__`."""
+
+
+class Reconfigured(Exception):
+    """The configuration has been reloaded, and the core was built on the one before."""
 
 
 class ClockJumped(Exception):
@@ -342,6 +347,8 @@ class EngineState:
             if jump := self.clock.look():
                 jumped = ClockJumped(jump)
                 self._journal.end(jumped, Unavailable(f"{jumped}, and the scheduler is following it: try again"))
+            if self.resources.newest() is not self.resources:
+                self._journal.end(Reconfigured(), Unavailable(RECONFIGURING))
             self._journal.note_if_stalled(min(STALLED_WRITE_SECONDS, self.resources.policy.bot_timeout / 2))
             now = self.clock()
             if self._journal.failure:
