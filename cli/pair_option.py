@@ -8,6 +8,7 @@ import click
 from ..common.text import clip
 
 _JOINED = re.compile(r"([^=<>]*?)(!?=|[<>])(.*)", re.DOTALL)
+_USUAL_KEY = re.compile(r"[\w .:/@+-]+")
 # The need's own spelling of each comparison.
 _PREFIXES = {"=": "", "!=": "!", ">": ">", "<": "<"}
 
@@ -23,7 +24,13 @@ class PairOption(click.Option):
         parsed.process = lambda word, state: store(self._pair(word, state.rargs, ctx), state)
 
     def _pair(self, word: str, rest: list[str], ctx: click.Context) -> tuple[str, str]:
-        if joined := _JOINED.fullmatch(word):
+        """A key may itself have `=` or `<` in it, if it cannot be taken for the other form."""
+        has_arguments = any(isinstance(parameter, click.Argument) for parameter in ctx.command.params)
+        is_followed = bool(rest) and not rest[0].startswith("-")
+        joined = _JOINED.fullmatch(word)
+        if joined and is_followed and not (has_arguments and _USUAL_KEY.fullmatch(joined[1])):
+            return word, rest.pop(0)
+        if joined:
             key, sign, value = joined.groups()
             if key and value:
                 return key, _PREFIXES[sign] + value

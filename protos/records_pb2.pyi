@@ -716,3 +716,43 @@ class JournalEntry(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JournalEntry: _TypeAlias = JournalEntry  # noqa: Y015
+
+@_typing.final
+class Asset(_message.Message):
+    """What a name of the Remote Asset API stands for. The name itself is stored only as a hash."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    BLOBS_FIELD_NUMBER: _builtins.int
+    DIRECTORIES_FIELD_NUMBER: _builtins.int
+    MADE_AT_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    made_at: _builtins.float
+    """When it was pushed, or its download began."""
+    expires_at: _builtins.float
+    """0 for never."""
+    @_builtins.property
+    def digest(self) -> _remote_execution_pb2.Digest: ...
+    @_builtins.property
+    def blobs(self) -> _containers.RepeatedCompositeFieldContainer[_remote_execution_pb2.Digest]:
+        """All that has to be present, `digest` included."""
+
+    @_builtins.property
+    def directories(self) -> _containers.RepeatedCompositeFieldContainer[_remote_execution_pb2.Digest]: ...
+    def __init__(
+        self,
+        *,
+        digest: _remote_execution_pb2.Digest | None = ...,
+        blobs: _abc.Iterable[_remote_execution_pb2.Digest] | None = ...,
+        directories: _abc.Iterable[_remote_execution_pb2.Digest] | None = ...,
+        made_at: _builtins.float = ...,
+        expires_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "digest", b"digest", "directories", b"directories", "expires_at", b"expires_at", "made_at", b"made_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Asset: _TypeAlias = Asset  # noqa: Y015

@@ -53,6 +53,13 @@ def _file(flag: str, help_text: str) -> Any:
     return click.option(flag, type=click.Path(path_type=Path), metavar="FILE", help=help_text)
 
 
+def _check_origin(text: str) -> str:
+    from ...scheduler.assets.origins import parse_rule
+
+    parse_rule(text)
+    return text
+
+
 def _size(flag: str, help_text: str) -> Any:
     return click.option(flag, type=Parsed("size", _parse_storage), help=help_text)
 
@@ -109,6 +116,20 @@ _server_options = combine_options(
     _size("--max-history", "Forget the oldest ended jobs past this.  [default: no limit]"),
     _with_default(
         "--max-builds", "2GiB", "Forget the events of the oldest builds past this.", type=Parsed("size", _parse_storage)
+    ),
+    click.option(
+        "--fetch-from",
+        type=Parsed("host", _check_origin),
+        multiple=True,
+        metavar="HOST[:PORT]",
+        help="Download files from there for clients. '*' is any part of a public host's name. Repeatable.",
+    ),
+    click.option(
+        "--fetch-proxy",
+        default="",
+        metavar="URL",
+        envvar="MATCHYARD_FETCH_PROXY",
+        help="Make those downloads through this HTTP proxy. [env: MATCHYARD_FETCH_PROXY]",
     ),
     _timeout("--unmatched-timeout", "60s", "Fail an action that no known bot could run after this long."),
     _timeout("--unwatched-timeout", "60s", "Cancel an action whose client has been gone for this long."),

@@ -15,7 +15,7 @@ _BOTS = _OPERATORS | {Role.BOT}
 CACHE_WRITERS = _OPERATORS | {Role.CACHE_WRITER}
 _CLIENTS = CACHE_WRITERS | {Role.CLIENT}
 _READERS = _CLIENTS | {Role.VIEWER}
-_UPLOADERS = _CLIENTS | _BOTS
+UPLOADERS = _CLIENTS | _BOTS
 _ALL = frozenset(Role)
 
 _REAPI = "build.bazel.remote.execution.v2"
@@ -27,9 +27,9 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "FindMissingBlobs": _ALL,
         "BatchReadBlobs": _ALL,
         "GetTree": _ALL,
-        "BatchUpdateBlobs": _UPLOADERS,
+        "BatchUpdateBlobs": UPLOADERS,
     },
-    "google.bytestream.ByteStream": {"Read": _ALL, "Write": _UPLOADERS, "QueryWriteStatus": _UPLOADERS},
+    "google.bytestream.ByteStream": {"Read": _ALL, "Write": UPLOADERS, "QueryWriteStatus": UPLOADERS},
     "matchyard.v1.Blobs": {"CheckBlobs": _ALL},
     f"{_REAPI}.ActionCache": {"GetActionResult": _READERS, "UpdateActionResult": CACHE_WRITERS},
     f"{_REAPI}.Execution": {"Execute": _CLIENTS, "WaitExecution": _READERS},
@@ -60,6 +60,8 @@ RULES: dict[str, dict[str, frozenset[Role]]] = {
         "UpdateJobs": _CLIENTS,
         "PruneJobs": _OPERATORS,
     },
+    "build.bazel.remote.asset.v1.Fetch": {"FetchBlob": _READERS, "FetchDirectory": _READERS},
+    "build.bazel.remote.asset.v1.Push": {"PushBlob": CACHE_WRITERS, "PushDirectory": CACHE_WRITERS},
     BUILD_EVENTS: {"PublishLifecycleEvent": _CLIENTS, "PublishBuildToolEventStream": _CLIENTS},
     "matchyard.v1.Builds": {
         "ListBuilds": _READERS,

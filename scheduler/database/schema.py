@@ -69,6 +69,8 @@ _STEPS: list[list[str | Callable[[Session], None]]] = [
         )""",
         "CREATE INDEX job_builds_by_time ON job_builds (started_at, key)",
         note_stored_builds,
+        "CREATE TABLE assets (key {bytes} PRIMARY KEY, used_at {time}, record {bytes} NOT NULL)",
+        "CREATE INDEX assets_by_use ON assets (used_at)",
     ],
 ]
 VERSION = len(_STEPS)

@@ -20,7 +20,7 @@ from ..database.opening import open_database
 from ..database.usage import counting
 
 ROWS_PER_STEP = 2000
-_LARGE_ROWS_PER_STEP = {"large_results": 16, "build_items": 200}
+_LARGE_ROWS_PER_STEP = {"large_results": 16, "build_items": 200, "assets": 200}
 # These stand in place of a scheduler's address while the database is being filled, and once it has been.
 MIGRATING, MIGRATED = "migrating", "migrated"
 
@@ -32,6 +32,7 @@ _TABLES = {
     "facts": ("kind, key, value", 2),
     "bot_events": ("id, bot, at, event", 1),
     "action_cache": ("key, used_at, stored_at, source, result, result_hash", 1),
+    "assets": ("key, used_at, record", 1),
     "builds": (build_rows.COLUMNS, 1),
     "build_items": ("build, kind, name, status, ran_at, record", 3),
     "job_builds": (from_jobs.COLUMNS, 1),

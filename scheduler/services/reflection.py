@@ -17,6 +17,7 @@ from ...protos import (
     causes_pb2,
     fleet_pb2,
     publish_build_event_pb2,
+    remote_asset_pb2,
     reports_pb2,
     usage_pb2,
 )
@@ -27,7 +28,7 @@ from ..transport.call import Call
 _STUBS = (
     *(operations_proto_pb2, error_details_pb2, health_pb2, reflection_pb2),
     *(bots_pb2, bytestream_pb2, fleet_pb2, reports_pb2, usage_pb2),
-    *(builds_pb2, cache_pb2, causes_pb2, publish_build_event_pb2),
+    *(builds_pb2, cache_pb2, causes_pb2, publish_build_event_pb2, remote_asset_pb2),
 )
 
 

@@ -36,6 +36,7 @@ from ..transport.selection import new_transport
 from ..web.serving import WebCertificate, open_web
 from ..web.site import Site
 from ..web.timings import RpcTimings
+from .assets import open_asset_services
 from .builds import open_build_services
 from .checks import check_settings
 from .config import Config
@@ -93,10 +94,9 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
         # This runs after scheduling has ended, which has sent its callers away with an error that they retry.
         stack.push_async_callback(server.stop)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
-        of_builds = await stack.enter_async_context(
-            open_build_services(settings, database, resources.storage, scheduling)
-        )
-        services, timings = _services(resources, scheduling, of_builds), RpcTimings()
+        others = await stack.enter_async_context(open_build_services(settings, database, resources.storage, scheduling))
+        others += await stack.enter_async_context(open_asset_services(settings, database, resources.storage))
+        services, timings = _services(resources, scheduling, others), RpcTimings()
         if http and listener:
             by_name = {service.DESCRIPTOR.name: service for service in services}
             site = Site(
@@ -165,7 +165,7 @@ def _trouble(scheduling: Scheduling) -> str:
     return health.trouble(scheduling.trouble())
 
 
-def _services(resources: Resources, scheduling: Scheduling, of_builds: list[Service]) -> list[Service]:
+def _services(resources: Resources, scheduling: Scheduling, others: list[Service]) -> list[Service]:
     storage = resources.storage
     services: list[Service] = [
         *scheduling.services.values(),
@@ -174,7 +174,7 @@ def _services(resources: Resources, scheduling: Scheduling, of_builds: list[Serv
         ActionCacheService(resources.cache, storage),
         BlobsService(storage),
         CapabilitiesService(),
-        *of_builds,
+        *others,
     ]
     names = [service.DESCRIPTOR.full_name for service in services]
     services.append(HealthService(names, partial(_trouble, scheduling)))

@@ -19,6 +19,8 @@ class Settings:
     max_action_cache: int | None
     max_history: int | None
     max_builds: int
+    fetch_from: tuple[str, ...]
+    fetch_proxy: str
     unmatched_timeout: float
     unwatched_timeout: float
     bot_timeout: float

@@ -10,7 +10,7 @@ below. Inside, imports run one way:
 """
 
 from .action_cache import ActionCache, cache_key
-from .blobs.incoming import digest_mismatch
+from .blobs.incoming import IncomingBlob, digest_mismatch
 from .blobs.sizes import SMALL_BYTES_MAX
 from .cached_results import CachedResults, ResultTable
 from .catalog.result_room import Purpose, PurposeOf
@@ -27,6 +27,7 @@ __all__ = [
     "ActionCache",
     "CachedResults",
     "Copied",
+    "IncomingBlob",
     "OpenAction",
     "Pin",
     "Purpose",

@@ -79,6 +79,9 @@ def requests(made):
     return {
         "PublishLifecycleEvent": [{"project_id": one} for one in both],
         "PublishBuildToolEventStream": [{"project_id": THEIRS, "ordered_build_event": event}],
+        **dict.fromkeys(["FetchBlob", "FetchDirectory"], tuple(one | {"uris": ["urn:name"]} for one in in_each)),
+        "PushBlob": [one | {"uris": ["urn:name"], "blob_digest": blob.to_proto()} for one in in_each],
+        "PushDirectory": in_each,
         "ListBuilds": [{"filter": one} for one in chosen],
         "GetBuild": builds,
         **dict.fromkeys(["ListTargets", "ListTests", "GetConsole"], tuple({"build": one} for one in builds)),

@@ -24,19 +24,20 @@ LOOK = {
     *("GetFeatures", "GetJobs", "ListJobs", "GetGroups", "WatchJobs", "ExplainJob", "ReadLog"),
     *("Explain", "GetPresets", "GetOverview", "ListBots", "GetHistory", "GetUsageReport"),
     *("ListBuilds", "GetBuild", "ListTargets", "ListOutputs", "ListTests", "GetConsole", "ListFlakyTests"),
-    *("DiffJob", "ExplainBuild", "GetEntry"),
+    *("DiffJob", "ExplainBuild", "GetEntry", "FetchBlob", "FetchDirectory"),
 }
 RUN = {"Execute", "CancelOperation", "DeleteOperation", "SubmitJobs", "RetryJobs", "CancelJobs", "UpdateJobs"}
 RUN |= {"PublishLifecycleEvent", "PublishBuildToolEventStream"}
 RUN |= {"ReserveDevice"}
+WRITE_CACHE = {"UpdateActionResult", "PushBlob", "PushDirectory"}
 WORK = {"CreateBotSession", "UpdateBotSession", "PostBotEventTemp", "AppendLog"}
 STEER = {"RemoveEntry", "PurgeEntries", "PruneJobs", "SetHold", "Reserve", "Forget"}
 ALLOWED = {
     "viewer": ANYONE | LOOK,
     "client": ANYONE | LOOK | WRITE_BLOBS | RUN,
-    "cache-writer": ANYONE | LOOK | WRITE_BLOBS | RUN | {"UpdateActionResult"},
+    "cache-writer": ANYONE | LOOK | WRITE_BLOBS | RUN | WRITE_CACHE,
     "bot": ANYONE | WRITE_BLOBS | WORK,
-    "operator": ANYONE | LOOK | WRITE_BLOBS | RUN | WORK | STEER | {"UpdateActionResult"},
+    "operator": ANYONE | LOOK | WRITE_BLOBS | RUN | WORK | STEER | WRITE_CACHE,
 }
 
 

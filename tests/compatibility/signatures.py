@@ -8,7 +8,7 @@ import inspect
 import matchyard.client
 
 # A `Client` makes these, so their constructors are not public.
-MADE_BY_CLIENT = {"Jobs", "Fleet", "Pipeline", "Step"}
+MADE_BY_CLIENT = {"Builds", "Cache", "Jobs", "Fleet", "Pipeline", "Step"}
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from matchyard.protos import bots_pb2, jobs_pb2
 from matchyard.scheduler.database.journal import Deposed
 from matchyard.scheduler.database.postgres import Postgres
 from tests.access.secured import new_token
+from tests.builds import events
 from tests.harness import MATCHYARD, free_port, wait_until
 from tests.server.wire import Code, Wire, active, completed, refusal, response
 
@@ -207,6 +208,8 @@ def test_migration_moves_everything_and_can_be_run_again(farm, flags, postgres, 
         bot.run(stdout_digest=wire.upload(b"output"))
         lease = bot.take()
         wire.SetHold(bot=bot.id, hold="DRAIN")
+        wire.PushBlob(uris=["urn:action"], blob_digest=action)
+        build_id = events.Stream(wire).end(events.printed("hello"), events.finished())
         many = wire.SubmitJobs(jobs=[{"action_digest": wire.action(do_not_cache=True), "tags": ["many"]}] * 5000).ids
     migrate = ["migrate", "--data-dir", old.data_dir, *flags]
     assert "in use" in farm.cli(*migrate, check=False).stderr
@@ -226,6 +229,8 @@ def test_migration_moves_everything_and_can_be_run_again(farm, flags, postgres, 
     with Wire(new.address, "") as bot.wire:
         wire = bot.wire
         assert wire.GetActionResult(action_digest=action, inline_stdout=True).stdout_raw == b"output"
+        assert wire.FetchBlob(uris=["urn:action"]).blob_digest == action
+        assert wire.GetConsole(build={"id": build_id}).text == "hello"
         assert response(wire.WaitExecution(name=finished)).status.code == 0
         assert bot.update([completed(lease, exit_code=4)]) == []
         assert wire.job(running).exit_code == 4

@@ -8,14 +8,24 @@ import pytest
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import status_pb2
 
-from matchyard.protos import bots_pb2, builds_pb2, fleet_pb2, jobs_pb2, reports_pb2, usage_pb2
+from matchyard.protos import bots_pb2, builds_pb2, fleet_pb2, jobs_pb2, remote_asset_pb2, reports_pb2, usage_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.protos.methods import methods_of
 from matchyard.storage.digests import Digest
 
 METHODS = {
     method.name: method
-    for module in (re_pb, bots_pb2, builds_pb2, operations_pb, jobs_pb2, fleet_pb2, reports_pb2, usage_pb2)
+    for module in (
+        re_pb,
+        bots_pb2,
+        builds_pb2,
+        remote_asset_pb2,
+        operations_pb,
+        jobs_pb2,
+        fleet_pb2,
+        reports_pb2,
+        usage_pb2,
+    )
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in methods_of(service)
 }

@@ -292,7 +292,7 @@ def test_a_timeline_shows_what_ran_where_and_when(site, api, browser):
 def marked_pages(shared_farm, site, api, tmp_path_factory):
     """Every page, with markup and a long word wherever a user can put text."""
     long = MARKUP + "W" * 150
-    bot = shared_farm.start_bot("marked", "--id", long, "-w", "note", long, "--device", long, f"model={MARKUP}")
+    bot = shared_farm.start_bot("marked", "--id", long, "-w", MARKUP, long, "--device", long, f"model={MARKUP}")
     inputs, name = tmp_path_factory.mktemp("inputs"), MARKUP.replace("/", "")
     (inputs / name).write_text(long)
     command = Command(["echo", long], inputs=inputs, outputs=[name], env={"A": long})

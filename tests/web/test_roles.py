@@ -43,6 +43,9 @@ ROUTES = {
     "GET /jobs/{id}/inputs": ("/jobs/1/inputs", 200, READERS),
     "GET /jobs/{id}/outputs": ("/jobs/1/outputs?path=made&download=1", 200, READERS),
     "GET /timeline": ("/timeline?group=secret-plans", 200, READERS),
+    "GET /builds": ("/builds", 200, READERS),
+    "GET /builds/{id:path}": ("/builds/secret-plans", 200, READERS),
+    "GET /tests": ("/tests", 200, READERS),
     "GET /usage": ("/usage", 200, READERS),
     "GET /{rest:path}": ("/nowhere", 404, ROLES),
 }

@@ -59,6 +59,15 @@ class IncomingBlob:
         if actual != self.digest:
             raise digest_mismatch(self.digest, actual)
 
+    def adopt_actual_digest(self) -> None:
+        """For a blob whose digest was not known, and had its greatest size in place of one. This blocks."""
+        self.digest = Digest(self._hasher.hexdigest(), self.size, self.digest.function)
+        if not self._memory and self.size <= SMALL_BYTES_MAX:
+            with disk_errors():
+                data = self._path.read_bytes() if self.size else b""
+            self.discard()
+            self._memory = io.BytesIO(data)
+
     def content(self) -> bytes | Path:
         """Returns the bytes of a small blob, or the file that holds a large one."""
         return self._memory.getvalue() if self._memory else self._path
