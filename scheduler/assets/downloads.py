@@ -10,7 +10,7 @@ from ...common.errors import Denied, Exhausted, MatchyardError, NotFound, TimedO
 from ...common.tasks import detach
 from ...common.units import format_duration, format_size
 from ...protos.records_pb2 import Asset
-from ...storage.digests import Function
+from ...storage.digests import FUNCTION_NAMES, Function
 from .names import Names, key_of
 from .origins import Origins
 from .qualifiers import CANONICAL_ID, Checksum, Qualifiers
@@ -81,7 +81,13 @@ class Downloads:
         keys = wanted.reuse_keys()
         since = 0 if wanted.qualifiers.checksums else max(wanted.made_since, time.time() - UNVERIFIED_SECONDS_MAX)
         found = await self._names.find([key for _, key in keys], wanted.function, since)
-        return found and (keys[found[0]][0], found[1])
+        if found:
+            return keys[found[0]][0], found[1]
+        for checksum in () if CANONICAL_ID in dict(wanted.qualifiers.naming) else wanted.qualifiers.checksums:
+            is_digest = checksum.algorithm == FUNCTION_NAMES[wanted.function]
+            if is_digest and (asset := await self._names.find_by_hash(checksum.hex, wanted.function)):
+                return 0, asset
+        return None
 
     async def download(self, wanted: Wanted) -> tuple[int, Asset]:
         """Returns the index of the URI that worked. A download that others may use goes on if its caller leaves."""

@@ -51,6 +51,13 @@ class Names:
             return index, asset
         return None
 
+    async def find_by_hash(self, hash_: str, function: Function) -> Asset | None:
+        """Any blob of the store, however it came there."""
+        if digest := await self._storage.find_by_hash(hash_, function):
+            asset = Asset(digest=digest.to_proto(), blobs=[digest.to_proto()])
+            return None if await self.is_partly_gone(asset, function) else asset
+        return None
+
     async def is_partly_gone(self, asset: Asset, function: Function) -> bool:
         as_outputs = re_pb.ActionResult(
             output_files=[re_pb.OutputFile(digest=digest) for digest in asset.blobs],

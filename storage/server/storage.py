@@ -144,6 +144,10 @@ class Storage:
     async def missing(self, digests: Iterable[Digest]) -> list[Digest]:
         return await self._catalog.missing(_stored(digests))
 
+    async def find_by_hash(self, hash_: str, function: Function) -> Digest | None:
+        """For a caller that does not know the blob's size. This does not count as a use."""
+        return next(iter(await self._catalog.with_hash(hash_, function)), None)
+
     async def read_many(self, digests: Collection[Digest]) -> dict[Digest, bytes]:
         """Returns the blobs that are present. The caller bounds their total size."""
         stored = _stored(digests)

@@ -63,14 +63,19 @@ def test_a_name_answers_only_while_all_that_it_refers_to_is_present(wire):
     assert answers() == [True, True] and wire.FetchDirectory(uris=["urn:tree"]).root_directory_digest == root
 
 
-def test_no_origin_is_contacted_without_the_flag_but_a_push_can_stand_in(wire):
-    with Origin({"/a": b"data"}) as origin:
-        asking = {"uris": [f"{origin.url}/a"], "qualifiers": [{"name": "checksum.sri", "value": sri(b"data")}]}
+def test_no_origin_is_contacted_without_the_flag_but_an_upload_or_a_push_can_stand_in(wire):
+    data = os.urandom(9)
+    with Origin({"/a": data}) as origin:
+        asking = {"uris": [f"{origin.url}/a"], "qualifiers": [{"name": "checksum.sri", "value": sri(data)}]}
         assert f"start it with --fetch-from {origin.host}" in wire.FetchBlob(**asking).status.message
         assert "does not have the checksum" in refusal(
             Code.INVALID_ARGUMENT, wire.PushBlob, blob_digest=wire.upload(b"x"), **asking
         )
-        wire.PushBlob(blob_digest=(digest := wire.upload(b"data")), **asking)
+        digest = wire.upload(data)
+        assert wire.FetchBlob(**asking).blob_digest == digest
+        asking["qualifiers"].append({"name": "bazel.canonical_id", "value": "a"})
+        assert wire.FetchBlob(**asking).status.code == Status.PERMISSION_DENIED
+        wire.PushBlob(blob_digest=digest, **asking)
         assert wire.FetchBlob(**asking).blob_digest == digest and not origin.requests
     assert "not a Directory" in refusal(
         Code.INVALID_ARGUMENT, wire.PushDirectory, uris=["urn:x"], root_directory_digest=digest

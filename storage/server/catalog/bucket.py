@@ -18,7 +18,7 @@ from ....common.errors import MatchyardError, Unavailable
 from ....common.limits import GIB
 from ....common.tasks import background
 from ...batches import batches_by_length
-from ...digests import Digest
+from ...digests import Digest, Function
 from ..blobs.objects import BucketObject
 from .bucket_tables import GRAIN_SECONDS_MAX, ROWS_MAX, BucketTables, CatalogState
 from .interface import CatalogEntry
@@ -74,6 +74,9 @@ class BucketCatalog:
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
         serials = await self.look_up(digests, keep_seconds)
         return [digest for digest in digests if digest not in serials]
+
+    async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
+        return await self._tables.with_hash(hash_, function)
 
     async def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
         return await self._tables.oldest(after)

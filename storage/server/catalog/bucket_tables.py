@@ -20,10 +20,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ....common.sql.threads import listed
-from ...digests import Digest
+from ...digests import Digest, Function
 from ..blobs.objects import BucketObject
 from .interface import PAGE_ENTRIES_MAX, CatalogEntry
-from .keys import unpack_key
+from .keys import keys_of_hash, unpack_key
 
 ROWS_MAX = PAGE_ENTRIES_MAX
 # An upload has a day in which to be recorded. An hour after that, its object is deleted.
@@ -103,6 +103,10 @@ class BucketTables(ABC):
             CatalogEntry(unpack_key(key), used, serial, bool(kept), bool(in_use))
             for key, used, serial, kept, in_use in rows
         ]
+
+    async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
+        select = f"SELECT key FROM {self.BLOBS} WHERE key BETWEEN ? AND ?"
+        return [unpack_key(key) for (key,) in await self._execute(select, keys_of_hash(hash_, function))]
 
     async def kept_bytes(self) -> int:
         [(size,)] = await self._execute(f"SELECT sum(size) FROM {self.BLOBS} WHERE kept_until > {self.NOW}")

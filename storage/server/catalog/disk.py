@@ -23,7 +23,7 @@ from ....common.errors import MatchyardError, Unavailable
 from ....common.sql.threads import ConnectionThreads
 from ....common.tasks import background, detach
 from ...batches import batches_by_length
-from ...digests import Digest
+from ...digests import Digest, Function
 from ..blobs.disk_io import DiskThreads
 from ..blobs.files import SHARDS, BlobFiles, sync_path
 from ..blobs.sizes import SMALL_BYTES_MAX
@@ -119,6 +119,9 @@ class DiskCatalog:
             if keep_seconds:
                 self._kept_until.update(dict.fromkeys(present, now() + int(keep_seconds * 1e6)))
         return absent
+
+    async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
+        return await self._readers.call(self._tables.with_hash, hash_, function)
 
     async def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
         if after is None:

@@ -20,10 +20,10 @@ from ....common.limits import MIB
 from ....common.sql.sqlite import check_sqlite
 from ....common.sql.sqlite_file import SqliteFile, is_damage
 from ....common.sql.threads import Session
-from ...digests import Digest
+from ...digests import Digest, Function
 from ..blobs.disk_io import disk_errors, is_disk_full
 from .interface import PAGE_ENTRIES_MAX, CatalogEntry, now
-from .keys import KEY_BYTES, pack_keys, unpack_key
+from .keys import KEY_BYTES, keys_of_hash, pack_keys, unpack_key
 
 T = TypeVar("T")
 
@@ -295,6 +295,10 @@ class DiskTables:
             (bytes.fromhex(last) + b"\xff" if last else b"",),
         ).fetchone()
         return sorted(json.loads(hashes))
+
+    def with_hash(self, hash_: str, function: Function) -> list[Digest]:
+        rows = self._db.execute("SELECT key FROM blobs WHERE key BETWEEN ? AND ?", keys_of_hash(hash_, function))
+        return [unpack_key(key) for (key,) in rows]
 
     def kept_bytes(self) -> int:
         return int(self._db.execute("SELECT total(size) FROM uses WHERE kept_until > ?", (now(),)).fetchone()[0])

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from ...digests import Digest
+from ...digests import Digest, Function
 
 # This many entries make one page of `Catalog.oldest`.
 PAGE_ENTRIES_MAX = 2000
@@ -35,6 +35,9 @@ class Catalog(Protocol):
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
         """Returns the blobs that are absent. The others count as used now, and as kept for `keep_seconds`."""
+
+    async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
+        """Returns the blob that has this hash, if there is one. This does not count as a use."""
 
     async def oldest(self, after: CatalogEntry | None) -> list[CatalogEntry]:
         """Returns the next page of all blobs, least recently used first."""

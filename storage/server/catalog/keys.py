@@ -17,5 +17,10 @@ def pack_keys(digests: Iterable[Digest]) -> bytes:
     return b"".join([_pack_key(unhexlify(hash_), function, size) for hash_, size, function in digests])
 
 
+def keys_of_hash(hash_: str, function: Function) -> list[bytes]:
+    """Returns the least and the greatest key that a blob with this hash can have."""
+    return [_pack_key(unhexlify(hash_), function, size) for size in (0, 2**64 - 1)]
+
+
 def unpack_key(key: bytes) -> Digest:
     return Digest(key[:32].hex(), int.from_bytes(key[33:]), cast(Function, key[32]))
