@@ -11,7 +11,7 @@ from ..common.units import format_duration, format_size
 from .output import local_time, print_record, print_table, say
 
 if TYPE_CHECKING:
-    from ..client import Attempt, Bot, Device, Explanation, History, InputFrom, Job, Output, Resource
+    from ..client import Attempt, Bot, Device, Explanation, History, InputFrom, Job, OnDemandEntry, Output, Resource
 
 T = TypeVar("T")
 
@@ -280,3 +280,18 @@ def count_by_state(jobs: Sequence["Job"]) -> str:
     order = dict.fromkeys(["completed", "failed", "cancelled", *states])  # A newer server may have other states.
     parts = [f"{states.count(state):,} {state}" for state in order if state in states]
     return f"{count(len(jobs), 'job')}: {', '.join(parts)}"
+
+
+def print_on_demand(entries: Sequence["OnDemandEntry"]) -> None:
+    header = ("ENTRY", "WANTED", "MIN", "MAX", "STARTING", "RUNNING", "DRAINING", "STOPPING", "NOTE")
+    rows = (
+        (
+            entry.name,
+            *map(
+                str, (entry.wanted, entry.min, entry.max, entry.starting, entry.running, entry.draining, entry.stopping)
+            ),
+            entry.progress if entry.has_commands else "started by an outside scaler",
+        )
+        for entry in entries
+    )
+    print_table(header, rows)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import datetime, timedelta
 from typing import Any, Unpack
 
@@ -21,7 +21,7 @@ from .features import require
 from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
 from .skipped_values import lends_device, obstacles
 from .submission import COUNT_MAX, JobOptions, Submission, check_job_count, check_range, job_ids, job_spec
-from .values import Bot, Device, Explanation, History, Properties, Rollout
+from .values import Bot, Device, Explanation, History, OnDemandEntry, Properties, Rollout
 
 PAGE_SIZE = 500
 
@@ -63,6 +63,15 @@ class Fleet:
             exclusive=exclusive,
         )
         return decode.explanation(self._call("Explain", request))
+
+    def on_demand(self) -> list[OnDemandEntry]:
+        """Returns the entries that serve the client's instance, in the order of the configuration."""
+        entries = self._call("GetOverview", fleet_pb2.GetOverviewRequest(without_explanations=True)).on_demand
+        return [
+            OnDemandEntry(**{field.name: getattr(entry, field.name) for field in fields(OnDemandEntry)})
+            for entry in entries
+            if self._all_instances or entry.instance_name in ("", self._connection.instance_name)
+        ]
 
     def get(self, bot_id: str) -> Bot:
         return self.get_many([bot_id])[0]

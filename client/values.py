@@ -348,6 +348,26 @@ class History:
 
 
 @dataclass(frozen=True, slots=True)
+class OnDemandEntry:
+    """An `[on-demand.NAME]` entry of the server's configuration, and its bots."""
+
+    name: str
+    instance_name: str
+    # This is false if an outside scaler starts the bots. Of the four phases, only `running` is then counted.
+    has_commands: bool
+    min: int
+    max: int
+    wanted: int
+    starting: int
+    running: int
+    draining: int
+    stopping: int
+    # This is what `job why` says about the entry.
+    progress: str
+    is_failing: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Rollout:
     """What `fleet.run` submitted. With no bot to run on, it has no jobs."""
 

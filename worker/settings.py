@@ -24,6 +24,7 @@ class Settings:
     dummy: bool = False
     update_period: float = 1.0
     stop_timeout: float = 30.0
+    exit_when_idle: float | None = None
     grace: float = 10.0
     storage_bytes_max: int = 20 * GIB
     output_bytes_max: int = BLOB_BYTES_MAX

@@ -123,6 +123,7 @@ _identity_options = combine_options(
     click.option("--dummy", is_flag=True, help="Complete every job without running it."),
     _duration_option("--update-period", "1s", "How often to poll a server that does not hold calls open."),
     _duration_option("--stop-timeout", "30s", "How long running jobs get to finish after SIGTERM.", DURATION),
+    click.option("--exit-when-idle", type=PERIOD, help="Leave the fleet and exit after this long without a job."),
     _duration_option(
         "--grace", "10s", "How long a stopped command has between SIGTERM and SIGKILL, unless its job says.", GRACE
     ),

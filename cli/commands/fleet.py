@@ -236,3 +236,16 @@ def forget(ids: tuple[str, ...], device: str, as_json: bool) -> None:
             say(f"{f'{device} on ' if device else ''}{bot_id} is forgotten{jobs}")
     if as_json:
         print_json({"failed_job_ids": failed})
+
+
+@fleet.command("on-demand")
+@flags.reporting_options
+def on_demand(as_json: bool) -> None:
+    """List the on-demand entries, with the bots that each wants and has."""
+    found = open_client().fleet.on_demand()
+    if as_json:
+        print_json_list(found)
+    elif found:
+        views.print_on_demand(found)
+    else:
+        note("There are no on-demand entries: add them to the server's --config.")

@@ -17,6 +17,7 @@ from ...client.connection import Connection
 from ...client.threads import Wakeup
 from ...common.errors import Code, MatchyardError, MessageTooLarge, ProxyError, ProxyTooLarge, SetupError
 from ...common.text import clip, count
+from ...common.units import format_duration
 from ...protos import bots_pb2
 from ..settings import Settings
 from ..system.shortages import started_threads
@@ -64,6 +65,7 @@ class Session:
         self._leave_by: float | None = None
         self._is_leaving = False
         self._idle_since: float | None = None
+        self._idle_exit_at = math.inf
         self._backoff = 0.0
 
     def wake(self, *_: object) -> None:
@@ -114,6 +116,8 @@ class Session:
             if (description := self._describe()) != self._description:
                 self._description = description
         now = time.monotonic()
+        if self._settings.exit_when_idle and self._leave_by is None:
+            self._leave_if_idle(self._settings.exit_when_idle, now)
         if self._leave_by is not None and not self._is_leaving:
             self._is_leaving = True
             running = self._leases.count_unfinished()
@@ -123,6 +127,13 @@ class Session:
             reason = "the bot is stopping" if self._is_leaving else f"the bot's {self._description.complaint}"
             for held in self._held.values():
                 held.stop(reason, only_if_unstarted=not is_late)
+
+    def _leave_if_idle(self, seconds: float, now: float) -> None:
+        """A lease that is already on its way is handed back, which costs its job no attempt."""
+        self._idle_exit_at = math.inf if self._held else min(self._idle_exit_at, now + seconds)
+        if now >= self._idle_exit_at:
+            log.info("it has had no job for %s", format_duration(seconds))
+            self.leave()
 
     def _has_left(self) -> bool:
         self._apply_changes()
@@ -146,7 +157,7 @@ class Session:
     def _wait(self, until: Callable[[], bool], seconds: float) -> None:
         give_up_at = time.monotonic() + seconds
         while not (self._has_left() or until()) and (left := give_up_at - time.monotonic()) > 0:
-            self._wakeup.wait(min(left, 0.1) if self._is_leaving else left)
+            self._wakeup.wait(min(left, 0.1 if self._is_leaving else max(self._idle_exit_at - time.monotonic(), 0.1)))
 
     def _call(self, method: str, request: Any, superseded: Callable[[], bool]) -> bots_pb2.BotSession | None:
         """Returns the reply, or None if the bot stopped waiting for it.
