@@ -18,7 +18,7 @@ from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
 
-from benchmarks import hungry_actions
+from benchmarks import bursty_day, hungry_actions
 from benchmarks.core import NO_REQUEST
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
@@ -209,7 +209,7 @@ def _print_table(title: str, rows: Iterator[tuple[str, dict[str, float]]]) -> No
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=5, help="how many simulated hours")
+    parser.add_argument("--seeds", type=int, default=5, help="how many simulated hours, builds or days")
     seeds = max(parser.parse_args(arguments).seeds, 1)
     variants = {"first fit": POLICIES, "Matchyard": [], **{f"  without {name}": [name] for name in POLICIES}}
     print("Simulated seconds: a build's mean total time, and an action's wait in the queue.")
@@ -218,6 +218,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows = ((name, hungry_actions.measure(off, seeds)) for name, off in hungry_actions.VARIANTS.items())
     print("\nWith a few actions that need much memory: the kernel's kills, failed actions and seconds in each build.")
     _print_table(hungry_actions.TITLE, rows)
+    print(f"\nA bursty day, on bots that take {bursty_day.BOOT_SECONDS} s to boot: bot-hours, and simulated seconds.")
+    _print_table("Bots of 8 slots", ((name, bursty_day.measure(name, seeds)) for name in bursty_day.FLEETS))
 
 
 if __name__ == "__main__":

@@ -121,12 +121,13 @@ class Actions:
 
 
 class SimulatedServer:
-    def __init__(self, policy, rules, on_settled):
+    def __init__(self, policy, rules, on_settled, on_demand=None, command_runner=None):
         self.now = 1000.0
         self.loop = VirtualLoop()
         self.tables = Tables(self.loop)
         self.actions = Actions()
         self._policy, self._rules, self._on_settled = policy, rules, on_settled
+        self._on_demand, self._command_runner = on_demand or {}, command_runner
         self._numbers = count()
         self._tasks = {}
         self._start()
@@ -139,7 +140,8 @@ class SimulatedServer:
         resources = Resources(
             vocabulary=VOCABULARY,
             presets={},
-            on_demand={},
+            on_demand=self._on_demand,
+            command_runner=self._command_runner,
             policy=self._policy,
             retention_seconds=1e9,
             storage=self.actions,
@@ -156,6 +158,7 @@ class SimulatedServer:
         self._spawn(restore(self.state)).result()
         self._spawn(self.state.run_commits())
         self._spawn(Handovers(self.state).run())
+        self._spawn(self.engine._bot_commands.run(self.state))
 
     def _settle_fully(self, settle, now):
         """The rules hold only once the backlog is empty."""
@@ -230,6 +233,7 @@ class SimulatedServer:
     def _stop(self):
         self.tables.appending.clear()
         self.actions.pins.clear()
+        self.engine._bot_commands.close()
         for task in self._tasks:
             task.cancel()
         self.loop.run_forever()

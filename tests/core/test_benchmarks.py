@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from benchmarks import core, hungry_actions, policy, small_calls
+from benchmarks import bursty_day, core, hungry_actions, policy, small_calls
 from tests.worker.rig import need_bwrap
 
 
@@ -23,6 +23,15 @@ def test_learning_memory_spares_kills_and_time():
     )
     assert ours["first failures"] == ours["later kills"] == 0 < unknown["later kills"]
     assert ours["later seconds"] < unknown["later seconds"]
+
+
+def test_bots_on_demand_cost_less_than_a_large_fleet_and_wait_less_than_a_small_one():
+    small, large, ours = (
+        bursty_day.measure(name, 1, hours=3) for name in ("fixed, 4", "fixed, 24", "0 to 24, idle 10m")
+    )
+    assert (small["bot-hours"], large["bot-hours"]) == pytest.approx((4 * 3, 24 * 3))
+    assert ours["bot-hours"] < large["bot-hours"] / 3
+    assert large["large build"] < ours["large build"] < small["large build"] / 2
 
 
 def test_the_policies_beat_first_fit():
