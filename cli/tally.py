@@ -35,6 +35,8 @@ def print_tally(jobs: Sequence["Job"]) -> None:
         note(f"  {_title(job)}: {clip(outcome(job), 200)}" + (f"; retried as job {latest}" if latest != job.id else ""))
     if rest := len(failures[JOBS_NAMED_MAX:]):
         note(f"  and {rest:,} more: see `matchyard job list --state failed,cancelled`")
+    if any(copies.get(job.retry_of or job.id, job.id) != job.id for job in failures):
+        note("To leave out the jobs that were retried, use `matchyard job wait --latest` with --group or --tag.")
 
 
 def _title(job: "Job") -> str:

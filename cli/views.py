@@ -46,6 +46,10 @@ def label(job: "Job") -> str:
     )
 
 
+def _label_or_command(job: "Job") -> str:
+    return label(job) if job.name else f"{label(job)} {shlex.join(job.command)}".lstrip()
+
+
 def _input_from(given: "InputFrom") -> str:
     assert isinstance(given.jobs, tuple)
     folder = "/".join(filter(None, [given.folder, "ID" * given.by_id]))
@@ -88,7 +92,7 @@ def print_jobs(jobs: Iterable["Job"]) -> int:
     def rows() -> Iterator[Sequence[object]]:
         for job in jobs:
             times = local_time(job.submitted_at), _duration(job.started_at, job.ended_at)
-            name = label(job) if job.name else f"{label(job)} {shlex.join(job.command)}".lstrip()
+            name = _label_or_command(job)
             yield job.id, job.state, job.reason, job.exit_code, job.user, job.bot, *times, job.group, name
 
     return print_table(header, rows(), may_cut=True, spare=("USER", "GROUP", "SUBMITTED", "EXIT"))
@@ -262,7 +266,7 @@ def print_history(bot_id: str, history: "History") -> None:
     """Prints jobs and events in order of time. A job has a row for each attempt on this bot, wherever it ended."""
     entries = [(event.at, event.kind, "", event.detail) for event in history.events]
     for job in history.jobs:
-        name = job.name or shlex.join(job.command)
+        name = _label_or_command(job)
         for attempt in job.attempts:
             if attempt.bot == bot_id:
                 is_final = attempt is job.attempts[-1] and (job.has_ended or not attempt.ended_at)

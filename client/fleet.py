@@ -1,6 +1,5 @@
 """Defines `client.fleet`, which lists and manages bots and their devices, and runs a command on each bot."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from datetime import datetime, timedelta
@@ -16,7 +15,7 @@ from . import decode
 from .command import Command, check_seconds
 from .connection import Connection
 from .draining import wait_drained
-from .durations import Duration
+from .durations import Duration, to_timestamp
 from .features import require
 from .needs import Needs, Pairs, exactly, offered, pairs, platform, several, without
 from .skipped_values import lends_device, obstacles
@@ -179,7 +178,7 @@ class Fleet:
 
         With `device`, it keeps only that device of one bot, and returns that bot.
         """
-        end = time.time() + until.total_seconds() if isinstance(until, timedelta) else until.timestamp()
+        end = to_timestamp(until, ahead=True)
         if end <= 0:
             raise BadRequest("a reservation has to end in the future")
         return self._reserve(name, bots, device, end)

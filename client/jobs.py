@@ -19,7 +19,7 @@ from .blobs import Blobs, local_errors
 from .causes import JobDiff, diff_job
 from .command import Command
 from .connection import Connection
-from .durations import Duration, deadline_after, to_seconds
+from .durations import Duration, deadline_after, to_seconds, to_timestamp
 from .features import require
 from .files import download_outputs
 from .fleet import Fleet
@@ -75,10 +75,8 @@ def _state(name: str) -> str:
 
 
 def _timestamp(moment: datetime | timedelta | None) -> float:
-    if isinstance(moment, timedelta):
-        return max(time.time() - moment.total_seconds(), 1e-6)
     # 0 means "not set", so a moment before the epoch becomes the one just after it.
-    return max(moment.timestamp(), 1e-6) if moment else 0
+    return max(to_timestamp(moment), 1e-6) if moment or isinstance(moment, timedelta) else 0
 
 
 class Jobs:
@@ -131,6 +129,13 @@ class Jobs:
     def page(self, size: int = 100, token: str = "", **filters: Unpack[JobFilter]) -> JobPage:
         """Returns at most `size` jobs, newest first. `token` is an earlier page's `next_page`."""
         return self._page(self._filter(filters), size, checked_text(token))
+
+    def latest(self, **filters: Unpack[JobFilter]) -> list[Job]:
+        """Returns the jobs that pass the filters, oldest first, without those that have a later copy among them."""
+        by_original: dict[int, Job] = {}
+        for job in self.list(**filters):
+            by_original.setdefault(job.retry_of or job.id, job)
+        return [*reversed(by_original.values())]
 
     def why(self, job_id: int, timeout: Duration | None = None) -> Explanation:
         """Says why the job waits, or what state it is in. Raises `TimedOut` if no answer comes within `timeout`."""

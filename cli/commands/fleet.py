@@ -189,11 +189,20 @@ def resume(ids: tuple[str, ...], device: str, as_json: bool) -> None:
 @fleet.command()
 @click.argument("name")
 @click.argument("ids", nargs=-1, metavar="[BOT]...")
-@click.option("--until", "--for", type=flags.FUTURE, help="When it ends: 2031-05-17T18:30, or 2h for that long.")
+@click.option("--until", type=flags.FUTURE, help="When it ends: 2031-05-17T18:30, or 2h for that long.")
+@click.option("--for", "after", type=flags.LATER_BY, help="How long it lasts, such as 2h or 1:30:00.")
 @click.option("--release", is_flag=True, help="Free these bots now, or all of the reservation's.")
 @_device
 @flags.reporting_options
-def reserve(name: str, ids: tuple[str, ...], device: str, until: datetime | None, release: bool, as_json: bool) -> None:
+def reserve(
+    name: str,
+    ids: tuple[str, ...],
+    device: str,
+    until: datetime | None,
+    after: datetime | None,
+    release: bool,
+    as_json: bool,
+) -> None:
     """Keep bots, or one device, for jobs submitted with `--reservation NAME`.
 
     \b
@@ -201,8 +210,9 @@ def reserve(name: str, ids: tuple[str, ...], device: str, until: datetime | None
       matchyard fleet reserve release-tests lab-1 lab-2 --until 4h
       matchyard fleet reserve debugging lab-1 --device R5CT10 --for 1h
     """
-    if release == bool(until):
-        raise click.UsageError("give either --until or --release")
+    if sum(map(bool, (until, after, release))) != 1:
+        raise click.UsageError("give one of --until, --for and --release")
+    until = until or after
     if until and not ids:
         raise click.UsageError("name the bots to reserve, after the reservation's name")
     farm = open_client().fleet

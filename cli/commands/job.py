@@ -149,9 +149,12 @@ def _print_json_lines(chunks: Iterable["LogChunk"]) -> None:
 
 @job.command()
 @_chosen_jobs
+@click.option("--latest", is_flag=True, help="Leave out each job that has a later copy from `job retry` among them.")
 @click.option("--timeout", type=DURATION, help="Give up after this long, with exit code 1. The jobs go on.")
 @flags.reporting_options
-def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], timeout: float, as_json: bool) -> None:
+def wait(
+    ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], latest: bool, timeout: float, as_json: bool
+) -> None:
     """Wait for jobs to end, name those that failed, and exit with the highest of their exit codes.
 
     A job that timed out counts as 124; one that was cancelled or could not be run, as 1.
@@ -159,8 +162,11 @@ def wait(ids: tuple[int, ...], group: tuple[str, ...], tag: tuple[str, ...], tim
     if not (ids or group or tag):
         raise click.UsageError("say which jobs to wait for: by id, --group or --tag")
     client = open_client()
+    if latest and not (group or tag):
+        raise click.UsageError("--latest chooses among the jobs of a --group or a --tag")
     if group or tag:
-        ids = tuple(sorted(found.id for found in client.jobs.list(id=ids, group=group, tag=tag)))
+        find = client.jobs.latest if latest else client.jobs.list
+        ids = tuple(sorted(found.id for found in find(id=ids, group=group, tag=tag)))
         if not ids:
             raise NotFound("no job has that group and those tags: `matchyard job list` shows what there is")
     wait_and_exit(client, ids, group=group[0] if len(group) == 1 and not tag else "", timeout=timeout, as_json=as_json)

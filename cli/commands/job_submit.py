@@ -16,7 +16,7 @@ from ..progress import wait_and_exit
 from ..step_flags import read_step, step_options
 
 if TYPE_CHECKING:
-    from ...client import Client
+    from ...client import Bot, Client
 
 JOBS_DESCRIBED_MAX = 20
 
@@ -54,10 +54,14 @@ def submit(wait: bool, as_json: bool, **step: Any) -> None:
             note(f"{count(len(ids), 'job')} in group {group}")
         describe_submitted(client, ids, step["each"], will_wait=wait)
         name = options["reservation"]
-        if name and all(bot.reservation != name for bot in client.fleet.list(commands[0].needs)):
+        if name and not any(_is_in_reservation(bot, name) for bot in client.fleet.list(commands[0].needs)):
             warn(f"no bot that fits is in the reservation '{clip(name)}': see `matchyard fleet list`")
     if wait:
         wait_and_exit(client, ids, group=group)
+
+
+def _is_in_reservation(bot: "Bot", name: str) -> bool:
+    return any(held.reservation == name for held in (bot, *bot.devices))
 
 
 def describe_submitted(client: "Client", ids: Sequence[int], keys: Sequence[str], *, will_wait: bool) -> None:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import NamedTuple
 
-from ...common.needs.clauses import ANY_OF, Clause
+from ...common.needs.clauses import ANY_OF, Clause, first_unmet
 from ...common.needs.comparisons import format_amount
 from ...common.needs.image_names import flag_for
 from ...common.needs.language import Needs
@@ -19,6 +19,8 @@ from .sight import Sight
 # These keep an explanation quick however large the fleet is.
 SPELLINGS_COMPARED_MAX = 2000
 SPELLING_HINTS_MAX = 3
+MISSING_DEVICES_COMPARED_MAX = 2000
+MISSING_HINTS_MAX = 3
 
 
 class _Lack(NamedTuple):
@@ -48,10 +50,24 @@ def hints_for(fleet: Fleet, needs: Needs, sight: Sight) -> tuple[str, ...]:
     runtimes = {bot.offer.runtime for bot in bots} if any(lack.clause.key == IMAGE for lack in lacks) else ()
     lacks = [lack for lack in lacks if not any(runtime.pulls(_image(lack.clause)) for runtime in runtimes)]
     pulls = pull_hints(lack.clause for lack in lacks)
+    # A need that a missing device would meet is not misspelt.
+    missing = dict(islice(_missing_devices(bots, needs, sight), MISSING_HINTS_MAX))
+    if missing and not (lacks := [lack for lack in lacks if lack.prefix not in missing.values()]):
+        return tuple(missing)
     spellings = list(islice((hint for lack in lacks for hint in _spellings(lack, known)), SPELLING_HINTS_MAX))
     if len(lacks) == 1 and (spellings or lacks[0].values):
-        return (*spellings, *pulls)  # The rows of the explanation have said the rest.
-    return (*spellings, *_inventory(lacks), *pulls)
+        return (*missing, *spellings, *pulls)  # The rows of the explanation have said the rest.
+    return (*missing, *spellings, *_inventory(lacks), *pulls)
+
+
+def _missing_devices(bots: Sequence[Bot], needs: Needs, sight: Sight) -> Iterator[tuple[str, str]]:
+    """Yields a hint for each missing device that would do for a label, with the prefix of that label's needs."""
+    devices = ((bot, *one) for bot in bots if needs.devices and bot.holds for one in bot.holds.missing.items())
+    for bot, handle, device in islice(devices, MISSING_DEVICES_COMPARED_MAX):
+        for label, clauses in needs.devices if sight.sees_bots_of(device.instance) else ():
+            if not first_unmet(clauses, device.properties):
+                hint = f"{clip(handle)} would do for '{clip(label)}', but it is missing from {clip(bot.id)}"
+                yield hint, f"{DEVICE_PREFIX}{label}:"
 
 
 def pull_hints(clauses: Iterable[Clause]) -> tuple[str, ...]:

@@ -1,9 +1,11 @@
 """Taking bots out for maintenance, and finding out what ran on them."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
-from matchyard.client import Client
-from matchyard.common.errors import NotReady, TimedOut
+from matchyard.client import Client, __version__
+from matchyard.common.errors import BadRequest, NotReady, TimedOut
 from tests.cli.rig import sh, started, until_running
 
 pytestmark = pytest.mark.xdist_group(__name__)
@@ -38,7 +40,10 @@ def test_the_job_that_starts_as_a_pair_ends_is_no_intruder(api, gate):
 
 
 def test_one_device_is_borrowed_and_given_back(lab, api):
-    shown = lab.cli("fleet", "reserve", "debug", "lab-2", "--device", "P8", "--for", "1h").stdout
+    shown = lab.cli("fleet", "reserve", "debug", "lab-2", "--device", "P8", "--for", "1:00:00").stdout
+    [until] = [one.reserved_until for one in api.fleet.devices() if one.reservation]
+    assert round((until - datetime.now(UTC)) / timedelta(hours=1), 1) == 1
+    assert lab.cli("job", "submit", "--reservation", "debug", "-p", "device:phone:id=P8", "true").stderr == ""
     assert "reserved for debug until" in shown and "P8 reserved for debug" in lab.cli("fleet", "list").stdout
     assert api.fleet.values_of("device:phone:model", reservation="debug") == ["pixel-8"]
     skipped = {}
@@ -48,6 +53,29 @@ def test_one_device_is_borrowed_and_given_back(lab, api):
     ids = [api.jobs.submit(phone, reservation=name) for name in ("debug", "")]
     assert [api.jobs.wait(job_id).attempts[0].devices["phone"] for job_id in ids] == ["P8", "P6"]
     assert "reserved" not in lab.cli("fleet", "reserve", "debug", "lab-2", "--device", "P8", "--release").stdout
+
+
+def test_a_time_is_a_datetime_or_a_timedelta(api):
+    [bot] = api.fleet.reserve("debug", "build", timedelta(hours=2))
+    assert round((bot.reserved_until - datetime.now(UTC)) / timedelta(hours=1), 1) == 2
+    for call in (lambda: api.fleet.reserve("debug", "build", 7200), lambda: api.jobs.page(since=7200)):
+        with pytest.raises(BadRequest, match="a datetime or a timedelta, not int"):
+            call()
+
+
+def test_a_history_shows_the_values_of_a_sweep(lab, api):
+    api.jobs.wait_many(api.jobs.submit_group([sh("true")], each_env={"SEED": [7]}, name="fuzz", bots="build"))
+    assert "fuzz SEED=7: COMPLETED" in lab.cli("fleet", "history", "build").stdout
+
+
+def test_a_bot_of_another_version_makes_the_list_show_versions(farm, tmp_path):
+    (metadata := tmp_path / "packages" / "matchyard-9.9.dist-info" / "METADATA").parent.mkdir(parents=True)
+    metadata.write_text("Name: matchyard\nVersion: 9.9\n")
+    farm.start_server()
+    farm.start_bot("a")
+    farm.start_bot("b", env={"PYTHONPATH": str(tmp_path / "packages")})
+    header, ours, other = farm.cli("fleet", "list").stdout.splitlines()
+    assert "VERSION" in header and f"matchyard {__version__}" in ours and "matchyard 9.9" in other
 
 
 @pytest.mark.slow

@@ -189,6 +189,10 @@ def test_a_groups_failures_are_named_retried_and_fetched(lab, api, tmp_path):
     assert retried.stderr.endswith(f"Warning: job {new_report} (report) did not make chart.png\n2 jobs: 2 completed\n")
     assert api.jobs.get(new_report).missing_outputs == ("chart.png",)
     assert api.jobs.retry(group=pipeline.group, failed=True) == []
+    assert [job.id for job in api.jobs.latest(group=pipeline.group)] == [good, new_test, new_report]
+    assert lab.cli("job", "wait", *group, "--latest").stderr.endswith("3 jobs: 3 completed\n")
+    waited = lab.cli("job", "wait", *group, check=False)
+    assert waited.returncode == 3 and f"retried as job {new_test}" in waited.stderr and "--latest" in waited.stderr
 
     lab.cli("job", "outputs", *group, fetched := tmp_path / "fetched")
     assert {path.name: sorted(file.read_text() for file in path.iterdir()) for path in fetched.iterdir()} == {

@@ -164,3 +164,14 @@ def test_a_hardware_id_has_a_limit_and_makes_no_device_rare():
     assert len({device.kind for device in offer(**phones({"A": "a", "B": "b"})).devices.values()}) == 1
     with pytest.raises(BadRequest, match="hardware id of the device 'A' is over 256"):
         offer(**phones({"A": "a" * 257}))
+
+
+@pytest.mark.parametrize("need", [PHONE, "device:phone:id=R5CT11"])
+def test_a_job_that_waits_for_a_missing_device_is_told_so_and_not_of_a_spelling(need):
+    rig = Rig()
+    bot = rig.bot("one", devices={"R5CT10": "model=pixel-8", "R5CT11": "model=pixel-6"})
+    rig.poll(bot, offer=offer(devices={"R5CT10": "model=pixel-8"}))
+    missing = "R5CT11 would do for 'phone', but it is missing from one"
+    assert rig.explain(need).hints == (missing,)
+    assert rig.explain(f"{need} gpu=t4").hints[0] == missing and "'gpu'" in rig.explain(f"{need} gpu=t4").hints[1]
+    assert "did you mean" in rig.explain("device:phone:model=pixel8").summary
