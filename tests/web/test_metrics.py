@@ -15,7 +15,8 @@ from tests.web.visits import HTML, Site
 
 
 def test_metrics_and_logs_tell_what_happened(farm):
-    server = farm.start_server("--log-format", "json", "--max-storage", "1GiB", http=True)
+    (config := farm.folder / "matchyard.toml").write_text('[on-demand.pods]\nproperties = { pool = "pods" }')
+    server = farm.start_server("--log-format", "json", "--max-storage", "1GiB", "--config", config, http=True)
     farm.start_bot("worker")
     site = Site(server.http)
     with Client(server.address) as api:
@@ -36,6 +37,7 @@ def test_metrics_and_logs_tell_what_happened(farm):
         ("matchyard_running_jobs",): 0,
         demand: 3,
         ("matchyard_slots",): 2,
+        ("matchyard_wanted_bots", "pods"): 0,
         ("matchyard_bots", "idle"): 1,
         ("matchyard_bots", "dead"): 0,
         ("matchyard_leases_total",): 2,
