@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
+from urllib.parse import unquote
 
 from ..common.errors import BadRequest
 from ..common.text import checked_text, clip
@@ -66,7 +67,7 @@ class Builds:
     def _name(self, build_id: str) -> builds_pb2.BuildName:
         build_id = checked_text(build_id).strip()
         if build_id.startswith(("http://", "https://")):
-            build_id = build_id.partition("?")[0].rstrip("/").rpartition("/")[2]
+            build_id = unquote(build_id.partition("#")[0].partition("?")[0].rstrip("/").rpartition("/")[2])
         return builds_pb2.BuildName(id=build_id, instance_name=self._instances[0] if self._instances else None)
 
     def list(

@@ -92,7 +92,7 @@ def show(build_id: str, as_json: bool) -> None:
         return
     actions = found.cache_hits + found.cache_misses
     fields = {
-        "State": f"{found.status} {found.exit_name}" if found.exit_code else found.status,
+        "State": f"{found.status} {found.exit_name}".strip() if found.status == "FAILED" else found.status,
         "Command": (found.has_events and _command(found)) or "",
         "Options": list(found.typed_options),
         "User": found.user,

@@ -19,15 +19,24 @@ _PAIR_FLAG = r"--\w{0,40}(?:_header|_env|exec_properties|define)"
 _PAIR_OPTION = re.compile(rf"({_PAIR_FLAG}[= ][^=]*=|--test_arg[= ]).*", re.S)
 # Where Bazel prints flags, it does not quote them. So a value runs up to the next flag.
 _UP_TO_NEXT_FLAG = r"(?:(?! --).)*"
+_VALUE = r"""'[^'\n]*'|"[^"\n]*"|(?:Basic )?\S+"""
+_VARIABLE = r"(?m)^( {2,}(?!(?:PATH|PWD)=)\w{1,200}=)"
+# The start of such a variable, whose value goes on in later lines.
+UNFINISHED_VARIABLE = re.compile(rf"{_VARIABLE}'[^']*(?:'\\''[^']*)*\Z")
 _PATTERNS = [
     re.compile(rf"({_PAIR_FLAG}[= ][^\s=]{{1,200}}=){_UP_TO_NEXT_FLAG}"),
     re.compile(rf"(--test_arg(?:=| (?!ha(?:s|ve) changed|and )))(?:--)?{_UP_TO_NEXT_FLAG}"),
     # A command's environment, as --verbose_failures and --subcommands print it.
-    re.compile(r"(?m)^( {2,}(?!(?:PATH|PWD)=)\w{1,200}=).*(?= \\$)"),
+    re.compile(rf"{_VARIABLE}(?:'[^']*'(?:\\''[^']*')*|.*)(?= \\$)"),
     re.compile(r"(://)[^/\s]{1,1000}(?=@)"),
     re.compile(r"\b(Bearer )[\w.~+/=-]{8,}"),
-    re.compile(rf"""(?i)((?:{_SECRET_NAMES})(?:[_-]\w{{0,40}})?=)(?!=)(?:'[^'\n]*'|"[^"\n]*"|(?:Basic )?\S+)"""),
+    re.compile(rf"""(?i)((?:{_SECRET_NAMES})(?:[_-]\w{{0,40}})?=)(?!=)(?:{_VALUE})"""),
 ]
+# A common word such as `key` counts only in the name of a flag, a key of metadata or a variable in capitals.
+_NAME = re.compile(
+    r"--build_metadata[= ](?P<key>[^\s=]{1,200})=|(?<![\w-])(--[\w@/:.+-]{1,200})=|(?:-D|\b)([A-Z][A-Z0-9_]{1,200})="
+)
+_KEY_VALUE, _OTHER_VALUE = re.compile(_UP_TO_NEXT_FLAG), re.compile(rf"(?!=)(?:{_VALUE})")
 _WORD = re.compile(r"[A-Za-z0-9_]{6,}")
 _LONG_WORD_CHARS = 8
 
@@ -39,7 +48,18 @@ def is_secret_name(name: str) -> bool:
 def without_evident_secrets(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
-    return text
+    return _without_named_secrets(text)
+
+
+def _without_named_secrets(text: str) -> str:
+    kept, start = [], 0
+    for name in _NAME.finditer(text):
+        if name.start() >= start and is_secret_name("".join(name.groups(""))):
+            value = (_KEY_VALUE if name["key"] else _OTHER_VALUE).match(text, name.end())
+            if value and value[0]:
+                kept += text[start : name.end()], MASK
+                start = value.end()
+    return "".join([*kept, text[start:]])
 
 
 class Secrets:
@@ -74,7 +94,7 @@ class Secrets:
         if flag == "--build_metadata":
             name, equals, value = value.partition("=")
             return f"{flag}={name}{equals}{self.redact_value(name, value)}"
-        return self.redact(option)
+        return f"{flag}={MASK}" if value and is_secret_name(flag) else self.redact(option)
 
     def redact_value(self, name: str, value: str) -> str:
         return MASK if value and is_secret_name(name) else self.redact(value)

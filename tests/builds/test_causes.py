@@ -51,7 +51,12 @@ class Tool:
         sent = re_pb.RequestMetadata(tool_invocation_id=self.build, target_id=f"//{self.wire.instance}:{target}")
         header = dialect.REQUEST_METADATA_HEADER, sent.SerializeToString()
         stream, name = self.wire.start(self.wire.upload(action), metadata=[header], skip_cache_lookup=skip)
-        self.bot.run(exit_code=exit_code, output_files=[{"path": out, "digest": self.wire.upload(made.encode())}])
+        digest = self.wire.upload(made.encode())
+        outputs = {"output_files": [{"path": out, "digest": digest}]}
+        if out.endswith(".dir"):
+            tree = self.wire.upload(re_pb.Tree(root={"files": [{"name": "file", "digest": digest}]}))
+            outputs = {"output_directories": [{"path": out, "tree_digest": tree}]}
+        self.bot.run(exit_code=exit_code, **outputs)
         response(stream)
         return self.wire.job(name).id
 
@@ -114,6 +119,24 @@ def test_a_changed_input_is_followed_back_and_a_build_is_grouped_by_first_cause(
     assert why == client.builds.why(tool.build) and why.executed == 5
 
 
+def test_the_time_in_a_stamp_is_not_the_first_cause(tool, client):
+    for version in "12":
+        job = tool.run("app", {"bazel-out/volatile-status.txt": version, "bazel-out/k8/lib.o": version})
+    assert [cause.subject for cause in client.jobs.diff(job).causes] == [
+        "bazel-out/k8/lib.o",
+        "bazel-out/volatile-status.txt",
+    ]
+
+
+def test_a_folder_is_followed_to_the_job_that_made_that_content(tool, client):
+    folder = f"bazel-out/{tool.wire.instance}.dir"
+    tool.run("gen", {"mine": "1", "theirs": "1"}, folder, "old")
+    tool.run("user", {f"{folder}/file": "old"})
+    tool.run("gen", {"mine": "2", "theirs": "1"}, folder, "new")
+    tool.run("gen", {"mine": "1", "theirs": "2"}, folder, "another branch's")
+    assert client.jobs.diff(tool.run("user", {f"{folder}/file": "new"})).causes[0].text == "`mine` changed"
+
+
 def test_any_two_jobs_can_be_compared_and_values_are_shown_only_on_request(tool, client):
     one = tool.run("one", env={"MODE": "a", "API_TOKEN": "x"})
     two = tool.run("two", env={"MODE": "b", "API_TOKEN": "y"})
@@ -162,6 +185,8 @@ def test_a_purge_takes_what_passes_every_filter(tool, wire, client):
     assert would_take(instance="another") == set()
     with pytest.raises(BadRequest, match="say which entries"):
         client.cache.purge()
+    with pytest.raises(BadRequest, match="cannot be empty"):
+        client.cache.purge(bot="")
     assert client.cache.purge(writer="ci").entries == 1
     refusal(Code.NOT_FOUND, wire.GetActionResult, action_digest=uploaded.to_proto())
     assert would_take(everything=True) == {made}

@@ -13,6 +13,7 @@ from tests.builds import events
 from tests.builds.events import Stream, completed, configured, file_set, finished, metadata, printed, started
 from tests.harness import wait_until
 from tests.server.wire import Code, Wire, refusal, response
+from tests.services import Postgres
 
 pytestmark = pytest.mark.xdist_group("build-events")
 
@@ -24,7 +25,7 @@ def test_a_build_can_be_read_while_it_runs(wire, client):
     stream.send(printed("\r\x1b[1A\x1b[K\x1b[32mINFO:\x1b[0m done\n"), completed("//a:one"))
     assert client.builds.console(stream.id) == "Loading\nINFO: done\n"
     stream.end(completed("//a:one", success=False, configuration="arm"), finished(1))
-    build = client.builds.get(f"http://farm/builds/{stream.id}")
+    build = client.builds.get(f"http://farm/builds/{stream.id.replace('-', '%2D')}#failure")
     assert (build.status, build.exit_code, build.targets) == ("FAILED", 1, {"BUILT": 1, "FAILED": 1})
     assert [(one.label, one.kind, one.status) for one in client.builds.targets(stream.id)] == [
         ("//a:one", "genrule", "BUILT"),
@@ -44,6 +45,15 @@ def test_a_cut_stream_shows_as_disconnected_and_resumes_without_repeats(wire, cl
     Stream(wire, stream.id, first=5).end(finished())
     assert client.builds.console(stream.id) == "one\ntwo\nthree\n"
     assert (client.builds.get(stream.id).status, client.builds.get(stream.id).notes) == ("SUCCEEDED", ())
+
+
+def test_a_disconnected_build_says_that_a_later_one_had_its_id(wire, client):
+    stream = Stream(wire).send(started())
+    stream.call.cancel()
+    wait_until(lambda: client.builds.get(stream.id).status == "DISCONNECTED")
+    Stream(wire, stream.id, tool_build_id="another").end(started(), finished())
+    build = client.builds.get(stream.id)
+    assert (build.status, [note[:13] for note in build.notes]) == ("DISCONNECTED", ["A later build"])
 
 
 def test_odd_streams_are_acknowledged_and_noted(wire, client):
@@ -160,6 +170,20 @@ def test_a_build_goes_on_through_another_replica(farm, postgres, s3):
         stayed.end(printed("two\n"), finished())
         assert {client.builds.console(one.id) for one in (moved, stayed)} == {"one\ntwo\n"}
         assert [one.status for one in client.builds.list()] == ["SUCCEEDED"] * 2
+
+
+@pytest.mark.slow
+def test_a_build_resumes_after_an_outage_of_the_database(farm, s3):
+    with Postgres() as postgres:
+        server = farm.start_server("--store", postgres.new_database(), "--blobs", s3.new_bucket(), env=s3.env)
+        with Wire(server.address, "") as wire, Client(server.address) as client:
+            stream = Stream(wire).send(started(), printed("one\n"))
+            postgres.stop()
+            refusal(Code.UNAVAILABLE, stream.send, printed("two\n"))
+            postgres.start()
+            wait_until(server.is_serving)
+            Stream(wire, stream.id, first=3).end(printed("two\n"), finished())
+            assert (client.builds.console(stream.id), client.builds.get(stream.id).notes) == ("one\ntwo\n", ())
 
 
 @pytest.mark.slow

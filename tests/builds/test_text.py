@@ -26,6 +26,9 @@ from matchyard.scheduler.database.builds.rows import Kind
             "exec env - \\\n    PATH=/bin \\\n    A=*** \\\n  gcc",
         ),
         ("-DAPI_KEY=abc -O2 DB_PASSWORD='a b' x", "-DAPI_KEY=*** -O2 DB_PASSWORD=*** x"),
+        ("--//a:signing_key=a-b --copt=-DKEY=c-d -O2", "--//a:signing_key=*** --copt=-DKEY=*** -O2"),
+        ("--build_metadata=ssh_key=a b --jobs=3 GH_PAT=c d", "--build_metadata=ssh_key=*** --jobs=3 GH_PAT=*** d"),
+        ("env - \\\n    A='b\nc'\\''d\ne' \\\n  echo 'x' \\\n", "env - \\\n    A=*** \\\n  echo 'x' \\\n"),
         ("Authorization: Bearer abc.def.ghi", "Authorization: Bearer ***"),
     ],
 )
@@ -39,6 +42,7 @@ def test_a_secret_is_known_by_where_it_stands(text, expected):
         "WARNING: Build options --action_env, --define and --test_arg have changed, discarding analysis cache",
         "--action_env=HOME --jobs=3",
         "a.c:1: error: unexpected token: if (token == 3) tokenizer=fast",
+        "sorted(names, key=len) --keyboard=us MONKEY=1 KEY==2",
         "see https://example.com/a and @rules_cc//cc:defs.bzl",
     ],
 )
@@ -54,6 +58,15 @@ def test_a_secret_that_was_seen_once_is_known_anywhere():
     assert resumed.redact("production somebody (npm_12345678)") == "production somebody (***)"
     assert resumed.redact_option("--test_env=A=b --c\nd") == "--test_env=A=***"
     assert resumed.redact_option("--build_metadata=PASS=x y") == "--build_metadata=PASS=***"
+    assert resumed.redact_option("--//:key=x y") == "--//:key=***"
+
+
+def test_a_variable_of_many_lines_is_hidden_wherever_a_long_console_is_cut():
+    for room in range(0, 60, 3):
+        draft = Draft(BuildRecord(), BuildDetails())
+        for text in console.steps("x" * (console.STEP_CHARS - room) + "\n    PEM='first\nit'\\''s\nlast' \\\n  gcc\n"):
+            console.add(draft, text)
+        assert draft.get(Kind.CONSOLE_TAIL, b"").endswith(b"    PEM=*** \\\n  gcc\n")
 
 
 PIECES = st.sampled_from(["a", "é", " ", "\n", "\r\n", "\r", "\x1b[32m", "\r\x1b[1A\x1b[K", "word\n" * 40])

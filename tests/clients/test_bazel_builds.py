@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -42,6 +43,7 @@ build --action_env=PLAIN=plantedAction --test_env=OTHER=plantedTest --repo_env=T
 build --define=thing=plantedDefine
 test --test_arg=plantedArgument
 build --build_metadata=REPO_URL=https://ann:plantedUrl@git.example/repo --build_metadata=DEPLOY_TOKEN=plantedMetadata
+build --copt=-DLICENSE_KEY=plantedFlag-1 --action_env=LINES
 build:unused --action_env=FOURTH=plantedUnused
 """
 STATUS = "#!/bin/sh\necho STABLE_GIT_COMMIT 3f2a9c1d\necho GIT_BRANCH café\necho SIGNING_KEY plantedStatus\n"
@@ -71,7 +73,8 @@ def test_a_failing_flaky_build_with_secrets_is_recorded_through_a_restart(bazel,
     bazel.load(files)
     (bazel.workspace / ".bazelrc").write_text(SECRETS)
     (bazel.workspace / "status.sh").chmod(0o755)
-    for name, value in {"ANYTHING": "plantedEnvironment", "BUILD_URL": "https://ci.example/7"}.items():
+    variables = {"ANYTHING": "plantedEnvironment", "LINES": "plantedFirst\nit's plantedSecond"}
+    for name, value in (variables | {"BUILD_URL": "https://ci.example/7"}).items():
         monkeypatch.setitem(bazel.env, name, value)
     build_id = str(uuid.uuid4())
     page = f"{server.http}/builds/{build_id}"
@@ -162,6 +165,26 @@ def test_a_failing_flaky_build_with_secrets_is_recorded_through_a_restart(bazel,
     stored = b"".join(path.read_bytes() for path in server.data_dir.glob("matchyard.sqlite*")) + server.log.encode()
     assert b"3f2a9c1d" in stored
     assert re.findall(rb"planted[A-Z][a-z]+", stored) == [] and token.read_bytes() not in stored
+
+
+def test_the_command_and_the_rc_lines_that_the_pages_suggest_work_under_auth(bazel, farm, browser):  # noqa: F811
+    server = farm.start_server("--auth", http=True)
+    token = new_token(farm, "client", "client", ["team"]).read_text()
+    farm.start_bot("plain", "--auth-token", new_token(farm, "bot", "bot"), "--instance-name", "team")
+    browser.get(server.http)
+    browser.one("input[name=token]").send_keys(token)
+    browser.follow("Log in")
+    script = f"printf '%s\\n' {browser.texts('#start pre')[-1]}"
+    name, *arguments = subprocess.check_output(["sh", "-c", script], cwd=farm.folder, text=True).splitlines()
+    browser.get(f"{server.http}/builds")
+    [lines] = browser.texts(".start pre")
+    bazel.load(
+        {"BUILD": 'genrule(name = "a", outs = ["b"], cmd = "touch $@")', ".bazelrc": lines.replace("TOKEN", token)}
+    )
+    output = bazel.run(*arguments).output
+    assert name == "bazel" and "1 remote" in output
+    browser.get(re.findall(r"http://\S+/builds/\S+", output)[-1])
+    assert "Succeeded" in browser.text("#result") and "Instance team" in browser.text("#facts")
 
 
 def test_a_source_a_flag_and_a_variable_each_give_their_first_cause(bazel, farm, browser):  # noqa: F811

@@ -2,20 +2,26 @@
 
 import posixpath
 
+from ....common.errors import BadRequest
+from ....common.limits import MIB
 from ....protos import jobs_pb2
+from ....protos import remote_execution_pb2 as re_pb
+from ....storage.digests import Digest, MissingBlobs
+from ....storage.server import Storage
 from ...database.job_index import file_label, folder_label, run_label
 from ...identity import Requester
 from ..job_tables import JobTables, StoredJob, chosen_instances
 
 RUNS_LOOKED_AT_MAX = 50
 MAKERS_LOOKED_AT_MAX = 8
+TREE_BYTES_MAX = 4 * MIB
 # Bazel shows a made file again under these names, such as in a test's runfiles.
 _ALIASES = (".runfiles/", "/_virtual_", "/_solib_")
 
 
 class EarlierRuns:
-    def __init__(self, jobs: JobTables, requester: Requester) -> None:
-        self._jobs, self._requester = jobs, requester
+    def __init__(self, jobs: JobTables, storage: Storage, requester: Requester) -> None:
+        self._jobs, self._storage, self._requester = jobs, storage, requester
         self._instances = chosen_instances(requester, [])
 
     async def last_run(self, job: StoredJob) -> StoredJob | None:
@@ -50,8 +56,19 @@ class EarlierRuns:
                 files = [file.path for file in result.output_files[:1000] if file.digest.hash == file_hash]
                 if any(f"/{path}".endswith(f"/{made}") for made in files):
                     return job
-                if any(path.startswith(f"{made.path}/") for made in result.output_directories[:1000]):
+                folder = next(
+                    (one for one in result.output_directories[:1000] if path.startswith(f"{one.path}/")), None
+                )
+                if folder and await self._may_hold(job, folder, file_hash):
                     return job
                 if files and any(alias in path for alias in _ALIASES):
                     by_alias = by_alias or job
         return by_alias
+
+    async def _may_hold(self, job: StoredJob, folder: re_pb.OutputDirectory, file_hash: str) -> bool:
+        """Another branch's job may have made the same folder since, with other content."""
+        try:
+            tree = Digest.from_proto(folder.tree_digest, job.function)
+            return tree.size > TREE_BYTES_MAX or file_hash.encode() in await self._storage.read(tree)
+        except (MissingBlobs, BadRequest):
+            return True

@@ -18,6 +18,8 @@ from .tree_differences import EXECUTABLE
 STEPS_MAX = 100
 INPUTS_FOLLOWED_MAX = 10
 CAUSES_PER_PART_MAX = 5
+# This holds the time, so it differs whenever a stamped action runs. Bazel never runs one again for that alone.
+_VOLATILE_STATUS = "bazel-out/volatile-status.txt"
 
 # The first cause of a job against another, by their ids and the instances that the caller may see.
 KnownCauses = LruCache[tuple[int, int, frozenset[str] | None], bytes]
@@ -34,7 +36,7 @@ class Tracer:
     """Lasts for one call."""
 
     def __init__(self, jobs: JobTables, storage: Storage, requester: Requester, known: KnownCauses) -> None:
-        self.runs = EarlierRuns(jobs, requester)
+        self.runs = EarlierRuns(jobs, storage, requester)
         self._storage, self._instances, self._known = storage, requester.instances, known
 
     async def first_cause(self, job: StoredJob, other: StoredJob, steps: int = 0) -> Cause:
@@ -68,6 +70,7 @@ class Tracer:
         ):
             for one in some[:CAUSES_PER_PART_MAX]:
                 yield word(one)
+        inputs.sort(key=lambda one: one.name == _VOLATILE_STATUS)
         for one in inputs[:INPUTS_FOLLOWED_MAX]:
             yield await self._follow(job, other, one, steps)
         if found.lost or not found.items:

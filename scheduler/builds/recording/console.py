@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ....common.limits import KIB
 from ...database.builds.rows import Item, Kind, console_name
+from ..redaction import UNFINISHED_VARIABLE
 from ..tool_text import as_on_screen
 from .draft import Draft
 
@@ -18,6 +19,8 @@ def steps(text: str) -> Iterator[str]:
         end = start + STEP_CHARS
         if end < len(text):
             end = text.rfind("\n", start, end) + 1 or text.rfind(" ", start, end) + 1 or end
+            if variable := UNFINISHED_VARIABLE.search(text, start + 1, end):
+                end = variable.start()
         yield text[start:end]
         start = end
 

@@ -90,10 +90,10 @@ class Recorder:
             raise Denied(f"the build {clip(record.build.id)} is another user's: choose another --invocation_id")
         self._draft = Draft(record, BuildDetails.FromString(details.get(b"", b"")))
         self._draft.secrets.learn("authorization", sender.token)
-        if record.tool_build_id != sender.stream.build_id:
+        if row and record.tool_build_id != sender.stream.build_id:
             # Refusing the events would fail a good build.
             self._is_own = False
-            if record.has_ended:
+            if row.heard_until < time.time():  # Otherwise the record is still another stream's to write.
                 self._draft.note("A later build had the same invocation id. Its events are left out.")
                 await self._store(self._last_number)
 
@@ -171,7 +171,7 @@ class Recorder:
             commit=build.commit.lower().encode(),
             status=build.status,
             started_at=build.started_at,
-            heard_until=0 if record.has_ended else time.time() + HEARD_FOR_SECONDS,
+            heard_until=time.time() + HEARD_FOR_SECONDS if self._is_own and not record.has_ended else 0,
             last_number=number,
             size=sum(record.sizes.values()) + len(data) + 200,
             record=data,

@@ -30,6 +30,8 @@ class CacheService:
             raise BadRequest("say which entries to purge: by instance, bot, writer or time, or all of them")
         if max(map(len, lists)) > VALUES_PER_FILTER_MAX:
             raise BadRequest(f"a purge may name at most {VALUES_PER_FILTER_MAX:,} instances, bots or writers")
+        if "" in request.bots:  # From a shell variable that is not set, it would take all that clients have uploaded.
+            raise BadRequest("a bot's id cannot be empty: name the bot, or purge by writer")
         if not 0 <= request.since <= (request.until or math.inf):
             raise BadRequest("the period ends before it begins: 'until' has to be later than 'since'")
         for instance in request.instance_names:
