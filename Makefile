@@ -25,6 +25,7 @@ test: install
 test-grpcio:
 	MATCHYARD_TRANSPORT=grpcio $(MAKE) test ARGS='-k "not s3-" tests/storage/test_bytestream.py tests/storage/test_cas.py \
 		tests/access tests/server/test_execution.py tests/server/test_bots.py \
+		tests/builds/test_events.py::test_a_cut_stream_shows_as_disconnected_and_resumes_without_repeats \
 		tests/clients/test_bazel.py::test_builds_remotely_and_then_hits_the_cache $(ARGS)'
 
 test-lowest:

@@ -52,7 +52,8 @@ def without_evident_secrets(text: str) -> str:
 
 
 def _without_named_secrets(text: str) -> str:
-    kept, start = [], 0
+    kept: list[str] = []
+    start = 0
     for name in _NAME.finditer(text):
         if name.start() >= start and is_secret_name("".join(name.groups(""))):
             value = (_KEY_VALUE if name["key"] else _OTHER_VALUE).match(text, name.end())
