@@ -103,8 +103,9 @@ def explain(placement: Placement, demand: Demand, job: Job | None = None, *, sig
     if job and (share := placement.queue.shares_of(job)[1]).is_capped:
         limit = count(job.max_running, "running job")
         summary = f"its group '{clip(share.name)}' is at its limit of {limit}; otherwise {summary}"
-    summary = "; ".join([summary, *_progress(fleet, shape, sight)])
-    hints = () if shape.witness else hints_for(fleet, demand.needs, sight)
+    progress = _progress(fleet, shape, sight)
+    summary = "; ".join(filter(None, [summary, *progress]))
+    hints = () if shape.witness or progress else hints_for(fleet, demand.needs, sight)
     return Explanation(_sentences(summary, hints), tuple(rows), hints, ahead, notes)
 
 
@@ -118,16 +119,20 @@ def explain_in_any_instance(fleet: Fleet, demand: Demand, instances: Iterable[st
     return Explanation(_sentences(_summary(rows), hints), tuple(rows), hints, notes=demand.needs.notes)
 
 
-def _progress(fleet: Fleet, shape: Shape, sight: Sight) -> Iterator[str]:
-    """What is being done to start the bots that fit, or that the job names."""
-    demand, named = shape.demand, {bot_id.rpartition("-")[0] for bot_id in shape.pinned or ()}
+def _progress(fleet: Fleet, shape: Shape, sight: Sight) -> list[str]:
+    """For each entry whose bots the server would start for these jobs, what it is doing. That may be empty."""
+    demand, pinned, found = shape.demand, shape.pinned or (), []
     for bot in fleet.on_demand.values():
-        if not (bot.progress and bot.progress.text and sight.sees_bots_of(bot.instance)):
-            continue
-        if not class_refusal(demand, bot.bot_class, bot.offer.host) and (
-            bot.id in named or not bot_refusal(demand, bot)
+        if not (bot.progress and sight.sees_bots_of(bot.instance)) or class_refusal(
+            demand, bot.bot_class, bot.offer.host
         ):
-            yield bot.progress.text if sight.owns_bots_of(bot.instance) else bot.progress.without_output
+            continue
+        named = (one for one in pinned if one.rpartition("-")[0] == bot.id and one.rpartition("-")[2].isdigit())
+        if not bot_refusal(demand, Bot(next(named, f"{bot.id}-0"), bot.instance, bot.offer)):
+            found.append(bot.progress.text if sight.owns_bots_of(bot.instance) else bot.progress.without_output)
+        elif bot.id in pinned:
+            found.append(f"no bot will have the id {bot.id}: those of that entry are {bot.id}-1 and so on")
+    return found
 
 
 def _without_bots(demand: Demand) -> Explanation:

@@ -110,6 +110,7 @@ def json_fields(farm):
             ("fleet run --no-wait", "in/script.sh"),
             ("fleet list", ""),
             ("fleet devices", ""),
+            ("fleet on-demand", ""),
             *((f"fleet {name}", "one") for name in ("show", "history", "drain")),
             ("fleet quarantine", "one --reason broken"),
             ("fleet resume", "one"),
@@ -234,7 +235,8 @@ def configuration_keys(farm):
 
 
 def snapshot(farm):
-    farm.start_server(http=True)
+    (config := farm.folder / "on-demand.toml").write_text('[on-demand.pods]\nproperties = { pool = "pods" }')
+    farm.start_server("--config", config, http=True)
     farm.start_bot("one", "--device", "P8", "model=pixel-8")
     sections = {
         "matchyard.client": python_api(),

@@ -240,7 +240,8 @@ def test_a_bot_that_is_reserved_or_named_by_a_job_runs():
     rig = Cloud()
     job = rig.submit(bots=["burst-7"])
     assert rig.ordered(5) == ["up burst-7"]
-    assert "1 bot of burst is starting" in rig.why(job)
+    assert rig.why(job).endswith("; 1 bot of burst is starting, for 4s so far")
+    assert rig.why(rig.submit(bots=["burst"])).endswith("those of that entry are burst-1 and so on")
     rig.boot("burst-7")
     rig.finish(job)
     rig.core.holds.reserve(Reservation("mine", rig.now + 500), ["burst-7"], "olga", rig.now)
