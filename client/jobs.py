@@ -132,6 +132,7 @@ class Jobs:
 
     def latest(self, **filters: Unpack[JobFilter]) -> list[Job]:
         """Returns the jobs that pass the filters, oldest first, without those that have a later copy among them."""
+        require(self._connection, "pipelines", "--latest")
         by_original: dict[int, Job] = {}
         for job in self.list(**filters):
             by_original.setdefault(job.retry_of or job.id, job)

@@ -61,7 +61,7 @@ def submit(wait: bool, as_json: bool, **step: Any) -> None:
 
 
 def _is_in_reservation(bot: "Bot", name: str) -> bool:
-    return any(held.reservation == name for held in (bot, *bot.devices))
+    return bot.reservation == name or any(device.reservation == name for device in bot.devices)
 
 
 def describe_submitted(client: "Client", ids: Sequence[int], keys: Sequence[str], *, will_wait: bool) -> None:

@@ -126,6 +126,7 @@ def test_a_released_bot_and_cli_cope_with_pipelines_retries_and_preemption(mixed
     if not mixed.env:
         for flags in ("--input-from 1", "--retries 1", "--preemptible", "--each-env A=1 --max-running 1"):
             assert "the server is too old for" in mixed.cli(f"job submit {flags} -- true", check=False).stderr
+        assert "the server is too old for" in mixed.cli("job wait --group any --latest", check=False).stderr
         swept = mixed.cli("job submit --wait --each pool --each-env A=1 -- printenv A MATCHYARD_EACH_POOL").stdout
         assert mixed.cli(f"job logs {swept}").stdout == "1\nlab\n"
         return
