@@ -106,11 +106,16 @@ class App:
             scope["path"] += "/"
         await self._router(scope, receive, send_with_security_headers)
 
+    def _is_scraper(self, entry: RouteEntry, request: Request) -> bool:
+        """A scraper may use a name from inside its cluster. Its token is checked, and no other site could send that."""
+        is_bearer = request.headers.get("authorization", "").lower().startswith("bearer ")
+        return bool(self._site.authenticator) and is_bearer and entry.path.startswith(("/metrics", "/autoscaling/"))
+
     async def _answer(self, entry: RouteEntry, request: Request) -> Response:
         context = RequestContext(self._site, self._samples, request)
         try:
             # A load balancer may probe under any host name. The answer says nothing about the farm.
-            if entry.handler is not _healthz:
+            if entry.handler is not _healthz and not self._is_scraper(entry, request):
                 self._cross_site_check.check(request)
         except MatchyardError as error:
             return PlainTextResponse(f"{error}\n", 403)

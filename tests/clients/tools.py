@@ -110,3 +110,17 @@ def adb():
 def ddmlib_jars():
     """The folder with the library through which Gradle talks to adb, and what that needs."""
     return _prefix("adb") / "usr/share/java"
+
+
+def kubernetes(program):
+    """`kube-apiserver`, `kube-controller-manager`, `etcd`, `helm` or `docker-compose`."""
+    return _installed("kubernetes", program)
+
+
+def promtool():
+    return _prefix("promtool") / "launchers" / "promtool"
+
+
+def mmdebstrap():
+    """A Perl script."""
+    return _prefix("mmdebstrap") / "usr/bin/mmdebstrap"

@@ -1,18 +1,20 @@
-"""The manual's systemd units."""
+"""The systemd units, and the bot's file that goes with them."""
 
 import configparser
-import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from matchyard.common.units import parse_duration
+from tests.access.certificates import Authority
 from tests.harness import ROOT, program
 
-UNITS = dict(re.findall(r"(?s)```ini\n# /etc/systemd/system/(\S+)\n(.*?)```", (ROOT / "docs/deploy.md").read_text()))
+FOLDER = ROOT / "deploy/systemd"
+UNITS = {path.name: path.read_text() for path in FOLDER.glob("*.service")}
 
 
 def service(name):
@@ -38,5 +40,17 @@ def test_the_bot_has_a_home_for_adb_and_time_to_stop():
     home = bot["Environment"].removeprefix("HOME=")
     assert home in [f"/var/lib/{folder}" for folder in bot["StateDirectory"].split()]
     assert home != command[command.index("--work-dir") + 1]
-    stop, grace = (parse_duration(command[command.index(flag) + 1]) for flag in ("--stop-timeout", "--grace"))
+    settings = tomllib.loads((FOLDER / "bot.toml").read_text())
+    stop, grace = (parse_duration(settings[key]) for key in ("stop-timeout", "grace"))
     assert parse_duration(bot["TimeoutStopSec"].replace("min", "m")) > stop + grace
+
+
+def test_matchyard_takes_the_units_commands(farm):
+    cert, key = Authority(farm.folder).issue("server")
+    cert.rename(farm.folder / "server.pem")
+    key.rename(farm.folder / "server.key")
+    (farm.folder / "server.toml").touch()
+    _, *server = shlex.split(service("matchyard.service")["ExecStart"].replace("/etc/matchyard", str(farm.folder)))
+    farm.cli(*server, "--check")
+    _, *bot = shlex.split(service("matchyard-bot.service")["ExecStart"].replace("/etc/matchyard", str(FOLDER)))
+    assert f"the token file {FOLDER}/bot.token" in farm.cli(*bot, "--remote", "127.0.0.1:1", check=False).stderr
