@@ -14,9 +14,10 @@ from functools import partial
 from itertools import count
 
 from benchmarks.core import NO_REQUEST
+from benchmarks.reports import report_success
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.scheduler.core.effects import LeaseGranted, RunBotCommand
-from matchyard.scheduler.core.model import Bot, BotStatus, Demand, Job, LeaseState, Outcome, Policy, Report
+from matchyard.scheduler.core.model import Bot, BotStatus, Demand, Job, Policy
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.scaling.entries import OnDemand
 from matchyard.scheduler.core.scheduler import Scheduler
@@ -133,13 +134,7 @@ class Day:
             self._settle()
 
     def _finish(self, job: Job) -> None:
-        assert job.lease
-        bot = job.lease.bot
-        reports = [
-            Report(lease.id, LeaseState.COMPLETED if lease.job is job else LeaseState.ACTIVE, Outcome(exit_code=0))
-            for lease in self._core.sessions.answer(bot, self._now)
-        ]
-        self._core.sessions.update(bot, None, None, reports, self._now)
+        report_success(self._core, job, self._now)
         self._settle()
         build, _ = self._origins.pop(job.id)
         build.in_flight -= 1

@@ -20,11 +20,12 @@ from unittest.mock import patch
 
 from benchmarks import bursty_day, hungry_actions
 from benchmarks.core import NO_REQUEST
+from benchmarks.reports import report_success
 from matchyard.common.needs.language import parse_needs
 from matchyard.common.needs.vocabulary import Vocabulary
 from matchyard.scheduler.core.effects import LeaseGranted
 from matchyard.scheduler.core.matching.fleet import Fleet
-from matchyard.scheduler.core.model import Bot, Demand, Job, LeaseState, Outcome, Policy, Report
+from matchyard.scheduler.core.model import Bot, Demand, Job, Policy
 from matchyard.scheduler.core.offers import parse_offer
 from matchyard.scheduler.core.placement.large_jobs import RoomSaving
 from matchyard.scheduler.core.placement.run_history import RunHistory
@@ -164,13 +165,7 @@ class Simulation:
             self._settle()
 
     def _finish(self, job: Job) -> None:
-        assert job.lease
-        bot = job.lease.bot
-        reports = [
-            Report(lease.id, LeaseState.COMPLETED if lease.job is job else LeaseState.ACTIVE, Outcome(exit_code=0))
-            for lease in self._core.sessions.answer(bot, self._now)
-        ]
-        self._core.sessions.update(bot, None, None, reports, self._now)
+        report_success(self._core, job, self._now)
         self._settle()
         build, _ = self._origins.pop(job.id)
         build.in_flight -= 1
