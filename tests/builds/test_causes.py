@@ -148,6 +148,8 @@ def test_any_two_jobs_can_be_compared_and_values_are_shown_only_on_request(tool,
     assert values(with_values=True) == [("API_TOKEN", "***", "***"), ("MODE", "a", "b")]
     with pytest.raises(NotFound, match="no job 999999"):
         client.jobs.diff(two, 999_999)
+    with pytest.raises(BadRequest, match="with itself"):
+        client.jobs.diff(two, two)
 
 
 def test_a_removed_entry_is_gone_at_once_and_its_action_says_so(tool, wire, client):

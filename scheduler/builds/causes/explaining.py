@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import aclosing
 
-from ....common.errors import NotFound
+from ....common.errors import BadRequest, NotFound
 from ....common.limits import MIB
 from ....common.lru import LruCache
 from ....common.needs.masking import MASK
@@ -57,6 +57,8 @@ class Explainer:
         raise NotFound(f"there is no job {job_id}: see `matchyard job list`")
 
     async def diff(self, request: causes_pb2.DiffJobRequest, requester: Requester) -> causes_pb2.JobDiff:
+        if request.other_id and request.other_id == request.id:
+            raise BadRequest(f"job {request.id} cannot be compared with itself: name another job, or none")
         await self._jobs.catch_up()
         tracer, job = Tracer(self._jobs, self._storage, requester, self._known), await self._job(request.id, requester)
         other = await self._job(request.other_id, requester) if request.other_id else await tracer.runs.last_run(job)
