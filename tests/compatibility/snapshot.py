@@ -22,11 +22,13 @@ from matchyard.cli.main import cli
 from matchyard.client import Client
 from matchyard.common import errors
 from matchyard.scheduler.web.app import entries
+from tests.builds import events
 from tests.cli.rig import sh, started, until_printed
 from tests.compatibility import signatures
 from tests.compatibility.inventory import commands
 from tests.compatibility.reflection import reflect
 from tests.harness import Farm, wait_until
+from tests.server.wire import Wire
 from tests.services import Postgres
 
 PATH = Path(__file__).with_name("public.txt")
@@ -40,7 +42,16 @@ VALUES = {
     if dataclasses.is_dataclass(kind := getattr(matchyard.client, name))
 }
 # Tables of the configuration file that have fixed keys.
-TABLES = ["", "[aliases]", "[on-demand.NAME]", "[scheduling]", "[users.NAME]", "[[jwt]]", "[certificates.PATTERN]"]
+TABLES = [
+    "",
+    "[aliases]",
+    "[on-demand.NAME]",
+    "[reservations]",
+    "[scheduling]",
+    "[users.NAME]",
+    "[[jwt]]",
+    "[certificates.PATTERN]",
+]
 
 
 def python_api():
@@ -93,6 +104,12 @@ def json_fields(farm):
     run = "--output made -p device:phone:model pixel-8"
     job = int(farm.cli(*f"job submit --wait {run} --input in -- sh script.sh".split()).stdout)
     waiting = int(farm.cli("job", "submit", "--pool", "nowhere", "--", "true").stdout)
+    cached = int(farm.cli("job", "submit", "--wait", "--cache", "--", "true").stdout)
+    (farm.folder / "pipeline.toml").write_text('[one]\ncommand = ["true"]')
+    farm.start_bot("gone").stop()
+    with Wire(farm.address, "") as wire:
+        tested = events.tested("//:a", "FAILED", "PASSED")
+        build = events.Stream(wire).end(events.file_set("0", ["a"]), events.completed("//:a", "0"), *tested)
     farm.start_server(name="stopped").stop()
     with Postgres() as postgres:
         # A command, its arguments and, where a flag changes what it prints, that flag.
@@ -104,7 +121,19 @@ def json_fields(farm):
             ("job list", ""),
             *((f"job {name}", job) for name in ("show", "wait", "logs", "outputs", "outputs --list", "retry")),
             ("job why", waiting),
+            ("job update", f"{waiting} --priority 1"),
             ("job cancel", waiting),
+            ("job diff", f"{cached} {job}"),
+            ("job pipeline", "pipeline.toml"),
+            ("build list", ""),
+            *((f"build {name}", build) for name in ("show", "targets", "tests", "why")),
+            ("build tests --since 1d", ""),
+            ("build outputs", f"{build} //:a"),
+            *((f"cache {name}", f"--job {cached}") for name in ("show", "remove")),
+            ("cache purge", "--all"),
+            ("usage", ""),
+            ("fleet presets", ""),
+            ("fleet forget", "gone"),
             ("job reproduce", f"{job} again"),
             ("fleet run", "in/script.sh"),
             ("fleet run --no-wait", "in/script.sh"),
