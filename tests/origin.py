@@ -44,6 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
         answer = self.server.files.get(self.path, 404)
         self.answer(answer(self) if callable(answer) else answer)
 
+    do_CONNECT = do_GET
+
     def answer(self, answer):
         if answer is not None:
             body = answer if isinstance(answer, bytes) else b""

@@ -46,7 +46,7 @@ class Wanted(NamedTuple):
         Two files can be made to have one SHA-1, so such a download answers only for its own URLs.
         """
         canonical_id = dict(self.qualifiers.naming).get(CANONICAL_ID, "") if canonical_id is None else canonical_id
-        urls = [url.shown for _, url in self.urls] if checksum.algorithm == "sha1" else []
+        urls = [url.without_login for _, url in self.urls] if checksum.algorithm == "sha1" else []
         return key_of("checksum", self.instance, self.function, checksum, canonical_id, urls)
 
     def url_key(self, index: int) -> bytes:

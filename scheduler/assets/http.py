@@ -7,7 +7,9 @@ import asyncio
 import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -28,6 +30,8 @@ REDIRECTS_MAX = 10
 CONNECT_SECONDS, SILENCE_SECONDS = 15.0, 60.0
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"accept": "*/*", "accept-encoding": "identity", "user-agent": "matchyard"}
+# While a name server is silent, look-ups must not take up the threads that the store works in.
+_look_ups = ThreadPoolExecutor(32, "look-up")
 
 
 class Downloaded(NamedTuple):
@@ -70,6 +74,8 @@ class Downloader:
             raise Denied("the server does not trust its certificate: add its authority to SSL_CERT_FILE") from None
         except aiohttp.ClientConnectorError as error:
             raise Unavailable(f"cannot connect to {clip(error.host, 300)}:{error.port}") from None
+        except aiohttp.ClientHttpProxyError as error:
+            raise _error_for_status(error.status, "the proxy") from None
         except TimeoutError:
             raise Unavailable("the origin does not answer") from None
         except ValueError:
@@ -89,7 +95,8 @@ class Downloader:
                 raise type(error)(f"{lead}{error}") from None
             async with self._get(url, headers, resolver) as response:
                 if response.status not in _REDIRECTS or "location" not in response.headers:
-                    _check_status(response.status)
+                    if response.status != 200:
+                        raise _error_for_status(response.status, "the origin")
                     yield response
                     return
                 location = response.headers["location"]
@@ -110,9 +117,10 @@ class Downloader:
         self._origins.check_host(host, port)
         # A proxy looks names up by itself, so then only an address that is written out can be checked.
         flags, found = socket.AI_NUMERICHOST if self._proxy else 0, []
+        look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM, flags=flags)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                answers = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM, flags=flags)
+                answers = await asyncio.get_running_loop().run_in_executor(_look_ups, look_up)
             found = [(family, str(address[0])) for family, *_, address in answers]
         except socket.gaierror as error:
             if not self._proxy:
@@ -145,6 +153,7 @@ class Downloader:
         too_large = Exhausted(f"it is over the limit of {format_size(self._bytes_max)} for a download")
         if (response.content_length or 0) > self._bytes_max:
             raise too_large
+        protocol = response.connection.protocol if response.connection else None
         hashers = {checksum.algorithm: checksum.new_hasher() for checksum in checksums}
         blob, pending = self._storage.new_incoming(Digest("", self._bytes_max, function)), bytearray()
         writing = asyncio.ensure_future(asyncio.sleep(0))
@@ -161,6 +170,11 @@ class Downloader:
                     pending.clear()
             await asyncio.shield(writing)
             matched = tuple(one for one in checksums if hashers[one.algorithm].hexdigest() == one.hex)
+            # A body of no stated length ends with its connection, and aiohttp takes even a reset for such an end.
+            is_open_ended = response.content_length is None and "transfer-encoding" not in response.headers
+            was_reset = protocol is not None and isinstance(protocol.exception(), OSError)
+            if is_open_ended and not matched and (was_reset or not blob.size):
+                raise Unavailable("the download broke off")
             if checksums and not matched:
                 actual = checksums[0]._replace(hex=hashers[checksums[0].algorithm].hexdigest())
                 raise Aborted(f"its checksum is {actual}, and not {checksums[0]}")
@@ -180,9 +194,6 @@ def _write(blob: IncomingBlob, hashers: Sequence[Hasher], data: bytes) -> None:
         hasher.update(data)
 
 
-def _check_status(status: int) -> None:
-    if status != 200:
-        kind = (
-            Denied if status in (401, 403, 407) else Unavailable if status in (408, 429) or status >= 500 else NotFound
-        )
-        raise kind(f"the origin answered {status}")
+def _error_for_status(status: int, sender: str) -> MatchyardError:
+    kind = Denied if status in (401, 403, 407) else Unavailable if status in (408, 429) or status >= 500 else NotFound
+    return kind(f"{sender} answered {status}")

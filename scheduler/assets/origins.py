@@ -11,6 +11,8 @@ from ...common.needs.image_names import is_public_address
 from ...common.text import clip
 
 _RULE = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9*_.-]+))(?::([0-9]{1,5}|\*))?")
+# With any other character, a proxy might see the name end sooner than a pattern does.
+_HOST = re.compile(r"[\w.-]+|[0-9A-Fa-f:.]+")
 
 
 def _plain(host: str) -> str:
@@ -47,12 +49,14 @@ class Origins:
         self._rules = rules
 
     def allows(self, host: str, port: int) -> bool:
-        return any(rule.covers(host, port) for rule in self._rules)
+        return bool(_HOST.fullmatch(host)) and any(rule.covers(host, port) for rule in self._rules)
 
     def _names(self, host: str, port: int) -> bool:
         return any("*" not in rule.host and rule.covers(host, port) for rule in self._rules)
 
     def check_host(self, host: str, port: int) -> None:
+        if not _HOST.fullmatch(host):
+            raise Denied("its host is neither a name nor an address")
         if not self.allows(host, port):
             raise Denied(f"the server may not download from there: start it with {_flag(host, port)}")
 

@@ -12,6 +12,7 @@ class Url(NamedTuple):
     host: str
     port: int
     has_login: bool
+    without_login: str
     shown: str  # Without its user, password and query, any of which may be a credential.
 
 
@@ -21,7 +22,8 @@ def parse_url(text: str) -> Url | None:
         parts = urlsplit(text)
         if parts.scheme not in _PORTS or not parts.hostname or not text.isprintable():
             return None
-        shown = clip(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}", 200)
-        return Url(parts.hostname, parts.port or _PORTS[parts.scheme], "@" in parts.netloc, shown)
+        place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        port = parts.port or _PORTS[parts.scheme]
+        return Url(parts.hostname, port, "@" in parts.netloc, f"{place}?{parts.query}", clip(place, 200))
     except ValueError:
         return None

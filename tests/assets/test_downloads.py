@@ -1,7 +1,10 @@
 """Downloads for clients, from origins on loopback."""
 
+import asyncio
 import gzip
 import os
+import socket
+import struct
 import threading
 import time
 from types import SimpleNamespace
@@ -9,6 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from matchyard.common.errors import Code as Status
+from matchyard.common.errors import NotFound
+from matchyard.scheduler.assets.downloads import RUNNING_MAX
+from matchyard.scheduler.assets.http import Downloader
+from matchyard.scheduler.assets.origins import Origins, parse_rule
 from matchyard.storage.digests import BLAKE3, Digest
 from tests.access.certificates import LOOPBACK, Authority
 from tests.access.planted import TokenWire
@@ -166,6 +173,55 @@ def test_each_failure_names_its_cause_and_no_blob(made, wire):
     assert made.unlisted.requests == [] and not list(made.server.data_dir.glob("blobs/incoming/*"))
 
 
+@pytest.mark.parametrize("sent", [0, 1_200_000], ids=["nothing", "a part"])
+def test_a_body_of_no_stated_length_that_breaks_off_is_not_taken_for_the_file(made, wire, sent):
+    def broken_at_first(handler):
+        if len(made.main.hits(handler.path)) > 1:
+            return b"whole"
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        if sent:
+            handler.wfile.write(bytes(sent))
+            wait_until(lambda: list(made.server.data_dir.glob("blobs/incoming/*")))
+            fetch(wire, "urn:a-round-trip-in-which-the-server-reads-the-rest")
+            handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            os.close(handler.connection.detach())
+        return None
+
+    made.main.files[path := f"/broken/{sent}"] = broken_at_first
+    assert got(fetch(wire, made.main.url + path), b"whole")
+
+
+def test_a_sha1_answers_only_for_the_very_same_url(made, wire):
+    for first, second in [("/sha1?a", "/sha1?b"), (f"/{'x' * 200}a", f"/{'x' * 200}b")]:
+        made.main.files[first] = data = os.urandom(9)
+        assert got(fetch(wire, made.main.url + first, checksum=sri(data, "sha1")), data)
+        assert fetch(wire, made.main.url + second, checksum=sri(data, "sha1")).status.code == Status.NOT_FOUND
+
+
+def test_a_time_may_be_as_far_off_as_its_field_can_hold(made, wire):
+    made.main.files["/far"], never = b"far", {"seconds": 2**63 - 1}
+    assert got(fetch(wire, f"{made.main.url}/far", oldest_content_accepted=never, timeout=never), b"far")
+    wire.PushBlob(uris=["urn:far"], blob_digest=wire.upload(b"far"), expire_at=never)
+    assert got(fetch(wire, "urn:far"), b"far")
+
+
+async def test_a_silent_name_server_holds_up_no_other_work(monkeypatch):
+    gate = threading.Event()
+
+    def silent(*_, **__):
+        gate.wait()
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", silent)
+    downloader = Downloader(SimpleNamespace(max_bytes=1), Origins([parse_rule("*.invalid")]), "")
+    downloads = [downloader.download("http://origin.invalid/", {}, (), BLAKE3) for _ in range(RUNNING_MAX)]
+    try:
+        *failures, _ = await asyncio.gather(*downloads, asyncio.to_thread(gate.set), return_exceptions=True)
+    finally:
+        gate.set()
+    assert {type(failure) for failure in failures} == {NotFound}
+
+
 def test_credentials_reach_only_their_own_origin_and_are_neither_stored_nor_logged(made, wire):
     data, query = os.urandom(9), "?signature=plantedQuery"
     made.main.files |= {f"/first{query}": "/second", "/second": f"{made.other.url}/third", "/fourth": data}
@@ -199,9 +255,10 @@ def test_a_faulty_request_is_refused_as_a_call(made, wire):
 
 def test_a_viewer_causes_no_download_and_a_proxy_carries_the_others(farm):
     url = "http://origin.invalid/file"
-    with Origin({url: b"data"}) as proxy:
+    with Origin({url: b"data", "origin.invalid:443": 407}) as proxy:
         server = farm.start_server("--auth", "--fetch-from", "*.invalid", "--fetch-proxy", proxy.url)
         viewer, client = (TokenWire(server.address, "", new_token(farm, role, role)) for role in ("viewer", "client"))
         with viewer, client:
             assert fetch(viewer, url).status.code == Status.PERMISSION_DENIED and not proxy.requests
             assert got(fetch(client, url), b"data") and got(fetch(viewer, url), b"data")
+            assert "the proxy answered 407" in fetch(client, "https://origin.invalid/file").status.message

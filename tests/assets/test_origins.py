@@ -30,6 +30,13 @@ def test_a_rule_covers_whole_names_and_its_own_port():
     assert [allows("example.com:8443", "example.com", port=port) for port in (8443, 443)] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "start", ["other.test\\", "other.test%2f", "other.test;", "other.test ", "other.test\0", "::1%"]
+)
+def test_a_pattern_covers_no_host_that_a_proxy_might_read_as_another(start):
+    assert not allows("*.example.com", f"{start}.example.com")
+
+
 @pytest.mark.parametrize("address", PRIVATE + LINK_LOCAL)
 def test_only_naming_it_outright_reaches_a_private_address(address):
     outright = f"[{address}]" if ":" in address else address

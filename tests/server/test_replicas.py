@@ -14,8 +14,10 @@ from matchyard.protos import bots_pb2, jobs_pb2
 from matchyard.scheduler.database.journal import Deposed
 from matchyard.scheduler.database.postgres import Postgres
 from tests.access.secured import new_token
+from tests.assets.test_downloads import fetch, got
 from tests.builds import events
 from tests.harness import MATCHYARD, free_port, wait_until
+from tests.origin import Origin, sri
 from tests.server.wire import Code, Wire, active, completed, refusal, response
 
 pytestmark = pytest.mark.xdist_group("server-replicas")
@@ -241,6 +243,21 @@ def test_migration_moves_everything_and_can_be_run_again(farm, flags, postgres, 
     assert "server is running" in farm.cli(*migrate, check=False).stderr
     new.stop()
     assert "already has jobs" in farm.cli(*migrate, check=False).stderr
+
+
+def test_what_one_replica_downloaded_another_serves_once_it_and_the_origin_are_gone(farm, flags):
+    files = {f"/{size}": os.urandom(size) for size in (0, 9, 3_000_000)}
+    with Origin(files) as origin:
+        leader, follower = (farm.start_server(*flags, "--fetch-from", origin.host, name=name) for name in "ab")
+        with Wire(follower.address, "") as wire:
+            for path, data in files.items():
+                assert got(fetch(wire, origin.url + path, checksum=sri(data, "sha384")), data)
+    follower.kill()
+    with Wire(leader.address, "") as wire:
+        for path, data in files.items():
+            reply = fetch(wire, origin.url + path, checksum=sri(data, "sha384"))
+            assert got(reply, data) and wire.BatchReadBlobs(digests=[reply.blob_digest]).responses[0].data == data
+        assert got(fetch(wire, origin.url + path, checksum=sri(data)), data)
 
 
 def test_a_replica_that_cannot_reach_the_scheduler_says_so_and_fails_its_health_check(farm, flags):

@@ -6,7 +6,9 @@ import re
 import time
 from collections.abc import Sequence
 
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import DecodeError
+from google.protobuf.timestamp_pb2 import Timestamp
 from google.rpc import error_details_pb2, status_pb2
 
 from ....common.errors import BadRequest, Code, Denied, MatchyardError, NotFound, NotReady, TimedOut
@@ -30,6 +32,11 @@ _BLOB, _DIRECTORY = "pushed blob", "pushed directory"
 
 Fetching = asset_pb.FetchBlobRequest | asset_pb.FetchDirectoryRequest
 Pushing = asset_pb.PushBlobRequest | asset_pb.PushDirectoryRequest
+
+
+def _seconds(value: Timestamp | Duration) -> float:
+    """Protobuf's own conversion raises for a time past the year 9999, which a client may send to mean "never"."""
+    return value.seconds + value.nanos / 1e9
 
 
 def _wanted(request: Fetching | Pushing, call: Call, made_since: float = 0) -> Wanted:
@@ -85,7 +92,7 @@ class FetchService:
     async def FetchDirectory(
         self, request: asset_pb.FetchDirectoryRequest, call: Call
     ) -> asset_pb.FetchDirectoryResponse:
-        wanted = _wanted(request, call, request.oldest_content_accepted.ToNanoseconds() / 1e9)
+        wanted = _wanted(request, call, _seconds(request.oldest_content_accepted))
         reply = asset_pb.FetchDirectoryResponse(digest_function=wanted.function, root_directory_digest=_IMPOSSIBLE)
         keys = _pushed_keys(_DIRECTORY, wanted, wanted.uris)
         if found := await self._names.find(keys, wanted.function, wanted.made_since):
@@ -97,11 +104,11 @@ class FetchService:
         return reply
 
     async def FetchBlob(self, request: asset_pb.FetchBlobRequest, call: Call) -> asset_pb.FetchBlobResponse:
-        wanted = _wanted(request, call, request.oldest_content_accepted.ToNanoseconds() / 1e9)
+        wanted = _wanted(request, call, _seconds(request.oldest_content_accepted))
         reply = asset_pb.FetchBlobResponse(digest_function=wanted.function, blob_digest=_IMPOSSIBLE)
         found = await self._stored(wanted, call)
         try:
-            uri, asset = found or await self._download(wanted, request.timeout.ToNanoseconds() / 1e9, call)
+            uri, asset = found or await self._download(wanted, _seconds(request.timeout), call)
         except MatchyardError as error:
             if wanted.urls and _ignores_status(call):
                 # With any other code they would try again, as the server already has.
@@ -168,7 +175,7 @@ class PushService:
         digests_from_protos([*asset.blobs, *asset.directories], wanted.function)
         asset.made_at = time.time()
         if request.expire_at.ByteSize():
-            asset.expires_at = min(max(request.expire_at.ToNanoseconds() / 1e9, 1), 2**35)
+            asset.expires_at = min(max(_seconds(request.expire_at), 1), 2**35)
         # This refuses what is no Directory, and counts as a use. What is missing may still be uploaded.
         await self._names.is_partly_gone(asset, wanted.function)
         await self._names.store(_pushed_keys(kind, wanted, wanted.uris), asset)
