@@ -28,6 +28,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The on-demand entries want more bots than the whole fleet has in service. Look at what starts them.
+      - alert: MatchyardOnDemandFailing
+        expr: max by (job, entry) (matchyard_on_demand_failing) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The server cannot start or stop a bot. `matchyard fleet on-demand` says why.
       - alert: MatchyardQueueSlow
         expr: max by (job) (matchyard_queue_age_seconds) > 1800
         for: 5m

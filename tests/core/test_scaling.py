@@ -155,9 +155,16 @@ def test_a_bot_that_outlives_its_stop_gets_no_job_and_is_stopped_again():
     assert rig.ordered(3) == ["down burst-1"]
     rig.lifecycle.stop_ended("burst-1", None, rig.now)
     [job] = rig.jobs(1)
-    rig.boot("burst-1")  # Its supervisor has even started it again.
-    assert rig.ordered(61) == ["down burst-1"]
+    [bot] = rig.boot("burst-1")  # Its supervisor has even started it again.
+    declared = rig.core.scaler.scales["burst"].declared
+    assert rig.ordered(30) == [] and not declared.progress.is_failing
+    assert rig.ordered(31) == ["down burst-1"]
     assert job.state == State.PENDING
+    rig.lifecycle.stop_ended("burst-1", None, rig.now)
+    assert rig.ordered(5) == [] and declared.progress.is_failing
+    assert rig.why(job).endswith("burst-1 could not be stopped: the command succeeded, but the bot is still connected")
+    rig.switch_off(bot)
+    assert rig.ordered(2) == ["up burst-1"] and not declared.progress.is_failing
 
 
 def test_jobs_that_are_spread_thinly_do_not_keep_every_bot():

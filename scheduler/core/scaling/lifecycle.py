@@ -15,6 +15,7 @@ from .entries import BOOT_DEFAULT_SECONDS, Failure, OnDemand, Phase, StartedBot
 PAUSE_SECONDS_MIN, PAUSE_SECONDS_MAX = 5.0, 600.0
 # A bot whose machine is switched off goes silent. One that is still heard this long after that is stopped again.
 LINGER_SECONDS = 30.0
+STILL_CONNECTED = "the command succeeded, but the bot is still connected"
 
 
 def retry_time(failure: Failure) -> float:
@@ -138,6 +139,9 @@ class Lifecycle:
         if started.is_stopped and not self.connected(started.id):
             self.forget(started.id, now)
         elif may_command and not started.is_awaited and now >= started.stop_at:
+            if started.is_stopped:
+                started.stop_failure = Failure(STILL_CONNECTED, at=now)
+                self._note(started, "stop failed", STILL_CONNECTED, now)
             started.is_awaited, started.is_stopped = True, False
             self._agenda.emit(RunBotCommand(started.id, started.stop, is_stop=True))
 
@@ -152,7 +156,10 @@ class Lifecycle:
             started.stop_at = retry_time(started.stop_failure)
             self._note(started, "stop failed", describe(failure), now)
         else:
-            started.stop_failure, started.stop_at = None, now + self._bot_timeout + LINGER_SECONDS
+            started.stop_at = now + self._bot_timeout + LINGER_SECONDS
+            # After a success that did nothing, only the bot's going shows that all is well.
+            if started.stop_failure and started.stop_failure.cause != STILL_CONNECTED:
+                started.stop_failure = None
 
     def forget(self, bot_id: str, now: float) -> None:
         """The bot leaves the fleet at once, and its id is free. An operator's holds stay."""
