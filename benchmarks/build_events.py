@@ -82,6 +82,7 @@ async def _on_busy_server(targets):
             for turn in range(TURNS):
                 for name in sorted(seconds, reverse=turn % 2):
                     build = await asyncio.to_thread(_start_build, address, targets) if name == "beside" else None
+                    await asyncio.sleep(1)  # The sender fills its window first, which takes a core.
                     seconds[name] += (await run(ACTIONS_PER_TURN))[0]
                     if build:
                         assert not build[2].poll(), "the build ended too soon"

@@ -129,8 +129,10 @@ def _connect(path: Path, file: SqliteFile, fsync: bool, may_upgrade: bool) -> li
     except SetupError:
         raise
     except (sqlite3.DatabaseError, MatchyardError) as error:
+        # A connection reads the schema as it is made.
+        cause = file.damaged(error) if isinstance(error, sqlite3.DatabaseError) and is_damage(error) else error
         file.close()
-        raise SetupError(f"cannot open {path}: {error}") from None
+        raise SetupError(f"cannot open {path}: {cause}") from None
 
 
 class Sqlite:

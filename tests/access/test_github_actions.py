@@ -78,7 +78,7 @@ def test_bazel_builds_with_the_credential_helper(config, issuer, farm, tmp_path)
     flags = re.findall(r"--credential_helper\S*", BLOCKS["yaml"].replace("farm.example.com", "127.0.0.1"))
     rule = 'genrule(name = "made", outs = ["out"], cmd = "echo built > $@")'
     with Bazel(7, tmp_path / "bazel") as bazel:
-        bazel._env |= {
+        bazel.env |= {
             "ACTIONS_ID_TOKEN_REQUEST_URL": f"{issuer}/token?api-version=2.0",
             "ACTIONS_ID_TOKEN_REQUEST_TOKEN": "runner-secret",
         }

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -78,7 +79,8 @@ def test_todays_server_carries_on_from_the_released_ones_data(flags, farm, relea
     upgrade(server)
 
     with connect("admin") as api:
-        assert api.jobs.get_many(ids) == jobs
+        # The released server does not give these three.
+        assert [replace(job, timeout=None, input_digest=None, phases={}) for job in api.jobs.get_many(ids)] == jobs
         assert [job.id for job in api.jobs.list()] == ids
         assert [job.id for job in api.jobs.list(name="build", group="g", tag="t", bot="busy")] == [completed]
         assert api.jobs.output(completed) == (b"out\n", b"")
