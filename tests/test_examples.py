@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.harness import ROOT, clean_environment
 
@@ -35,6 +36,7 @@ def test_the_demo_lands_commands_on_the_right_bots_and_explains_the_one_that_fit
     assert "did you mean 'gpu'?" in said
 
 
+@pytest.mark.slow
 def test_the_device_lab_runs_without_hardware():
     said = run_alone(EXAMPLES / "device-lab/tour.sh")
     runs = re.findall(r"ran the (\w+) build on (\w+)", said)

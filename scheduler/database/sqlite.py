@@ -129,9 +129,10 @@ def _connect(path: Path, file: SqliteFile, fsync: bool, may_upgrade: bool) -> li
     except SetupError:
         raise
     except (sqlite3.DatabaseError, MatchyardError) as error:
-        # A connection reads the schema as it is made.
-        cause = file.damaged(error) if isinstance(error, sqlite3.DatabaseError) and is_damage(error) else error
         file.close()
+        # A connection reads the schema as it is made.
+        is_damaged = isinstance(error, sqlite3.DatabaseError) and is_damage(error)
+        cause = f"{FILE_NAME} is damaged ({error}): {_CURE}" if is_damaged else error
         raise SetupError(f"cannot open {path}: {cause}") from None
 
 

@@ -64,7 +64,7 @@ def test_a_name_answers_only_while_all_that_it_refers_to_is_present(wire):
 
 
 def test_no_origin_is_contacted_without_the_flag_but_an_upload_or_a_push_can_stand_in(wire):
-    data = os.urandom(9)
+    data = b"\xff" * 11 + os.urandom(9)  # It cannot be read as a Directory.
     with Origin({"/a": data}) as origin:
         asking = {"uris": [f"{origin.url}/a"], "qualifiers": [{"name": "checksum.sri", "value": sri(data)}]}
         assert f"start it with --fetch-from {origin.host}" in wire.FetchBlob(**asking).status.message

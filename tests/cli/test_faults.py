@@ -25,6 +25,7 @@ def connect(farm):
         client.close()
 
 
+@pytest.mark.slow
 def test_dependencies_groups_waits_and_logs_ride_out_a_killed_server(farm, connect, gate, tmp_path):
     api = connect()
     for name in ("a", "b", "c"):
@@ -66,6 +67,7 @@ def test_a_command_prints_each_byte_once_across_a_killed_server(farm, connect, g
         assert (process.stdout.read(), process.wait()) == ("after\n", 0)
 
 
+@pytest.mark.slow
 def test_holds_and_reservations_outlast_both_server_and_bot(farm, connect):
     api = connect()
     bots = [farm.start_bot("a"), farm.start_bot("b"), farm.start_bot("c", "--device", "P1", "", "--device", "P2", "")]
@@ -86,6 +88,7 @@ def test_holds_and_reservations_outlast_both_server_and_bot(farm, connect):
     assert api.jobs.wait(job_id).bot == "b"
 
 
+@pytest.mark.slow
 def test_a_lost_bot_is_dead_and_its_jobs_move_until_their_attempts_run_out(farm, connect, gate, tmp_path):
     api = connect("--bot-timeout", "3s")
     lost = farm.start_bot("lost")

@@ -8,7 +8,7 @@ from matchyard.client import Client, __version__
 from matchyard.common.errors import BadRequest, NotReady, TimedOut
 from tests.cli.rig import sh, started, until_running
 
-pytestmark = pytest.mark.xdist_group(__name__)
+pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.slow]
 
 
 def test_drain_waits_until_the_last_job_has_ended(lab, api, gate):
@@ -78,7 +78,6 @@ def test_a_bot_of_another_version_makes_the_list_show_versions(farm, tmp_path):
     assert "VERSION" in header and f"matchyard {__version__}" in ours and "matchyard 9.9" in other
 
 
-@pytest.mark.slow
 def test_a_rollout_awaits_each_restart_through_a_kill_and_a_dead_bot_is_forgotten(farm, tmp_path):
     server = farm.start_server()
     bots = {name: farm.start_bot(name) for name in "abc"}

@@ -8,7 +8,7 @@ from matchyard.client import InputFrom
 from matchyard.common.errors import BadRequest
 from tests.cli.rig import sh, submit, unique, until_running
 
-pytestmark = pytest.mark.xdist_group(__name__)
+pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.slow]
 
 LIST_FILES = "find . ! -type d | LC_ALL=C sort | xargs grep -H ."
 
@@ -133,7 +133,6 @@ def test_a_pipelines_file_takes_the_flags_of_submit(lab, api, tmp_path, encoding
     assert (use.group, use.bot) == (make.group, "build")
 
 
-@pytest.mark.slow
 def test_a_mistake_in_a_pipelines_file_is_named_with_its_line_and_queues_nothing(lab, api, tmp_path):
     mistakes = {
         'input_from = "a"': "line 5: b.input_from: unknown key; did you mean input-from?",

@@ -6,7 +6,7 @@ from matchyard.common.errors import NotFound
 from tests.cli.rig import sh, submit, until_printed, until_running
 from tests.harness import wait_until
 
-pytestmark = pytest.mark.xdist_group(__name__)
+pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.slow]
 
 
 def test_a_failed_command_runs_again_on_another_device_and_every_log_is_kept(lab, api):

@@ -73,6 +73,7 @@ def test_each_submits_a_job_per_value_as_one_group(lab, api, flags, phones):
     assert f"(phone={phones[0]}): COMPLETED" in done.stderr
 
 
+@pytest.mark.slow
 def test_each_refuses_to_take_masked_values_from_the_fleet_but_takes_given_ones(farm, tmp_path):
     (config := tmp_path / "farm.toml").write_text('[presets.signing]\nhas-token = "yes"')
     farm.start_server("--config", config)

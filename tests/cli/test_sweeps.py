@@ -8,7 +8,7 @@ from matchyard.common.errors import BadRequest
 from tests.cli.rig import sh, submit, until_running
 from tests.harness import wait_until
 
-pytestmark = pytest.mark.xdist_group(__name__)
+pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.slow]
 
 MODEL = "device:phone:model"
 
@@ -90,7 +90,6 @@ def test_each_warns_of_a_value_that_it_skips(lab, api):
         api.jobs.submit_group([sh("true")], each=MODEL)
 
 
-@pytest.mark.slow
 def test_each_warns_of_a_phone_that_is_unplugged_or_whose_host_has_stopped(farm):
     farm.start_server()
     farm.start_bot("a", "--device", "P8", "model=pixel-8,api=34")

@@ -75,6 +75,7 @@ def run(shared_farm):
         "blobs.upload({Digest.of(new := os.urandom(8) + data): new})",
     ],
 )
+@pytest.mark.slow
 def test_a_client_works_and_closes_after_ctrl_c_at_any_line(run, work):
     assert int(run(f"work = lambda: {work}\n{INTERRUPTING}")) > 20
 

@@ -107,6 +107,7 @@ def test_execute_needs_no_state(api):
     assert api.execute(sh("sleep 0.5; echo done")).stdout == b"done\n"
 
 
+@pytest.mark.slow
 def test_the_commands_print_what_they_do_not_know(api, newer, shared_farm):
     job_id = api.jobs.submit(Command(["false"]))
     waited = shared_farm.cli("job", "wait", job_id, "--remote", newer, check=False)

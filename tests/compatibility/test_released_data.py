@@ -30,6 +30,7 @@ def flags(request, farm):
     return flags
 
 
+@pytest.mark.slow
 def test_todays_server_carries_on_from_the_released_ones_data(flags, farm, released, tmp_path):
     def old_cli(line, *more):
         return farm.cli(*line.split(), *more, env=released).stdout

@@ -34,6 +34,7 @@ def test_bots_on_demand_cost_less_than_a_large_fleet_and_wait_less_than_a_small_
     assert large["large build"] < ours["large build"] < small["large build"] / 2
 
 
+@pytest.mark.slow
 def test_the_policies_beat_first_fit():
     fleet = next(iter(policy.FLEETS))
     ours, first_fit = policy.measure(fleet, [], 1), policy.measure(fleet, policy.POLICIES, 1)

@@ -449,6 +449,7 @@ def test_a_farm_with_faults(seed):
         assert not (bot.leases or bot.busy_devices or any(bot.used.values()) or bot.exclusive or bot.saving_for)
 
 
+@pytest.mark.slow
 def test_the_farms_meet_every_ending_and_mishap():
     reasons = {reason.name for reason in Reason} - {"WaitingForScheduling", "Dependency"}
     mishaps = {"saving", "strays", "expired session", "lease kept over a restart", "automatic quarantine"}

@@ -17,6 +17,8 @@ from tests.harness import wait_until
 from tests.local_cloud import LocalCloud, has_ended
 from tests.web.visits import HTML, Site
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = 'start = ["up"]\nstop = ["down"]\nmax = 2\n'
 
 
@@ -96,7 +98,6 @@ def test_a_start_command_that_never_returns_is_ended_only_by_the_stop(tmp_path):
     asyncio.run(scenario())
 
 
-@pytest.mark.slow
 def test_a_booting_bot_counts_across_a_takeover_and_limited_tokens_see_only_their_entries(farm, cloud, postgres, s3):
     store = postgres.new_database()
     farm.env |= s3.env
@@ -129,7 +130,6 @@ def test_a_booting_bot_counts_across_a_takeover_and_limited_tokens_see_only_thei
         assert cloud.calls == ["start burst-1", "stop burst-1"]
 
 
-@pytest.mark.slow
 def test_a_reloaded_entry_takes_effect_and_the_bots_of_a_removed_one_are_stopped(farm, cloud):
     cloud.config.write_text('[on-demand.pods]\nproperties = { pool = "pods" }\n')
     server = farm.start_server("--config", cloud.config, http=True)
@@ -163,7 +163,6 @@ def test_a_reloaded_entry_takes_effect_and_the_bots_of_a_removed_one_are_stopped
         assert cloud.calls == ["start burst-1", "stop burst-1"]
 
 
-@pytest.mark.slow
 def test_a_bot_exits_when_idle_but_not_during_a_job_that_takes_longer(farm):
     farm.start_server()
     with Client(Remote(farm.address)) as client:

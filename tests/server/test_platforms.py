@@ -48,6 +48,7 @@ def image(tmp_path):
     ("served_as", "claim"),
     [("docker://builder:7", None), ("builder", None), ("builder", "*"), ("docker://builder:7", "builder")],
 )
+@pytest.mark.slow
 def test_an_aliased_image_or_secret_is_the_one_that_the_action_gets(farm, image, served_as, claim):
     farm.start_server(*configured(farm, ALIASES))
     (secret := farm.folder / "secret").write_text("sesame")
@@ -58,6 +59,7 @@ def test_an_aliased_image_or_secret_is_the_one_that_the_action_gets(farm, image,
     assert run(farm, "echo $MATCHYARD_SECRET_DEPLOY_KEY", "secret=deploy").stdout == "sesame\n"
 
 
+@pytest.mark.slow
 def test_a_released_bot_gets_only_what_it_reads_rightly(farm, image, released):
     farm.start_server(*configured(farm, ALIASES), "--unmatched-timeout", "0.2s")
     farm.start_bot("old", "--image", "docker://builder:7", image, env=released)
@@ -74,6 +76,7 @@ def test_a_bot_does_not_fall_back_from_an_image_that_a_released_server_aliased(f
     assert (refused.returncode, refused.stdout) == (1, "") and "builder" in refused.stderr
 
 
+@pytest.mark.slow
 def test_explain_and_job_show_say_what_became_of_each_key(farm):
     farm.start_server()
     farm.start_bot("b")
@@ -102,6 +105,7 @@ def test_one_line_of_configuration_turns_translation_off(farm):
     assert farm.cli("execute", "command", "--grace", "1s", "--", "echo", "ran").stdout == "ran\n"
 
 
+@pytest.mark.slow
 def test_passwords_stay_out_of_records_logs_metrics_and_pages(farm):
     server = farm.start_server("--unmatched-timeout", "0.2s", http=True)
     platform = (f"container-registry-password={PASSWORD}", f"vault-token={PASSWORD}")

@@ -15,6 +15,8 @@ from tests.access.secured import wait_for_log
 from tests.harness import MATCHYARD, Process, free_port, wait_until
 from tests.web.visits import Site
 
+pytestmark = pytest.mark.slow
+
 
 def hang_up(process, answer):
     before = process.log.count(answer)
@@ -57,7 +59,6 @@ def test_check_validates_without_starting(farm):
     assert "64 random hex digits" in farm.cli(*check, "--auth", check=False).stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
 def test_a_server_takes_a_new_configuration_and_keeps_the_old_after_a_bad_one(farm, store, request):
     (config := farm.folder / "server.toml").write_text('[presets.old]\npool = "a"\n')
@@ -84,7 +85,6 @@ def test_a_server_takes_a_new_configuration_and_keeps_the_old_after_a_bad_one(fa
     finish()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["grpcio", "h2corn"])
 def test_certificates_and_tokens_are_replaced_while_a_job_runs(farm, transport):
     folder = farm.folder
@@ -140,7 +140,6 @@ def test_certificates_and_tokens_are_replaced_while_a_job_runs(farm, transport):
     assert server.stop() == 0
 
 
-@pytest.mark.slow
 def test_a_bot_takes_its_flags_from_a_file_and_reloads_it_without_harming_a_job(farm):
     farm.start_server()
     config = farm.folder / "bot.toml"

@@ -73,6 +73,7 @@ def test_the_cache_evicts_the_least_recently_used_and_jobs_keep_their_results(fa
         assert wire.GetJobs(ids=[job_id]).jobs[0].result == result
 
 
+@pytest.mark.slow
 def test_hits_share_one_result_and_a_prune_gives_the_disk_back(farm, flags):
     server = farm.start_server(*flags)
     with Wire(server.address) as wire:

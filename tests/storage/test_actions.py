@@ -103,6 +103,7 @@ async def test_a_few_directories_that_expand_to_billions_are_refused(embedded):
     assert embedded.storage.usage().pinned_bytes == 0
 
 
+@pytest.mark.slow
 async def test_80000_inputs(embedded):
     content, blobs = embedded.storage, {Digest.of(b"%d" % n): b"%d" % n for n in range(80_000)}
     await content.write_verified(blobs)

@@ -46,6 +46,7 @@ def test_tiny_blobs_take_one_call_and_present_ones_are_not_sent(blobs, store):
     assert store.calls == ["BatchUpdateBlobs", "FindMissingBlobs"]
 
 
+@pytest.mark.slow
 def test_a_batch_allows_for_its_digests(blobs, store):
     # The bytes would fit one message; with a digest each, they do not.
     content = made(*[16] * 60_000)

@@ -92,6 +92,7 @@ def test_help_does_not_load_grpc():
     assert "grpc" not in done.stderr
 
 
+@pytest.mark.slow
 def test_transfers_ride_out_a_restart(farm):
     server = farm.start_server()
     rng = random.Random(0)

@@ -15,7 +15,7 @@ from tests.harness import wait_until
 from tests.server.wire import Wire, completed
 from tests.web.visits import Site
 
-pytestmark = pytest.mark.xdist_group("web-fleet")
+pytestmark = [pytest.mark.xdist_group("web-fleet"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +150,6 @@ def test_a_filter_that_finds_nothing_gives_the_reason_of_any_instance(server, wi
     assert "mac" in Site(server.http).get("/fleet", instance=" ios ").text.split()
 
 
-@pytest.mark.slow
 def test_a_quarantine_is_shown_after_its_bot_has_left_the_fleet(farm, browser):
     server = farm.start_server(http=True)
     with Wire(server.address, "") as wire:

@@ -11,7 +11,7 @@ from matchyard.scheduler.web.pages.log_tails import SHOWN_CHARS, cut
 from tests.harness import wait_until
 from tests.web.visits import Site
 
-pytestmark = pytest.mark.xdist_group("web-logs")
+pytestmark = [pytest.mark.xdist_group("web-logs"), pytest.mark.slow]
 
 SELECT = """
 const [log, wanted] = [document.querySelector("pre.log"), arguments[0]];
@@ -68,7 +68,6 @@ def test_a_progress_line_is_not_read_again():
     assert cut(data, 0, 0)[:4] == (0, "start\n", len(data) - 4, "99%")
 
 
-@pytest.mark.slow
 def test_a_selection_in_a_long_log_stays_where_it_is(steps, browser):
     go_on = steps(r"seq 50000; printf 'copy me: 1%%'", r"printf '\rcopy me: 2%%'", "echo; seq 50001 90000")
     browser.wait_for("copy me: 1%", "#stdout pre")
@@ -103,7 +102,6 @@ def test_a_long_line_does_not_hide_what_precedes_it(server, api, filler):
     assert ("983,625 characters left out" in log) == (filler == "x")
 
 
-@pytest.mark.slow
 def test_a_full_log_says_so_and_goes_on_when_the_job_ends(steps, browser):
     go_on = steps(f"yes {'y' * 99} | head -c 70000000; expr 4000 + 321")
     browser.wait_for("Log full", "#live")
@@ -113,7 +111,6 @@ def test_a_full_log_says_so_and_goes_on_when_the_job_ends(steps, browser):
     assert not browser.texts("#stdout .problem")
 
 
-@pytest.mark.slow
 def test_a_page_is_not_live_while_the_server_is_frozen(server, browser):
     browser.get(server.http)
     server.popen.send_signal(signal.SIGSTOP)

@@ -4,6 +4,8 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from matchyard.client import Client, Command
 from matchyard.protos import fleet_pb2
 from matchyard.scheduler.engine.fleet.overview import BOTS_LOOKED_AT_MAX
@@ -64,6 +66,7 @@ def test_metrics_and_logs_tell_what_happened(farm):
     assert any(line.get("bot") == "worker" for line in lines)
 
 
+@pytest.mark.slow
 def test_a_large_fleet_is_listed_and_counted_whole_and_a_reason_left_out_has_a_link(farm):
     site = Site(farm.start_server("--bot-timeout", "1h", http=True).http)
     ids = [f"b{n}" for n in range(BOTS_LOOKED_AT_MAX // SHAPES_SHOWN)]

@@ -45,6 +45,7 @@ def run(api, command, **options):
     return api.jobs.wait(api.jobs.submit(command, **options)).id
 
 
+@pytest.mark.slow
 def test_an_empty_farm_shows_how_to_begin_until_it_has_begun(farm, browser):
     server = farm.start_server(http=True)
     browser.get(server.http)

@@ -2,9 +2,13 @@
 
 import re
 
+import pytest
+
 from matchyard.client import Client, InputFrom
 from tests.cli.rig import sh
 from tests.web.visits import Site
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_job_shows_its_value_its_sources_and_each_attempts_log(farm):

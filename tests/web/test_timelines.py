@@ -12,7 +12,7 @@ from tests.harness import wait_until
 from tests.server.wire import Wire, response
 from tests.web.visits import Site
 
-pytestmark = pytest.mark.xdist_group("web-timelines")
+pytestmark = [pytest.mark.xdist_group("web-timelines"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,6 @@ def test_lost_attempts_and_jobs_that_never_started_are_marked(server, api, brows
     assert ["lost: the bot started again" in title for title in titles] == [True, False]
 
 
-@pytest.mark.slow
 def test_the_server_s_downtime_is_not_drawn_as_uploading(farm, tmp_path):
     server = farm.start_server(http=True)
     farm.start_bot("plain", "-w", "pool", "build")

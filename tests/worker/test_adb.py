@@ -21,6 +21,8 @@ PHONE = [("device:phone:model", "pixel-8")]
 DDMLIB = """
 import com.android.ddmlib.*;
 
+pytestmark = pytest.mark.slow
+
 public class Ask {
     public static void main(String[] arguments) throws Exception {
         AndroidDebugBridge.init(false);
@@ -198,7 +200,6 @@ def test_a_sandbox_has_adb_s_port_only_while_it_has_a_phone(adb, yard, unprivile
     wait_until(lambda: process.num_fds() <= files, "the sandboxes' listeners to be closed")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("sandbox", "network"), [("none", "on"), ("bwrap", "off"), ("bwrap", "on")])
 def test_ddmlib_reaches_the_phone(adb, yard, tmp_path, sandbox, network):
     if sandbox == "bwrap":

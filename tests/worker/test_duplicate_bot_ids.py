@@ -21,6 +21,7 @@ def assert_twin_is_refused(farm, first, *flags):
     assert f"another bot has the id '{first.id}', and it still answers: give each its own --id" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_twin_is_refused_and_shown_also_after_a_restart_of_the_server(farm):
     server = farm.start_server(http=True)
     yard = Yard(farm)
@@ -63,6 +64,7 @@ def test_a_killed_bot_takes_its_id_back_without_waiting_to_be_given_up(farm, ser
     assert "clash" not in server.log
 
 
+@pytest.mark.slow
 def test_a_frozen_bot_is_replaced_and_exits_when_it_thaws(yard):
     first = yard.start_bot()
     _, sleeper = sleeping_job(yard, max_attempts=1)

@@ -13,6 +13,8 @@ from matchyard.worker.system.hooks import HookFailed
 
 SCRIPT = """
 import json, sys
+
+pytestmark = pytest.mark.slow
 state = json.load(open(sys.argv[0] + ".json"))
 flags = dict(word.split("=", 1) for word in sys.argv[1:])
 fields = flags["--query-gpu"].split(",")

@@ -197,6 +197,7 @@ def test_a_bot_that_was_given_up_for_dead_stops_its_work_and_returns(farm):
     yard.close()
 
 
+@pytest.mark.slow
 def test_a_bot_that_lost_its_session_gives_a_job_no_more_than_its_own_grace(farm):
     farm.start_server("--bot-timeout", "3s")
     yard = Yard(farm)

@@ -62,6 +62,7 @@ def test_a_bots_stop_leaves_the_whole_log_and_on_the_last_attempt_the_outputs(ya
     assert_all_is_kept(yard, last, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_server_ends_a_job_whose_bot_fails_to(farm):
     farm.start_server("--bot-timeout", "3s")
     yard = Yard(farm)

@@ -60,6 +60,7 @@ def test_a_tree_that_has_long_been_clean_is_still_checked(yard, harm):
     assert {yard.run(look, inputs).ok().stdout, *clean} == {"d 755\nd/e 755\nd/e/f 644\noriginal"}
 
 
+@pytest.mark.slow
 def test_no_kind_of_change_escapes_the_watches_on_a_large_tree(yard):
     bot = yard.start_bot("--slots", "1")
     filler = {str(number): "" for number in range(2000)}
@@ -155,6 +156,7 @@ def test_damage_to_the_work_folder_reaches_no_action(yard, while_stopped):
     assert yard.run("cksum *", inputs).ok().stdout == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_the_bots_fault_and_it_recovers(yard):
     yard.start_bot("--sandbox", "none", disk_bytes=4 * MIB)
     chance = random.Random(4)
@@ -182,6 +184,7 @@ def test_large_blobs_stream(yard):
     assert peak < size
 
 
+@pytest.mark.slow
 def test_an_action_with_80000_inputs(yard):
     """One blob is at more than 65,000 paths, in a Directory that is over gRPC's usual 4 MiB."""
     yard.start_bot(disk_bytes=512 * MIB)  # A real disk takes longer to free these files than the test takes.

@@ -30,6 +30,7 @@ def test_a_cut_late_in_an_open_update_costs_nothing(farm):
     yard.close()
 
 
+@pytest.mark.slow
 def test_a_bot_gives_up_a_swallowed_connection_before_the_server_gives_up_the_bot(yard):
     with CuttingProxy(yard.farm.address) as proxy:
         bot = yard.start_bot("--remote", proxy.address)
