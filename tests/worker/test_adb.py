@@ -17,11 +17,11 @@ from tests.harness import program, wait_until
 from tests.worker.pretend_phone import AdbServer, Phone
 from tests.worker.rig import need_bwrap
 
+pytestmark = pytest.mark.slow
+
 PHONE = [("device:phone:model", "pixel-8")]
 DDMLIB = """
 import com.android.ddmlib.*;
-
-pytestmark = pytest.mark.slow
 
 public class Ask {
     public static void main(String[] arguments) throws Exception {

@@ -11,10 +11,10 @@ from matchyard.worker.devices import nvidia_probe
 from matchyard.worker.devices.nvidia_probe import NvidiaProbe
 from matchyard.worker.system.hooks import HookFailed
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, sys
-
-pytestmark = pytest.mark.slow
 state = json.load(open(sys.argv[0] + ".json"))
 flags = dict(word.split("=", 1) for word in sys.argv[1:])
 fields = flags["--query-gpu"].split(",")
