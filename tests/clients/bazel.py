@@ -11,7 +11,9 @@ import json
 import platform
 import re
 import shutil
+import signal
 import subprocess
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -19,10 +21,11 @@ from typing import NamedTuple
 import psutil
 
 from tests.clients import tools
-from tests.harness import ROOT
+from tests.harness import ROOT, wait_until
 
 EXAMPLE = ROOT / "examples" / "bazel"
 COMMAND_SECONDS_MAX = 500
+STALL_SECONDS, INTERRUPT_SECONDS = 200, 30
 _CPU = {"x86_64": "k8"}.get(platform.machine(), platform.machine())
 
 # What Bazel 9's own module depends on, and would download.
@@ -103,7 +106,7 @@ class Bazel:
         self.major_version, self.folder = major_version, Path(folder)
         self.workspace = self.folder / "workspace"
         self.workspace.mkdir(parents=True)
-        self._commands_run = 0
+        self._commands_run, self._client = 0, None
         program = tools.bazel(major_version)
         self.env = {
             "PATH": "/usr/bin:/bin",
@@ -134,6 +137,8 @@ class Bazel:
 
     def load(self, project):
         """Makes the workspace a copy of a folder, or of a {path: text} mapping, with nothing built."""
+        if self._client and self._client.poll() in (None, -signal.SIGKILL):
+            self.kill()  # The last test's command never ended, and every later one would wait for it.
         for entry in self.workspace.iterdir():
             shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
         if isinstance(project, Path):
@@ -164,7 +169,7 @@ class Bazel:
 
     def _launch(self, arguments, log_path):
         with log_path.open("wb") as log:
-            return subprocess.Popen(
+            self._client = subprocess.Popen(
                 [*self._startup, *arguments],
                 cwd=self.workspace,
                 env=self.env,
@@ -172,6 +177,7 @@ class Bazel:
                 stdout=log,
                 stderr=log,
             )
+        return self._client
 
     def _offline(self):
         if self._offline_flags is None:
@@ -195,11 +201,18 @@ class Bazel:
             "--platforms=//offline:host",
         ]
 
-    def close(self):
+    def kill(self):
+        """Ends the latest command and the server. The next command starts a new server."""
+        if self._client:
+            self._client.kill()
+            self._client.wait()
         with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
             server = psutil.Process(int((self.folder / "output" / "server" / "server.pid.txt").read_text()))
             if f"--output_base={self.folder / 'output'}" in server.cmdline():
                 server.kill()
+
+    def close(self):
+        self.kill()
         # The unpacked Bazel is some hundreds of megabytes, and pytest keeps its last runs' folders.
         shutil.rmtree(self.folder / "root", ignore_errors=True)
 
@@ -208,6 +221,38 @@ class Bazel:
 
     def __exit__(self, *_):
         self.close()
+
+
+class DisturbedBuild:
+    """A remote build that loses its connection on purpose. Once in a long while, that deadlocks Bazel 7 itself.
+
+    A Bazel that is only waiting for its remote server stops at Ctrl-C, so that stall fails the test. A deadlocked one
+    does not stop. It is killed and started again, as its user would have to do.
+    """
+
+    def __init__(self, bazel, *arguments, remote):
+        self._bazel, self._start = bazel, lambda: bazel.start("build", *arguments, remote=remote)
+        self._build = self._start()
+
+    def run_until(self, condition):
+        self._wait_until(lambda: condition() or not self._build.running)
+        assert self._build.running, self._build.output
+
+    def finish(self):
+        self._wait_until(lambda: not self._build.running)
+        return self._build.wait()
+
+    def _wait_until(self, condition):
+        with contextlib.suppress(AssertionError):
+            return wait_until(condition, seconds=STALL_SECONDS)
+        self._build.popen.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._build.popen.wait(INTERRUPT_SECONDS)
+        assert self._build.running, f"the build stalled:\n{self._build.output}"
+        warnings.warn(f"Bazel deadlocked, and is started again:\n{self._build.output}", stacklevel=3)
+        self._bazel.kill()
+        self._build = self._start()
+        return wait_until(condition, "the build to go on", STALL_SECONDS)
 
 
 def _write(path, text):

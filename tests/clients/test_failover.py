@@ -3,7 +3,7 @@
 import pytest
 
 from tests.access.secured import new_token, wait_for_log
-from tests.harness import wait_until
+from tests.clients.bazel import DisturbedBuild
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(600)]
 
@@ -37,14 +37,13 @@ def test_a_build_outlives_the_replica_that_schedules(bazel, farm, postgres, s3, 
     (ran := tmp_path / "ran").touch()
     bazel.load(project(tmp_path))
     header = f"--remote_header=authorization=Bearer {token.read_text()}"
-    build = bazel.start("build", "//...", "--jobs=8", header, remote=second.address)
-    wait_until(lambda: ran.read_text().count("2") == 2 or not build.running, "two steps to wait", 300)
-    assert build.running, build.output
+    build = DisturbedBuild(bazel, "//...", "--jobs=8", header, remote=second.address)
+    build.run_until(lambda: ran.read_text().count("2") == 2)
     assert SCHEDULES not in second.log
     first.kill()
     (tmp_path / "go").touch()
 
-    assert set(build.wait().runners) <= {"remote", "remote cache hit"}
+    assert set(build.finish().runners) <= {"remote", "remote cache hit"}
     assert SCHEDULES in second.log
     names = {chain: [f"{chain}{step}" for step in range(STEPS)] for chain in "abc"}
     assert {chain: (bazel.bin / f"{chain}{STEPS - 1}.out").read_text().split() for chain in names} == names

@@ -8,7 +8,8 @@ from matchyard.client.blobs import Blobs
 from matchyard.client.connection import Connection, Remote
 from matchyard.common.limits import MIB
 from matchyard.storage.digests import Digest
-from tests.harness import Farm, program, wait_until
+from tests.clients.bazel import DisturbedBuild
+from tests.harness import Farm, program
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(900)]
 
@@ -50,17 +51,16 @@ def test_faults_change_no_output(bazel, farm, tmp_path):
         processes[name] = farm.start_bot(name, "--sandbox", "bwrap", "--max-storage", "8MiB")
     bazel.clean()
     flags = ["--jobs=8", "--remote_download_all", "--remote_retries=60", "--remote_retry_max_delay=1s"]
-    build = bazel.start("build", "//...", *flags, remote=farm.address)
+    build = DisturbedBuild(bazel, "//...", *flags, remote=farm.address)
 
     # A moment is a count of finished steps, so that a seed means the same on a slow machine.
     rng = random.Random(bazel.major_version)
     moments = sorted(rng.sample(range(1, CHAINS * (STEPS - 3), CHAINS), len(VICTIMS)))
     for moment, victim in zip(moments, rng.sample(VICTIMS, len(VICTIMS)), strict=True):
-        wait_until(lambda n=moment: len(list(bazel.bin.glob("*.out"))) >= n or not build.running, "progress", 300)
-        assert build.running, build.output
+        build.run_until(lambda n=moment: len(list(bazel.bin.glob("*.out"))) >= n)
         processes[victim].restart()
 
-    assert set(build.wait().runners) <= {"remote", "remote cache hit"}
+    assert set(build.finish().runners) <= {"remote", "remote cache hit"}
     assert outputs(bazel) == expected
     with Connection(Remote(farm.address)) as connection:
         assert Blobs(connection).find_missing(expected.values()), "the store never had to evict"
