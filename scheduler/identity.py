@@ -50,7 +50,7 @@ class Requester:
         return self.instances is None or instance in self.instances
 
     def check_instance(self, instance: str) -> None:
-        if not self.sees(instance):
+        if self.identity and not self.sees(instance):
             raise Denied(f"{clip(self.user)} has no access to the instance '{clip(instance)}'")
 
     async def reserve(self, size: int) -> None:

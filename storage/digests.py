@@ -50,7 +50,7 @@ class Digest(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes, function: Function = SHA256) -> "Digest":
-        return cls(new_hasher(function, data).hexdigest(), len(data), function)
+        return tuple.__new__(cls, (new_hasher(function, data).hexdigest(), len(data), function))
 
     @classmethod
     def from_proto(cls, message: re_pb.Digest, function: Function = SHA256) -> "Digest":
@@ -59,7 +59,7 @@ class Digest(NamedTuple):
             raise BadRequest(f"hash '{clip(hash_)}' is not 64 lowercase hex digits (SHA-256 or BLAKE3)")
         if size < 0:
             raise BadRequest(f"blob {hash_} has size {size}; a size is 0 or more")
-        return cls(hash_, size, function)
+        return tuple.__new__(cls, (hash_, size, function))
 
     @classmethod
     def parse(cls, text: str) -> "Digest":

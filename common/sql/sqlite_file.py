@@ -21,12 +21,13 @@ def is_damage(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def _identity(path: str) -> tuple[int, int] | None:
+def _look_at(path: str) -> tuple[tuple[int, int] | None, int]:
+    """Returns the file's identity, and when it was modified."""
     try:
         found = os.stat(path)
     except OSError:
-        return None
-    return found.st_dev, found.st_ino
+        return None, 0
+    return (found.st_dev, found.st_ino), found.st_mtime_ns
 
 
 class SqliteFile:
@@ -36,43 +37,42 @@ class SqliteFile:
     """
 
     def __init__(self, path: Path, name: str, cure: str) -> None:
-        self._path, self._name, self._cure = path.absolute(), name, cure
+        self._path, self._name, self._cure = str(path.absolute()), name, cure
         self._absence, self._damage = Fault(), Fault()
         self.note_opened()
 
     def note_opened(self) -> None:
         """Takes the files that are there now for the right ones. Call it if this was made before the connection."""
-        self._opened = [(each, end, _identity(each)) for end in ("", "-wal") if (each := f"{self._path}{end}")]
-        self._written_at = self._modified_at()
+        identity, self._written_at = _look_at(self._path)
+        self._opened = identity, _look_at(self._path + "-wal")[0]
 
     def check(self) -> None:
         """Raises `Unavailable` unless a commit would be kept. Call it after a commit, before acknowledging that.
 
         It takes two `stat` calls. The fault clears if the same file is moved back, but damage lasts until a restart.
         """
+        self._check(_look_at(self._path)[0])
+
+    def _check(self, identity: tuple[int, int] | None) -> None:
         if message := self._damage.message:
             raise Unavailable(message)
-        for path, end, opened in self._opened:
-            if opened and (found := _identity(path)) != opened:
+        for end, opened, found in zip(
+            ("", "-wal"), self._opened, (identity, _look_at(self._path + "-wal")[0]), strict=True
+        ):
+            if opened and found != opened:
                 cause = f"the server's {self._name}{end} has been {'replaced' if found else 'deleted or moved'}"
                 raise Unavailable(self._absence.set(cause, self._cure))
         self._absence.clear()
 
     def confirm(self) -> None:
         """The same as `check` after one of our own writes, for an owner that also asks `has_been_written`."""
-        self._written_at = self._modified_at()
-        self.check()
+        identity, self._written_at = _look_at(self._path)
+        self._check(identity)
 
     def has_been_written(self) -> bool:
         """Whether something has written to the file since `confirm` or the last call. Ask only between writes."""
-        before, self._written_at = self._written_at, self._modified_at()
+        before, self._written_at = self._written_at, _look_at(self._path)[1]
         return bool(self._written_at) and self._written_at != before
-
-    def _modified_at(self) -> int:
-        try:
-            return os.stat(self._path).st_mtime_ns
-        except OSError:
-            return 0
 
     def verify(self, session: Session, version: int) -> None:
         """Reads the whole database from the disk, because the other writer may have been SQLite, which is harmless."""

@@ -19,6 +19,9 @@ from .placement.placement import Placement
 BOTS_MAX = 100_000
 HELD_SHARE = 0.8  # An update is held for this share of its deadline or of the bot timeout, whichever is less.
 HELD_SECONDS_MAX = 45.0  # Proxies commonly give up on a call that is quiet for 60 s.
+# An update that brought an idle bot's news is held only this long. If the action that waited for its result comes
+# meanwhile, that saves a call and a commit.
+NEWS_HELD_SECONDS = 0.02
 # Our bot is back within this long of the end of a cut. So a cut just short of the bot timeout costs it no job.
 RETURN_SECONDS_MAX = 5.0
 RETURN_SHARE = 1 / 4  # Of a short bot timeout.
@@ -151,14 +154,15 @@ class Sessions:
     def settle(self) -> None:
         """Runs after placement, because a bot that has just been given a lease cannot be kept waiting."""
         for bot, changed in self._updated:
-            if changed or not self.may_hold(bot):
+            if (changed and bot.leases) or not self.may_hold(bot):
                 self._agenda.emit(AnswerBot(bot.id))
         self._updated.clear()
 
-    def hold_seconds(self, deadline_seconds: float | None) -> float:
-        """For how long an update with that deadline may stay open without news."""
+    def hold_seconds(self, deadline_seconds: float | None, *, has_changed: bool = False) -> float:
+        """For how long an update with that deadline may stay open without news for the bot."""
         limit = self._policy.bot_timeout
-        return min(HELD_SHARE * (limit if deadline_seconds is None else min(deadline_seconds, limit)), HELD_SECONDS_MAX)
+        share = HELD_SHARE * (limit if deadline_seconds is None else min(deadline_seconds, limit))
+        return min(share, NEWS_HELD_SECONDS if has_changed else HELD_SECONDS_MAX)
 
     @staticmethod
     def note_alive(bot: Bot, now: float) -> None:
@@ -167,7 +171,7 @@ class Sessions:
 
     @staticmethod
     def may_hold(bot: Bot) -> bool:
-        """Whether an update that changed nothing may stay open."""
+        """Whether the bot's update may stay open."""
         if bot.status != BotStatus.OK or not bot.session or bot.strays:
             return False
         return all(bot.offer.holds_while_busy and lease.state == LeaseState.ACTIVE for lease in bot.leases.values())

@@ -24,9 +24,9 @@ from .connections import Database
 
 FOLD_AFTER_SECONDS = 1.0
 FOLDED_BYTES_PER_STEP = 512 * KIB
-# Waking the writer costs more than the write. So while commits have company, each waits this long for more.
-# With 64 clients, that gives about 10% more actions a second.
-GATHER_SECONDS = 0.006
+# Waking the writer costs more than the write. So while urgent commits come at least this often, a change that can wait
+# goes with the next of them.
+RIDE_SECONDS = 0.05
 _UNKNOWN = "; it is not known whether this request took effect"
 
 
@@ -65,7 +65,9 @@ class Journal:
         self._results = results
         self._database = database
         self._take_entries = take_entries
-        self._has_changes = False
+        self._has_changes = self._is_urgent = False
+        self._urgent_at = -math.inf
+        self._ride: asyncio.TimerHandle | None = None
         self._has_work = asyncio.Event()
         self._number = 0
         self._unfolded: list[bytes] = []
@@ -74,9 +76,17 @@ class Journal:
 
     def note_changes(self) -> None:
         """There is something for `take_entries` to give."""
+        self._has_changes = self._is_urgent = True
+        self._has_work.set()
+
+    def note_changes_that_can_wait(self) -> None:
+        """Nobody needs these at once. They are committed with the next others, or when `committed` is in a hurry."""
         if not self._has_changes:
-            self._has_changes = True
-            self._has_work.set()
+            self._has_changes, loop = True, asyncio.get_running_loop()
+            if (seconds := self._urgent_at + RIDE_SECONDS - loop.time()) > 0:
+                self._ride = loop.call_later(seconds, self._has_work.set)
+            else:
+                self._has_work.set()
 
     @property
     def failure(self) -> MatchyardError | None:
@@ -91,13 +101,15 @@ class Journal:
 
     def check(self) -> None:
         """Call this before a change. It raises while the change could not be stored."""
-        if failure := self.failure:
+        if (self._failure or time.monotonic() > self.trusted_until) and (failure := self.failure):
             raise type(failure)(str(failure))
 
-    async def committed(self) -> None:
+    async def committed(self, can_wait: bool = False) -> None:
         """Returns once every change so far would survive a kill."""
         self.check()
         if self._has_changes:
+            if not can_wait:
+                self._has_work.set()
             await self._for_next.add()
         elif self._is_committing:
             await self._for_current.add()
@@ -116,11 +128,10 @@ class Journal:
             self._has_work.clear()
             if self._ended_by:
                 raise self._ended_by
-            jobs_committed = await self._commit() if self._has_changes else 0
+            if self._has_changes:
+                await self._commit()
             if self._is_fold_due:
                 await self._fold()
-            elif jobs_committed > 1:
-                await asyncio.sleep(GATHER_SECONDS)
 
     def end(self, cause: BaseException, refusal: MatchyardError) -> None:
         """Commits nothing more, and gives callers `refusal`. A commit that is under way still gets its answer."""
@@ -142,15 +153,19 @@ class Journal:
             for waiters in (self._for_next, self._for_current, self._for_fold):
                 waiters.wake(Unavailable(f"{self._failure}{_UNKNOWN}"))
 
-    async def _commit(self) -> int:
-        """Returns how many jobs had changed."""
-        taken = self._take_entries()
+    async def _commit(self) -> None:
         encoded: list[bytes] = []
         cached: dict[bytes, bytes] = {}
-        for entry in taken:
+        for entry in self._take_entries():
             encoded.append(entry.SerializeToString())
-            cached |= {row.cache_key: row.result for row in entry.jobs if row.cache_key}
-        self._has_changes, self._is_committing = False, True
+            for row in entry.jobs:
+                if key := row.cache_key:
+                    cached[key] = row.result
+        if self._is_urgent:
+            self._is_urgent, self._urgent_at = False, asyncio.get_running_loop().time()
+        if self._ride:
+            self._ride.cancel()
+        self._has_changes, self._is_committing, self._ride = False, True, None
         self._for_current, self._for_next = self._for_next, self._for_current
         first = self._number + 1
         self._number += len(encoded)
@@ -159,12 +174,12 @@ class Journal:
         else:
             await self._write(self._database.write(partial(folding.append_all, first, encoded)))
         self._is_committing = False
-        self._results.note_journalled(cached)
+        if cached:
+            self._results.note_journalled(cached)
         if not self._unfolded:
             asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
         self._unfolded += encoded
         self._for_current.wake()
-        return sum(len(entry.jobs) for entry in taken)
 
     def _call_for_fold(self) -> None:
         self._is_fold_due = True

@@ -42,19 +42,10 @@ _END_OF_BODY: Event = {"type": "http.response.body"}
 class GrpcApp:
     def __init__(self, routes: Iterable[Route]) -> None:
         self._routes = {route.method.path: route for route in routes}
+        self._loop = asyncio.get_running_loop()
 
-    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        wire = _Wire(scope, receive, send)
-        try:
-            if scope["method"] != "POST" or not (wire.header("content-type") or "").startswith("application/grpc"):
-                await send({"type": "http.response.start", "status": 415})
-                await send({"type": "http.response.body", "body": b"This port serves only gRPC.\n"})
-            elif route := self._routes.get(scope["path"]):
-                await wire.serve(route)
-            else:
-                await wire.finish(Code.UNIMPLEMENTED, f"there is no method {clip(scope['path'])}", None)
-        except (OSError, CallerGone):
-            pass  # The caller has hung up.
+    def __call__(self, scope: Event, receive: Receive, send: Send) -> Awaitable[None]:
+        return _Wire(scope, receive, send).serve(self._routes.get(scope["path"]), self._loop)
 
 
 class _Wire:
@@ -85,24 +76,41 @@ class _Wire:
         self._deadline: float | None = None
         self._trailers: list[tuple[bytes, bytes]] = []
 
-    async def serve(self, route: Route) -> None:
-        timer = None
-        if timeout := _TIMEOUT.fullmatch(self._headers.get(b"grpc-timeout", b"")):
-            seconds = int(timeout[1]) * _UNIT_SECONDS[timeout[2]]
-            self._deadline = time.monotonic() + seconds
-            timer = asyncio.get_running_loop().call_later(seconds, self._expire, asyncio.current_task())
+    async def serve(self, route: Route | None, loop: asyncio.AbstractEventLoop) -> None:
+        headers = self._headers
+        is_grpc = self._scope["method"] == "POST" and headers.get(b"content-type", b"").startswith(b"application/grpc")
         try:
-            code, details, reply = await route.serve(self)
-        except asyncio.CancelledError:
-            if not self._is_late or self._is_cut:
-                raise
-            code, details, reply = Code.DEADLINE_EXCEEDED, "the deadline has passed", None
-        finally:
-            if timer:
-                timer.cancel()
-            if self._upload:
-                self._upload.close()
-        await self.finish(code, details, reply)
+            if not (is_grpc and route):
+                return await self._refuse(is_grpc)
+            timer = self._start_timer(headers[b"grpc-timeout"], loop) if b"grpc-timeout" in headers else None
+            try:
+                code, details, reply = await route.serve(self)
+            except asyncio.CancelledError:
+                if not self._is_late or self._is_cut:
+                    raise
+                code, details, reply = Code.DEADLINE_EXCEEDED, "the deadline has passed", None
+            finally:
+                if timer:
+                    timer.cancel()
+                if self._upload:
+                    self._upload.close()
+            await self.finish(code, details, reply)
+        except (OSError, CallerGone):
+            pass  # The caller has hung up.
+
+    async def _refuse(self, is_grpc: bool) -> None:
+        if is_grpc:
+            await self.finish(Code.UNIMPLEMENTED, f"there is no method {clip(self._scope['path'])}", None)
+        else:
+            await self._send({"type": "http.response.start", "status": 415})
+            await self._send({"type": "http.response.body", "body": b"This port serves only gRPC.\n"})
+
+    def _start_timer(self, header: bytes, loop: asyncio.AbstractEventLoop) -> asyncio.TimerHandle | None:
+        if not (timeout := _TIMEOUT.fullmatch(header)):
+            return None
+        seconds = int(timeout[1]) * _UNIT_SECONDS[timeout[2]]
+        self._deadline = time.monotonic() + seconds
+        return loop.call_later(seconds, self._expire, asyncio.current_task(loop))
 
     def _expire(self, task: "asyncio.Task[None] | None") -> None:
         assert task

@@ -9,8 +9,7 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from h2corn._server import TlsMaterial
 
 from ...common.errors import SetupError
 from ...common.limits import GIB, KIB
+from ...common.thread_policy import threads_that_wait_their_turn
 from .addresses import Address
 from .asgi import GrpcApp
 from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls, Tuning
@@ -88,7 +88,7 @@ class H2cornTransport:
         descriptors = [os.dup(listener.fileno()) for listener in listeners]
         server = h2corn.Server(self._app, replace(config, bind=tuple(f"fd://{number}" for number in descriptors)))
         self._serving[server] = asyncio.create_task(server._serve_worker_fds(descriptors, prepared_tls=tls))
-        with _threads_that_wait_their_turn():
+        with threads_that_wait_their_turn():
             await server.wait_started()
         return server
 
@@ -120,27 +120,6 @@ def _secured(config: h2corn.Config, tls: Tls | None) -> tuple[h2corn.Config, _Pr
             "h2corn takes only certificates of X.509 version 3, and RSA keys of at least 2,048 bits: "
             f"issue a new certificate, or pass --transport grpcio ({error})"
         ) from None
-
-
-@contextlib.contextmanager
-def _threads_that_wait_their_turn() -> Iterator[None]:
-    """A thread that starts within this block does not take a busy core from others when it is woken.
-
-    h2corn's would otherwise interrupt the event loop for each part of a reply, at 8% more CPU time for a cache hit.
-    """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-
-    def set_policy(policy: int) -> None:
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            os.sched_setscheduler(0, policy, os.sched_param(0))
-
-    set_policy(os.SCHED_BATCH)
-    try:
-        yield
-    finally:
-        set_policy(os.SCHED_OTHER)
 
 
 def _probe_idle_callers(listener: socket.socket) -> None:

@@ -13,7 +13,7 @@ from matchyard.scheduler.core.duplicate_bot_ids import Claim
 from matchyard.scheduler.core.effects import JobAccepted, JobEnded
 from matchyard.scheduler.core.model import LeaseState, State
 from matchyard.scheduler.database import schema
-from matchyard.scheduler.database.journal import GATHER_SECONDS
+from matchyard.scheduler.database.journal import RIDE_SECONDS
 from matchyard.scheduler.engine import Counters, Engine, Resources
 from matchyard.scheduler.engine.bots.sessions import CLAIM_CHECKED_EVERY_SECONDS
 from matchyard.scheduler.engine.jobs.handovers import Handovers
@@ -199,13 +199,13 @@ class SimulatedServer:
 
     def commit(self):
         """Completes commits until nothing is left to store."""
-        self._run(GATHER_SECONDS)
+        self._run(RIDE_SECONDS)
         while entries := self.tables.commit():
             for row in (row for entry in entries for row in entry.jobs):
                 if records_pb2.JobProgress.FromString(row.progress).state not in (State.PENDING, State.RUNNING):
                     self._rules.note_endings(filter(None, [self._ending.pop(row.id, None)]))
             self._run()
-            self._run(GATHER_SECONDS)
+            self._run(RIDE_SECONDS)
 
     def call(self, work, may_change_nothing=False):
         """Makes a call that changes something, and returns its reply."""

@@ -184,8 +184,8 @@ def test_outputs_that_are_evicted_before_their_report_are_sent_again(jobs):
         proxy.is_refusing = False
         assert jobs.api.wait(job_id, 60).state.name == "COMPLETED"
         assert "sent again" in bot.log
+        wait_until(lambda: not any(path.is_file() for path in (bot.work_dir / "run").iterdir()), "the outputs to go")
     assert (jobs.output_sizes(job_id), jobs.api.output(job_id)[0], jobs.runs) == ([MIB, 10], b"printed\n", 1)
-    wait_until(lambda: not any(path.is_file() for path in (bot.work_dir / "run").iterdir()), "the outputs to go")
 
 
 @pytest.mark.parametrize("released_side", [None, "bot_env", "server_env"])

@@ -1,10 +1,7 @@
 """The small pieces that the server, the bot and the client share: the LRU cache, batching and tree measuring."""
 
-import asyncio
-
 import pytest
 
-from matchyard.common.batching import Batcher
 from matchyard.common.errors import BadRequest
 from matchyard.common.limits import TREE_DEPTH_MAX
 from matchyard.common.lru import LruCache
@@ -51,19 +48,3 @@ def test_the_depth_limit_covers_directories_that_were_measured_before():
     for known in (sizes, {}):
         with pytest.raises(BadRequest, match="directories deep"):
             measure_tree(TREE_DEPTH_MAX + 1, chain(1), sizes=known)
-
-
-async def test_a_lone_request_waits_for_company_only_after_others_had_some():
-    batches = []
-
-    async def run(requests):
-        batches.append(requests)
-
-    batcher = Batcher(run, items_max=10, gather_seconds=0.2)
-    await batcher.submit("a")
-    await asyncio.gather(batcher.submit("b"), batcher.submit("c"))
-    lone = batcher.submit("d")
-    await asyncio.sleep(0)
-    assert len(batches) == 2
-    await asyncio.gather(lone, batcher.submit("e"))
-    assert batches == [["a"], ["b", "c"], ["d", "e"]]

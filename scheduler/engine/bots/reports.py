@@ -13,7 +13,7 @@ from ....protos import bots_pb2, dialect, reports_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.digests import Digest, MissingBlobs
 from ....storage.server import Purpose
-from ...core.model import Bot, Lease, LeaseState, Outcome, Report, Usage
+from ...core.model import UNMEASURED, Bot, Lease, LeaseState, Outcome, Report, Usage
 from ..state.encoding import origin_of
 from ..state.job_record import AnyJob
 from ..state.resources import StorageCalls
@@ -91,6 +91,8 @@ async def read_partial_result(
 
 def read_progress(reported: bots_pb2.Lease) -> Report:
     """For a lease that has not ended."""
+    if not reported.HasField("inline_assignment"):
+        return Report(reported.id, reported.state)
     running = reports_pb2.Running()
     with contextlib.suppress(DecodeError):
         reported.inline_assignment.Unpack(running)
@@ -105,6 +107,8 @@ def read_progress(reported: bots_pb2.Lease) -> Report:
 
 def read_usage(reported: bots_pb2.Lease) -> Usage:
     """Figures that cannot be right are left out, since the result is good without them."""
+    if not reported.HasField("requirements"):
+        return UNMEASURED
     said = {config.key: config.value for config in reported.requirements.configs}
     if (killer := said.get(dialect.MEMORY_KILL, "")) not in (dialect.KILLED_BY_BOT, dialect.KILLED_BY_KERNEL):
         killer = ""

@@ -45,9 +45,11 @@ class ResultChecks:
     async def read(self, leases: Sequence[bots_pb2.Lease], bot: Bot, deadline_seconds: float | None) -> Checked:
         """Turns the leases of an update into reports. It returns well within the deadline and the bot timeout."""
         session, sessions = bot.session, self._state.core.sessions
-        earlier = self._put_off[session][0] if session in self._put_off else {}
-        # Another project's bot may not send a result twice, so the first copy stands in for it.
-        ended = {lease_id: check.reported for lease_id, check in earlier.items() if lease_id in bot.leases}
+        earlier, ended = {}, {}
+        if session in self._put_off:
+            earlier = self._put_off[session][0]
+            # Another project's bot may not send a result twice, so the first copy stands in for it.
+            ended = {lease_id: check.reported for lease_id, check in earlier.items() if lease_id in bot.leases}
         ended |= {lease.id: lease for lease in leases if lease.state in _ENDED}
         reports = [read_progress(lease) for lease in leases if lease.id not in ended]
         if not ended:

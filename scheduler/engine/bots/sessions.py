@@ -1,6 +1,7 @@
 """Bots' sessions, and the long poll that carries results to the server and leases to the bot."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -84,7 +85,7 @@ class BotSessions:
     ) -> BotReply:
         """Takes in what the bot reports, and answers when the core says so."""
         state, sessions = self._state, self._sessions
-        started = asyncio.get_running_loop().time()
+        started = time.monotonic()
         bot = self._find(name, requester)
         state.resources.result_writers.note_update(bot, requester)
         if session.bot_id not in ("", bot.id):
@@ -101,8 +102,8 @@ class BotSessions:
             state.polls.close(bot.id, poll)
         else:
             if deadline_seconds is not None:
-                deadline_seconds -= asyncio.get_running_loop().time() - started
-            is_latest = await self._hold(bot, poll, sessions.hold_seconds(deadline_seconds))
+                deadline_seconds -= time.monotonic() - started
+            is_latest = await self._hold(bot, poll, sessions.hold_seconds(deadline_seconds, has_changed=has_changed))
             self._find(name, requester)
             if not is_latest:
                 # Nobody may be waiting for this reply, so it must not count as telling the bot anything new.

@@ -192,7 +192,8 @@ async def _operation(
                 reserve=reserve,
             )
         reply.done, reply.response.type_url, reply.response.value = True, _RESPONSE_URL, response.SerializeToString()
-    return await state.confirmed(reply)
+    # A caller that goes on to watch its queued job loses nothing by hearing of it a little later.
+    return await state.confirmed(reply, stage == _Stage.QUEUED and caller.watchers > 0 and not caller.detached)
 
 
 def _response(job: AnyJob, caller: Caller, view: FarmView, web_url: str) -> re_pb.ExecuteResponse:

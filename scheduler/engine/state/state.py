@@ -155,9 +155,9 @@ class EngineState:
         cause = "the request hit a bug in the scheduler, and changed nothing: the server's log has the details"
         return Unavailable(RECOVERING) if has_suspect else MatchyardError(cause)
 
-    async def confirmed(self, reply: T) -> T:
+    async def confirmed(self, reply: T, can_wait: bool = False) -> T:
         """Returns `reply` once every change so far would survive a kill. Build the reply first."""
-        await self._journal.committed()
+        await self._journal.committed(can_wait)
         return reply
 
     async def transact(self, change: Callable[[float], T]) -> T:
@@ -274,7 +274,9 @@ class EngineState:
                     self.polls.answer(effect.bot_id)
                     continue
                 case JobAccepted():
-                    pass
+                    self._changes.add(effect)
+                    self._journal.note_changes_that_can_wait()
+                    continue
                 case LeaseGranted():
                     self._on_lease(effect)
                 case JobEnded():

@@ -161,18 +161,16 @@ class DiskCatalog:
         return self._known.unknown(digests)
 
     def mark_used(self, digests: Collection[Digest]) -> None:
-        self._used.update(dict.fromkeys(digests, now()))
+        self._used.update(zip(digests, itertools.repeat(now())))
 
     async def add_packed(self, blobs: Mapping[Digest, bytes]) -> None:
         """Stores small blobs in one commit."""
-        with self._adding(blobs):
-            self.mark_used(await self._change(self._tables.add, blobs))
+        self.mark_used(await self._add(blobs, self._tables.add, blobs))
         self._known.update(blobs)
 
     async def add_file(self, digest: Digest, path: Path) -> None:
         """Moves the file of a large blob into its place, unless a sound copy is there already."""
-        with self._adding([digest]):
-            await self._change(self._place_file, digest, path)
+        await self._add([digest], self._place_file, digest, path)
         self._unverified.discard(digest)
         if not self._fsync:
             self._unsynced[digest] = time.monotonic()
@@ -283,11 +281,10 @@ class DiskCatalog:
 
     # Changes
 
-    @contextlib.contextmanager
-    def _adding(self, digests: Collection[Digest]) -> Iterator[None]:
+    async def _add(self, digests: Collection[Digest], work: Callable[..., T], *arguments: Any) -> T:
         try:
             with self.holding(digests):
-                yield
+                return await self._change(work, *arguments)
         finally:
             self._absent.note_added(digests)
 

@@ -41,6 +41,21 @@ class NoClaims(frozenset[Digest]):
         """There is nothing to give up."""
 
 
+class _Reservation:
+    """Counts bytes as arriving within its block. Every upload makes one, and a generator would cost twice as much."""
+
+    __slots__ = ("_evictor", "_size")
+
+    def __init__(self, evictor: "Evictor", size: int) -> None:
+        self._evictor, self._size = evictor, size
+
+    def __enter__(self) -> None:
+        self._evictor.arriving += self._size
+
+    def __exit__(self, *_: object) -> None:
+        self._evictor.arriving -= self._size
+
+
 class Evictor:
     """Never evicts a claimed blob. It spares kept blobs while they fill at most half of the room that claims leave."""
 
@@ -49,7 +64,7 @@ class Evictor:
         self.max_bytes = max_bytes
         self.active = False
         self.evicted = 0
-        self._arriving = 0
+        self.arriving = 0
         self._results = ResultRoom(OVERHEAD_BYTES)
         self._one_pass = asyncio.Lock()
 
@@ -65,7 +80,7 @@ class Evictor:
 
     def is_tight(self, size: int, blobs: int) -> bool:
         """Returns whether others would have to be evicted to fit this many new bytes and blobs."""
-        return self.active and self._filled() + self._arriving + size + blobs * OVERHEAD_BYTES > self.max_bytes
+        return self.active and self._filled() + self.arriving + size + blobs * OVERHEAD_BYTES > self.max_bytes
 
     async def room(self, size: int, blobs: int = 1) -> contextlib.AbstractContextManager[None]:
         """Makes room for new blobs. The room stays reserved within the context manager that this returns."""
@@ -77,22 +92,24 @@ class Evictor:
                         f"no room for {format_size(size)} more in a store of {format_size(self.max_bytes)}, "
                         "beside what queued and running actions need: try again later, or raise --max-storage"
                     )
-        return self._reserved(size)
+        return _Reservation(self, size)
 
     async def room_for(
         self, digests: Collection[Digest], purpose_of: PurposeOf
     ) -> contextlib.AbstractContextManager[None]:
         """Like `room`, but a result goes into the result room if it and the claims would take over half the store."""
-        size = sum(digest.size for digest in digests)
+        size = sum([digest.size for digest in digests])
         is_crowded = self.active and self._claims.claimed_bytes() + size > self.max_bytes // 2
-        purpose = purpose_of() if is_crowded or self.is_tight(size, len(digests)) else Purpose.ORDINARY
+        if not is_crowded and not self.is_tight(size, len(digests)):
+            return _Reservation(self, size + len(digests) * OVERHEAD_BYTES)
+        purpose = purpose_of()
         if purpose == Purpose.RESENT_RESULT or (purpose and is_crowded):
             async with self._one_pass:
                 if (new := self._results.enter(digests, self.max_bytes)) is not None:
                     with contextlib.ExitStack() as stack:
                         stack.enter_context(self._entering(new))
                         # Older results may have had to leave that room, and now count towards the limit.
-                        if self._filled() + self._arriving > self.max_bytes:
+                        if self._filled() + self.arriving > self.max_bytes:
                             await self._evict(0)
                         return stack.pop_all()  # type: ignore[return-value]
         return await self.room(size, len(digests))
@@ -110,18 +127,10 @@ class Evictor:
                 log.debug("eviction has to wait: %s", error)
 
     @contextlib.contextmanager
-    def _reserved(self, size: int) -> Iterator[None]:
-        self._arriving += size
-        try:
-            yield
-        finally:
-            self._arriving -= size
-
-    @contextlib.contextmanager
     def _entering(self, results: list[Digest]) -> Iterator[None]:
         """Until the catalog lists these blobs, the reservation makes up for `_filled` leaving them out."""
         try:
-            with self._reserved(sum(digest.size + OVERHEAD_BYTES for digest in results)):
+            with _Reservation(self, sum(digest.size + OVERHEAD_BYTES for digest in results)):
                 yield
         except BaseException:
             self._results.leave(results)
@@ -153,7 +162,7 @@ class Evictor:
         await claims.release_lingering()
         if await self._is_hopeless(wanted):
             return False
-        target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self._arriving)
+        target = min(self.max_bytes * _LOW_WATER, self.max_bytes - wanted - self.arriving)
         kept_excess = await catalog.kept_bytes() - max(0, self.max_bytes - claims.claimed_bytes() - wanted) // 2
         claimed, last, staying = set(), None, 0
         while self._filled() > target and (page := await catalog.oldest(last)) and self.active:

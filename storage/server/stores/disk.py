@@ -44,8 +44,7 @@ class DiskStore:
         self._medium: LruCache[Digest, bytes] = LruCache(24 * MIB)
         self.catalog = DiskCatalog(tables, files, fsync=fsync, on_gone=self._uncache)
         self._threads = DiskThreads(8, "blob-file")
-        # Bazel writes an action's few new blobs side by side, and the first would otherwise get a commit of its own.
-        self._small_puts = Batcher(self._commit_small, items_max=4096, gather_seconds=0.001)
+        self._small_puts = Batcher(self._commit_small, items_max=4096)
 
     async def get(self, digests: Collection[Digest]) -> dict[Digest, bytes]:
         found, small, large = {}, [], []
