@@ -155,10 +155,10 @@ class SimulatedServer:
         settle = self.core.settle
         self.core.settle = lambda now: self._check(self._settle_fully(settle, now))
         self._is_restoring = True
-        self._spawn(restore(self.state)).result()
-        self._spawn(self.state.run_commits())
-        self._spawn(Handovers(self.state).run())
-        self._spawn(self.engine._bot_commands.run(self.state))
+        self.spawn(restore(self.state)).result()
+        self.spawn(self.state.run_commits())
+        self.spawn(Handovers(self.state).run())
+        self.spawn(self.engine._bot_commands.run(self.state))
 
     def _settle_fully(self, settle, now):
         """The rules hold only once the backlog is empty."""
@@ -181,13 +181,13 @@ class SimulatedServer:
 
     # Time and commits
 
-    def _spawn(self, work):
+    def spawn(self, work):
         task = self.loop.create_task(work)
         self._tasks[task] = None
-        self._run()
+        self.run()
         return task
 
-    def _run(self, seconds=0.0):
+    def run(self, seconds=0.0):
         """Lets everything run that can. A broken rule in any task fails the test."""
         self.loop.now += seconds
         self.loop.run_forever()
@@ -199,28 +199,28 @@ class SimulatedServer:
 
     def commit(self):
         """Completes commits until nothing is left to store."""
-        self._run(RIDE_SECONDS)
+        self.run(RIDE_SECONDS)
         while entries := self.tables.commit():
             for row in (row for entry in entries for row in entry.jobs):
                 if records_pb2.JobProgress.FromString(row.progress).state not in (State.PENDING, State.RUNNING):
                     self._rules.note_endings(filter(None, [self._ending.pop(row.id, None)]))
-            self._run()
-            self._run(RIDE_SECONDS)
+            self.run()
+            self.run(RIDE_SECONDS)
 
     def call(self, work, may_change_nothing=False):
         """Makes a call that changes something, and returns its reply."""
-        task = self._spawn(work)
+        task = self.spawn(work)
         assert may_change_nothing or not task.done() or task.exception(), "the engine answered before the commit"
         self.commit()
         return task.result()
 
     def pass_time(self, seconds):
         self.now += seconds
-        self._spawn(self.state.tick()).result()
-        self._run(seconds)
+        self.spawn(self.state.tick()).result()
+        self.run(seconds)
 
     def fold(self):
-        folding = self._spawn(self.engine.drain())
+        folding = self.spawn(self.engine.drain())
         self.commit()
         folding.result()
 
@@ -257,7 +257,7 @@ class SimulatedServer:
     def toggle_watching(self, job, caller):
         if stream := self._streams.pop(caller.token, None):
             stream.cancel()
-            self._run()
+            self.run()
         else:
             self._watch(self.engine.operations.follow(operation_name(job, caller), ANYONE))
 
@@ -267,7 +267,7 @@ class SimulatedServer:
                 async for operation in operations:
                     self._streams[operation.name.rpartition("-")[2]] = asyncio.current_task()
 
-        self._spawn(read())
+        self.spawn(read())
         self.commit()
 
     # Bots
@@ -276,10 +276,10 @@ class SimulatedServer:
         """Asks to register, or looks again at the registration that began at `asked_at`."""
         key = (bot.id, asked_at)
         if key in self._claims:
-            self._run(CLAIM_CHECKED_EVERY_SECONDS)
+            self.run(CLAIM_CHECKED_EVERY_SECONDS)
         else:
             session = bots_pb2.BotSession(bot_id=bot.id, status=bot.status, worker=_worker(bot.hardware))
-            self._claims[key] = self._spawn(_deliver(self.engine.bots.create("", session, ANYONE), lambda: listener))
+            self._claims[key] = self.spawn(_deliver(self.engine.bots.create("", session, ANYONE), lambda: listener))
         self.commit()
         if not self._claims[key].done():
             return Claim.UNDECIDED
@@ -295,7 +295,7 @@ class SimulatedServer:
         reply = self.engine.bots.update(update.session, session, ANYONE)
         task = self.loop.create_task(_deliver(reply, lambda: self._calls.get(bot_id) is task and listener))
         self._tasks[task], self._calls[bot_id] = None, task
-        self._run()
+        self.run()
         if not task.done():
             self.commit()
         return not (task.done() and isinstance(task.exception(), Aborted | BadRequest))
@@ -306,7 +306,7 @@ class SimulatedServer:
         tasks += [self._calls.pop(bot_id)] if bot_id in self._calls else []
         for task in tasks:
             task.cancel()
-        self._run()
+        self.run()
 
 
 def operation_name(job, caller):
