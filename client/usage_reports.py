@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from ..common.errors import Unimplemented
 from ..common.text import checked_text
 from ..protos import usage_pb2
 from .connection import Connection
 from .decode import _time
 from .jobs import _timestamp
+from .newer_calls import NewerService
 from .submission import COUNT_MAX, check_range
 
 _USAGE = usage_pb2.DESCRIPTOR.services_by_name["Usage"]
@@ -57,9 +57,6 @@ def usage_report(
         instance_names=instances,
         limit=0 if limit is None else check_range(limit, 1, COUNT_MAX, "the limit"),
     )
-    try:
-        reply = connection.call(_USAGE, "GetUsageReport", request)
-    except Unimplemented:
-        raise Unimplemented("the server is too old for usage reports: upgrade it") from None
+    reply = NewerService(connection, _USAGE, "usage reports").call("GetUsageReport", request)
     rows = tuple(map(_row, reply.rows))
     return UsageReport(by, _time(reply.since), _time(reply.until), rows, reply.rows_left_out, _row(reply.total))
