@@ -26,7 +26,7 @@ class ProcessFamily:
     def __init__(self, launcher_pid: int) -> None:
         self._launcher = psutil.Process(launcher_pid)
         self._members: list[psutil.Process] = []
-        self._list_at = 0.0
+        self._born_at = self._list_at = time.monotonic()
 
     def sample(self) -> Sample:
         if time.monotonic() >= self._list_at:
@@ -64,11 +64,13 @@ class ProcessFamily:
                 member.resume()
 
     def _list(self) -> list[psutil.Process]:
-        started = time.monotonic()
+        cpu_before = time.thread_time()
         with contextlib.suppress(psutil.Error):
             self._members = self._launcher.children(recursive=True)
-        # This reads every process of the host, so it may take only a small share of the time.
-        self._list_at = started + 50 * (time.monotonic() - started)
+        # This reads every process of the host, so it may take only a small share of a core. It is done more often
+        # at first, while the worker's processes are still appearing.
+        now = time.monotonic()
+        self._list_at = now + min(50 * (time.thread_time() - cpu_before), (now - self._born_at) / 4)
         return self._members
 
 
