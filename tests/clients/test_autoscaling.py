@@ -19,7 +19,11 @@ def test_a_build_grows_the_fleet_to_its_maximum_and_it_shrinks_to_nothing(warm_b
     bazel.load({"BUILD": "\n".join(f'genrule(name="r{n}", outs=["{n}.out"], cmd="{command}")' for n in range(ACTIONS))})
     runs.touch()
     with LocalCloud(tmp_path / "cloud") as cloud:
-        cloud.config.write_text(cloud.entry("burst", 'slots = 2\nmax = 3\nidle = "2s"', "--slots", 2))
+
+        def configure(idle):
+            cloud.config.write_text(cloud.entry("burst", f'slots = 2\nmax = 3\nidle = "{idle}"', "--slots", 2))
+
+        configure("10m")  # After a restart, the bots have nothing to do until Bazel has connected again.
         server = farm.start_server("--config", cloud.config, http=True)
         site = Site(server.http)
 
@@ -46,6 +50,7 @@ def test_a_build_grows_the_fleet_to_its_maximum_and_it_shrinks_to_nothing(warm_b
         assert set(build.wait().runners) <= {"remote", "remote cache hit"}
         assert len(runs.read_text().split()) == ACTIONS, "no action was cut short or run twice"
 
+        configure("2s")
         server.restart()
         wait_until(lambda: gauges() == [0, 0, 0, 0, 0], "the fleet to shrink")
         wait_until(lambda: all(map(has_ended, processes)), "the bots to exit")

@@ -51,7 +51,7 @@ class SteppedServer(SimulatedServer):
         self._calls_made = 0
         sys.setprofile(self._count)
         try:
-            self._run(PAUSE_SECONDS)
+            self.run(PAUSE_SECONDS)
         finally:
             sys.setprofile(None)
         self.longest_turn = max(self.longest_turn, self._calls_made)

@@ -1,6 +1,7 @@
 """The cache, staged trees and the work folder."""
 
 import contextlib
+import math
 import os
 import random
 import sys
@@ -24,6 +25,14 @@ from tests.worker.rig import Link, Program, sleepers, unique_sleep
 
 def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def bytes_in(folder):
+    """It is infinite if a file goes meanwhile."""
+    try:
+        return sum(path.stat().st_size for path in files_in(folder))
+    except FileNotFoundError:
+        return math.inf
 
 
 def test_any_tree_can_follow_any_other(yard):
@@ -131,7 +140,8 @@ def test_the_work_folder_stays_within_its_bound(yard):
     for size in [300_000] * 10 + [5 * MIB]:
         data = chance.randbytes(size)
         assert yard.run("cat a b/c > o", {"a": data, "b": {"c": data}}, output_paths=["o"]).files == {"o": 2 * data}
-        assert sum(path.stat().st_size for path in files_in(bot.work_dir)) <= 2 * MIB
+        # The bot keeps a job's outputs until the reply to its report.
+        wait_until(lambda: bytes_in(bot.work_dir) <= 2 * MIB, "the folder to be within its bound")
     assert len(files_in(bot.work_dir / "cache")) > 1
     yard.run("true", {f"many-{number}": "x" for number in range(600)}).ok()
     wait_until(lambda: not any(name.startswith("many-") for _, _, names in os.walk(bot.work_dir) for name in names))
