@@ -5,6 +5,7 @@ import os
 import pty
 import shlex
 import subprocess
+import time
 import uuid
 
 from matchyard.client import Command
@@ -59,6 +60,11 @@ def submit(farm, *flags, line="true"):
 
 def until_running(api, job_id):
     return wait_until(lambda: (job := api.jobs.get(job_id)).state == "RUNNING" and job, f"job {job_id} to run")
+
+
+def until_bots_wait(api):
+    """Returns when no bot is between two calls. Each has then had the reply to its last report."""
+    wait_until(lambda: all(time.time() - bot.last_seen_at.timestamp() > 0.5 for bot in api.fleet.list()), "quiet")
 
 
 def until_printed(api, job_id, text):

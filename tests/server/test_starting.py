@@ -8,7 +8,7 @@ import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from matchyard.client import Client, Remote
-from tests.cli.rig import Gate, sh, until_printed
+from tests.cli.rig import Gate, sh, until_bots_wait, until_printed
 from tests.harness import Process, free_port, wait_until
 from tests.server.wire import Wire
 
@@ -68,6 +68,8 @@ def test_up_runs_commands_and_its_idle_bot_leaves_with_it(farm):
     assert f"--remote_executor=grpc://{address}" in up.log
     (farm.folder / "in").mkdir()
     assert farm.cli("--remote", address, "execute", "command", "in", "--", "echo", "hi").stdout == "hi\n"
+    with Client(Remote(address)) as api:
+        until_bots_wait(api)
     children = psutil.Process(up.pid).children()
     up.kill()
 

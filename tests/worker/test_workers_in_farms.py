@@ -1,14 +1,14 @@
 """Persistent workers together with the rest: placement, restarts, replicas, pulled images and the release."""
 
 import contextlib
-import time
 from types import SimpleNamespace
 
 import pytest
 
 from matchyard.protos.worker_use import worker_note
 from tests.access.secured import wait_for_log
-from tests.harness import Process, free_port, wait_until
+from tests.cli.rig import until_bots_wait
+from tests.harness import Process, free_port
 from tests.registry import Registry, busybox_layer, layer, path_with_pullers
 from tests.worker.rig import Tool, Yard, need_bwrap
 from tests.worker.scripted import SHELL_WORKER, ask, report_of, start, workers_of
@@ -24,14 +24,11 @@ def warm_one_bot_each(yard, *flags):
 
 
 def assert_each_finds_their_worker(yard, workers, bots):
-    def are_between_calls():
-        return any(time.time() - bot.last_seen_at.timestamp() < 0.5 for bot in yard.client.fleet.list())
-
     for user in [*workers, *workers]:
         # Only a bot that is waiting for work can be preferred. The first run shows that it is back after a restart.
         for name in sorted(bots, key=lambda name: name != user):
             yard.run("true", bot=bots[name]).ok()
-        wait_until(lambda: not are_between_calls(), "both bots to wait for work")
+        until_bots_wait(yard.client)
         assert ask(yard, user=user, bot=ANY_BOT)["worker"] == workers[user]
 
 
