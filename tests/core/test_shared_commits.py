@@ -111,6 +111,16 @@ def test_it_does_not_wait_on_a_quiet_farm(farm):
     assert len(heard) == 1
 
 
+def test_a_question_about_another_action_does_not_wait_for_it(farm):
+    heard = farm.execute()
+    farm.submit()
+    farm.commit()
+    farm.execute()
+    asking = farm.server.spawn(farm.engine.operations.get(heard[0].name, ANYONE))
+    assert farm.commit() == [State.PENDING]
+    assert asking.result().name == heard[0].name
+
+
 def test_a_submission_never_waits(farm):
     submitting = farm.submit()
     assert farm.commit() == [State.PENDING]

@@ -55,7 +55,9 @@ class Operations:
             with state.signals.on([job.id]) as signal:
                 while True:
                     told = _stage_of(job, caller)
-                    yield await _operation(state, job, caller, view)
+                    # A caller that goes on to watch its queued job loses nothing by hearing of it a little later.
+                    can_wait = told == _Stage.QUEUED and not caller.detached
+                    yield await _operation(state, job, caller, view, can_wait=can_wait)
                     if told == _Stage.COMPLETED:
                         return
                     # A change that leaves the stage as it is, such as a retry, must not put the heartbeat off.
@@ -171,6 +173,8 @@ async def _operation(
     caller: Caller,
     view: FarmView,
     reserve: Callable[[int], Awaitable[None]] | None = None,
+    *,
+    can_wait: bool = False,
 ) -> operations_pb.Operation:
     """The operation as it stands, once that is safely stored."""
     stage = _stage_of(job, caller)
@@ -192,8 +196,7 @@ async def _operation(
                 reserve=reserve,
             )
         reply.done, reply.response.type_url, reply.response.value = True, _RESPONSE_URL, response.SerializeToString()
-    # A caller that goes on to watch its queued job loses nothing by hearing of it a little later.
-    return await state.confirmed(reply, stage == _Stage.QUEUED and caller.watchers > 0 and not caller.detached)
+    return await state.confirmed(reply, can_wait)
 
 
 def _response(job: AnyJob, caller: Caller, view: FarmView, web_url: str) -> re_pb.ExecuteResponse:
