@@ -3,26 +3,26 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable
 
 
-@contextlib.contextmanager
-def threads_that_wait_their_turn() -> Iterator[None]:
-    """A thread that starts within this block does not take a busy core from others when it is woken.
+def make_wait_their_turn(native_ids: Iterable[int]) -> None:
+    """These threads will not take a busy core from others when they are woken. Whatever they start inherits that.
 
     h2corn's would otherwise interrupt the event loop for each part of a reply, at 8% more CPU time for a cache hit.
     A database's would do so for each commit, only to find that the loop holds the interpreter lock.
     """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        for native_id in native_ids:
+            with contextlib.suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setscheduler(native_id, os.SCHED_BATCH, os.sched_param(0))
 
-    def set_policy(policy: int) -> None:
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            os.sched_setscheduler(0, policy, os.sched_param(0))
 
-    set_policy(os.SCHED_BATCH)
+def foreign_threads() -> set[int]:
+    """Returns the ids of the threads that Python did not start. Only Linux lists them."""
     try:
-        yield
-    finally:
-        set_policy(os.SCHED_OTHER)
+        ids = set(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return set()
+    return ids.difference(thread.native_id for thread in threading.enumerate())

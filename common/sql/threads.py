@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from ..thread_policy import threads_that_wait_their_turn
+from ..thread_policy import make_wait_their_turn
 
 T = TypeVar("T")
 
@@ -42,9 +42,9 @@ class ConnectionThreads:
         self._loop = asyncio.get_running_loop()
         self._queue: SimpleQueue[tuple[Callable[[Session], Any], asyncio.Future[Any]] | None] = SimpleQueue()
         self._threads = [threading.Thread(target=self._serve, args=[c], name=name, daemon=True) for c in connections]
-        with threads_that_wait_their_turn():
-            for thread in self._threads:
-                thread.start()
+        for thread in self._threads:
+            thread.start()
+        make_wait_their_turn(filter(None, (thread.native_id for thread in self._threads)))
 
     def run(self, work: Callable[[Session], T]) -> "asyncio.Future[T]":
         """Queues `work`. It runs even if the future is cancelled."""

@@ -19,7 +19,7 @@ from h2corn._server import TlsMaterial
 
 from ...common.errors import SetupError
 from ...common.limits import GIB, KIB
-from ...common.thread_policy import threads_that_wait_their_turn
+from ...common.thread_policy import foreign_threads, make_wait_their_turn
 from .addresses import Address
 from .asgi import GrpcApp
 from .interface import HEADER_BYTES_MAX, VANISHED_AFTER_SECONDS, Tls, Tuning
@@ -88,8 +88,9 @@ class H2cornTransport:
         descriptors = [os.dup(listener.fileno()) for listener in listeners]
         server = h2corn.Server(self._app, replace(config, bind=tuple(f"fd://{number}" for number in descriptors)))
         self._serving[server] = asyncio.create_task(server._serve_worker_fds(descriptors, prepared_tls=tls))
-        with threads_that_wait_their_turn():
-            await server.wait_started()
+        threads_before = foreign_threads()
+        await server.wait_started()
+        make_wait_their_turn(foreign_threads() - threads_before)
         return server
 
     async def stop(self) -> None:

@@ -1,8 +1,10 @@
 """Which transport a server takes, and what only whole processes can show of each."""
 
 import codecs
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import grpc
 import pytest
@@ -80,3 +82,12 @@ def test_a_caller_that_vanishes_is_noticed(transport):
     if subprocess.run([*apart, "true"]).returncode:
         lacking("this user may not make a network namespace")
     subprocess.run([*apart, sys.executable, "-m", "tests.transport.vanishing", transport], cwd=ROOT, check=True)
+
+
+def test_only_the_threads_that_serve_the_event_loop_wait_their_turn(farm):
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("the server changes only Linux's usual scheduling policy")
+    server = farm.start_server("--transport", "h2corn")
+    names = {int(task.name): (task / "comm").read_text() for task in Path(f"/proc/{server.pid}/task").iterdir()}
+    assert {os.sched_getscheduler(thread) for thread in names if names[thread].startswith("tokio")} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(server.pid) == os.SCHED_OTHER
