@@ -13,7 +13,6 @@ import re
 import shutil
 import signal
 import subprocess
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -21,11 +20,10 @@ from typing import NamedTuple
 import psutil
 
 from tests.clients import tools
-from tests.harness import ROOT, wait_until
+from tests.harness import ROOT
 
 EXAMPLE = ROOT / "examples" / "bazel"
 COMMAND_SECONDS_MAX = 500
-STALL_SECONDS, INTERRUPT_SECONDS = 200, 30
 _CPU = {"x86_64": "k8"}.get(platform.machine(), platform.machine())
 
 # What Bazel 9's own module depends on, and would download.
@@ -201,13 +199,22 @@ class Bazel:
             "--platforms=//offline:host",
         ]
 
+    def threads(self):
+        """The stack of each thread of the Bazel server, as text."""
+        command = [Path(self.env["JAVA_HOME"]) / "bin" / "jstack", str(self._server_pid())]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, check=True, timeout=60)
+        return done.stdout.split("\n\n")
+
+    def _server_pid(self):
+        return int((self.folder / "output" / "server" / "server.pid.txt").read_text())
+
     def kill(self):
         """Ends the latest command and the server. The next command starts a new server."""
         if self._client:
             self._client.kill()
             self._client.wait()
         with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
-            server = psutil.Process(int((self.folder / "output" / "server" / "server.pid.txt").read_text()))
+            server = psutil.Process(self._server_pid())
             if f"--output_base={self.folder / 'output'}" in server.cmdline():
                 server.kill()
 
@@ -221,38 +228,6 @@ class Bazel:
 
     def __exit__(self, *_):
         self.close()
-
-
-class DisturbedBuild:
-    """A remote build that loses its connection on purpose. Once in a long while, that deadlocks Bazel 7 itself.
-
-    A Bazel that is only waiting for its remote server stops at Ctrl-C, so that stall fails the test. A deadlocked one
-    does not stop. It is killed and started again, as its user would have to do.
-    """
-
-    def __init__(self, bazel, *arguments, remote):
-        self._bazel, self._start = bazel, lambda: bazel.start("build", *arguments, remote=remote)
-        self._build = self._start()
-
-    def run_until(self, condition):
-        self._wait_until(lambda: condition() or not self._build.running)
-        assert self._build.running, self._build.output
-
-    def finish(self):
-        self._wait_until(lambda: not self._build.running)
-        return self._build.wait()
-
-    def _wait_until(self, condition):
-        with contextlib.suppress(AssertionError):
-            return wait_until(condition, seconds=STALL_SECONDS)
-        self._build.popen.send_signal(signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._build.popen.wait(INTERRUPT_SECONDS)
-        assert self._build.running, f"the build stalled:\n{self._build.output}"
-        warnings.warn(f"Bazel deadlocked, and is started again:\n{self._build.output}", stacklevel=3)
-        self._bazel.kill()
-        self._build = self._start()
-        return wait_until(condition, "the build to go on", STALL_SECONDS)
 
 
 def _write(path, text):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.access.secured import new_token, wait_for_log
-from tests.clients.bazel import DisturbedBuild
+from tests.clients.disturbed_build import DisturbedBuild
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(600)]
 

@@ -8,7 +8,7 @@ from matchyard.client.blobs import Blobs
 from matchyard.client.connection import Connection, Remote
 from matchyard.common.limits import MIB
 from matchyard.storage.digests import Digest
-from tests.clients.bazel import DisturbedBuild
+from tests.clients.disturbed_build import DisturbedBuild
 from tests.harness import Farm, program
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(900)]
