@@ -199,6 +199,14 @@ class Bazel:
             "--platforms=//offline:host",
         ]
 
+    def renew(self):
+        """Call this before a build that has to retry its calls. The next command starts a new Bazel server.
+
+        A request for capabilities can outlive its command. If it then fails, Bazel 7 waits for ever to print the error,
+        and may do so on the one thread that runs the retries of all later commands.
+        """
+        self.kill()
+
     def threads(self):
         """The stack of each thread of the Bazel server, as text."""
         command = [Path(self.env["JAVA_HOME"]) / "bin" / "jstack", str(self._server_pid())]

@@ -16,6 +16,7 @@ BOTS = ["burst-1", "burst-2", "burst-3"]
 def test_a_build_grows_the_fleet_to_its_maximum_and_it_shrinks_to_nothing(warm_bazel, farm, tmp_path):
     bazel, gate, runs = warm_bazel(9), tmp_path / "gate", tmp_path / "runs"
     command = f"echo $@ >> {runs}; until [ -e {gate} ]; do sleep 0.1; done; echo $@ > $@"
+    bazel.renew()
     bazel.load({"BUILD": "\n".join(f'genrule(name="r{n}", outs=["{n}.out"], cmd="{command}")' for n in range(ACTIONS))})
     runs.touch()
     with LocalCloud(tmp_path / "cloud") as cloud:

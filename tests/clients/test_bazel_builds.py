@@ -70,6 +70,7 @@ def test_a_failing_flaky_build_with_secrets_is_recorded_through_a_restart(bazel,
     flags += ["--experimental_build_event_upload_max_retries=10", "--remote_retries=20", "--color=yes", "--curses=yes"]
     flags.append("--bes_timeout=60s")
     files = {"rules.bzl": RULES, "BUILD": BUILD.replace("{folder}", str(farm.folder)), "status.sh": STATUS}
+    bazel.renew()
     bazel.load(files)
     (bazel.workspace / ".bazelrc").write_text(SECRETS)
     (bazel.workspace / "status.sh").chmod(0o755)
