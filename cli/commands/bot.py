@@ -214,6 +214,7 @@ def _work_dir_for(bot_id: str) -> Path:
 @click.pass_context
 def bot(ctx: click.Context, /, **given: Any) -> None:
     """Start a bot that runs jobs on this machine. SIGHUP makes it read --config and its certificates again."""
+    from ...common.allocator import keep_freed_buffers
     from ...worker.reloading import ReloadingBot
 
     def read_again() -> "Settings":
@@ -224,6 +225,7 @@ def bot(ctx: click.Context, /, **given: Any) -> None:
             raise SetupError(error.format_message()) from None
 
     start_logging(given["log_format"], service=True)
+    keep_freed_buffers()
     ReloadingBot(_settings(**given), read_again).run(exit_with_stdin=given["exit_with_stdin"])
 
 

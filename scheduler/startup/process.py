@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
-import platform
 import resource
 import signal
 import sys
@@ -11,13 +9,11 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
+from ...common.allocator import keep_freed_buffers
 from ...common.garbage import keep_passes_short
 from ...common.hangup import hangup_handler
-from ...common.limits import MIB
 from .server import Running, open_server
 from .settings import Settings
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # Runs beside a server until it is cancelled. The server stops if it ends first.
 Companion = Callable[[Running], Awaitable[None]]
@@ -32,19 +28,8 @@ def serve(settings: Settings, companion: Companion | None = None) -> None:
     keep_passes_short()
     # While a database thread computes, the event loop waits this long for the GIL after each of its system calls.
     sys.setswitchinterval(0.001)
-    _keep_freed_buffers()
+    keep_freed_buffers()
     uvloop.run(_serve(settings, companion))
-
-
-def _keep_freed_buffers() -> None:
-    """glibc would give each 1 MiB piece of a stream back to the kernel, and fault the next one in afresh.
-
-    Keeping the pieces makes a streamed upload about 1.35 times as fast.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
-        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
 
 
 async def _keep_reloading(running: Running, hangup: asyncio.Event) -> None:
