@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from ...common.sql.threads import Session, listed
@@ -40,6 +41,6 @@ def insert(session: Session, table: str, rows: Sequence[Sequence[Any]], on_confl
         # Row counts are powers of two, so that there are few distinct statements and they stay prepared.
         size = min(1 << left.bit_length() - 1, ROWS_PER_STATEMENT)
         values = ",".join([f"({','.join('?' * len(rows[0]))})"] * size)
-        parameters = [value for row in rows[start : start + size] for value in row]
+        parameters = list(chain.from_iterable(rows[start : start + size]))
         session.execute(f"INSERT INTO {table} VALUES {values} {on_conflict}", parameters)
         start += size

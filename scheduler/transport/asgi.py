@@ -7,6 +7,7 @@ import struct
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ from ...common.budget import SMALL_MESSAGE_BYTES_MAX
 from ...common.errors import BadRequest, Code, Exhausted, MatchyardError, Unimplemented
 from ...common.limits import KIB, MESSAGE_BYTES_MAX, MIB
 from ...common.text import clip
+from ...common.timers import Timer, Timers
 from .call import Call, CallerGone
 from .routes import Route
 from .upload_turns import UNPACED_BYTES_MAX, Upload
@@ -42,10 +44,10 @@ _END_OF_BODY: Event = {"type": "http.response.body"}
 class GrpcApp:
     def __init__(self, routes: Iterable[Route]) -> None:
         self._routes = {route.method.path: route for route in routes}
-        self._loop = asyncio.get_running_loop()
+        self._timers = Timers()
 
     def __call__(self, scope: Event, receive: Receive, send: Send) -> Awaitable[None]:
-        return _Wire(scope, receive, send).serve(self._routes.get(scope["path"]), self._loop)
+        return _Wire(scope, receive, send).serve(self._routes.get(scope["path"]), self._timers)
 
 
 class _Wire:
@@ -76,13 +78,13 @@ class _Wire:
         self._deadline: float | None = None
         self._trailers: list[tuple[bytes, bytes]] = []
 
-    async def serve(self, route: Route | None, loop: asyncio.AbstractEventLoop) -> None:
+    async def serve(self, route: Route | None, timers: Timers) -> None:
         headers = self._headers
         is_grpc = self._scope["method"] == "POST" and headers.get(b"content-type", b"").startswith(b"application/grpc")
         try:
             if not (is_grpc and route):
                 return await self._refuse(is_grpc)
-            timer = self._start_timer(headers[b"grpc-timeout"], loop) if b"grpc-timeout" in headers else None
+            timer = self._start_timer(headers[b"grpc-timeout"], timers) if b"grpc-timeout" in headers else None
             try:
                 code, details, reply = await route.serve(self)
             except asyncio.CancelledError:
@@ -105,12 +107,12 @@ class _Wire:
             await self._send({"type": "http.response.start", "status": 415})
             await self._send({"type": "http.response.body", "body": b"This port serves only gRPC.\n"})
 
-    def _start_timer(self, header: bytes, loop: asyncio.AbstractEventLoop) -> asyncio.TimerHandle | None:
+    def _start_timer(self, header: bytes, timers: Timers) -> Timer | None:
         if not (timeout := _TIMEOUT.fullmatch(header)):
             return None
         seconds = int(timeout[1]) * _UNIT_SECONDS[timeout[2]]
         self._deadline = time.monotonic() + seconds
-        return loop.call_later(seconds, self._expire, asyncio.current_task(loop))
+        return timers.call_later(seconds, partial(self._expire, asyncio.current_task()))
 
     def _expire(self, task: "asyncio.Task[None] | None") -> None:
         assert task
@@ -170,6 +172,12 @@ class _Wire:
     async def read(self, call: Call) -> bytes | None:
         if self._offset == len(self._chunk) and not await self._next_chunk():
             return None
+        chunk = self._chunk
+        # Most often, the chunk is one small, plain message.
+        size = len(chunk) - _PREFIX.size
+        if not self._offset and 0 <= size <= _SMALL_BYTES_MAX and chunk.startswith(_PREFIX.pack(False, size)):
+            self._offset = len(chunk)
+            return chunk[_PREFIX.size :]
         is_compressed, size = _PREFIX.unpack(self._take(_PREFIX.size) or await self._gather(_PREFIX.size))
         if size > MESSAGE_BYTES_MAX:
             raise Exhausted(_too_large("Received", size))

@@ -220,6 +220,12 @@ class Pins:
 
     def _let_go(self, holds: _Holds) -> None:
         """Takes the first step at once, and the rest in the background."""
+        # Most often, others go on holding the one directory, so that nothing below it changes.
+        if not holds.blobs and len(holds.directories) == 1:
+            pinned = self._directories[holds.directories[0]]
+            if pinned.holders > 1:
+                pinned.holders -= 1
+                return
         steps, pace = self._releases(holds), Pace(self._turns)
 
         async def go_on() -> None:

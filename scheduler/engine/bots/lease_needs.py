@@ -19,14 +19,15 @@ def set_payload(message: bots_pb2.Lease, origin: records_pb2.JobOrigin) -> None:
     if is_masked(origin.needs):
         message.payload.Pack(origin.spec.action_digest)
     else:
-        message.payload.type_url, message.payload.value = _ACTION_URL, origin.action
+        payload = message.payload
+        payload.type_url, payload.value = _ACTION_URL, origin.action
 
 
 def add_needs(message: bots_pb2.Lease, lease: Lease) -> None:
     """The server's reading of the platform, with images and secrets under the names that this bot gave them."""
-    runtime, requirements = lease.bot.offer.runtime, message.requirements
-    if not runtime.is_current:
+    if not (runtime := lease.bot.offer.runtime).is_current:
         return
+    requirements = message.requirements
     requirements.configs.add(key=dialect.NEEDS_RESOLVED, value="true")
     if lease.job.worker_key:
         requirements.configs.add(key=dialect.WORKER_KEY, value=lease.job.worker_key)

@@ -1,5 +1,7 @@
 """Writes a lease into the reply to a bot."""
 
+from functools import lru_cache
+
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ....protos import bots_pb2, dialect, reports_pb2
@@ -18,6 +20,18 @@ def set_time(timestamp: Timestamp, at: float) -> None:
     timestamp.seconds, timestamp.nanos = int(at), int(at % 1 * 1e9)
 
 
+@lru_cache(maxsize=1024)
+def _common_configs(instance: str, function: str, is_submitted: bool) -> bytes:
+    """A serialized Lease with the settings that many jobs share."""
+    message = bots_pb2.Lease()
+    configs = message.requirements.configs
+    configs.add(key=dialect.INSTANCE, value=instance)
+    configs.add(key=dialect.DIGEST_FUNCTION, value=function)
+    if is_submitted:
+        configs.add(key=dialect.SUBMITTED, value="true")
+    return message.SerializeToString()
+
+
 def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls) -> int:
     """Returns about how many bytes that took, for a new lease."""
     message = session.leases.add(id=lease.id, state=lease.state)
@@ -32,13 +46,10 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
     else:
         message.payload.Pack(origin.spec.action_digest)
     add_needs(message, lease)
+    message.MergeFromString(_common_configs(job.demand.instance, job.demand.function, job.submitted))
     configs = message.requirements.configs
     configs.add(key=dialect.JOB_ID, value=str(job.id))
     configs.add(key=dialect.ACTION_DIGEST, value=f"{job.request.action.hash}/{job.request.action.size}")
-    configs.add(key=dialect.INSTANCE, value=job.demand.instance)
-    configs.add(key=dialect.DIGEST_FUNCTION, value=job.demand.function)
-    if job.submitted:
-        configs.add(key=dialect.SUBMITTED, value="true")
     for label, handle in lease.devices.items():
         message.requirements.devices.add(handle=label).properties.add(key=dialect.DEVICE_ID, value=handle)
     if not is_new:

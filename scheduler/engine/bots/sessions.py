@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ....common.errors import BadRequest, Code, Denied, NotFound, Unavailable, error_for
 from ....common.limits import MIB, NAME_CHARS_MAX
 from ....common.text import clip
+from ....common.timers import Timers
 from ....protos import bots_pb2, dialect, reports_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ...core.duplicate_bot_ids import Claim
@@ -39,6 +40,7 @@ class BotSessions:
         self._state = state
         self._sessions = state.core.sessions
         self._checks = ResultChecks(state)
+        self._timers = Timers()
         state.resources.result_writers.sessions = self._sessions
 
     async def create(self, instance: str, session: bots_pb2.BotSession, requester: Requester) -> BotReply:
@@ -160,7 +162,7 @@ class BotSessions:
     async def _hold(self, bot: Bot, poll: "asyncio.Future[None]", seconds: float) -> bool:
         """Waits for news. Returns whether this is still the bot's latest update."""
         polls = self._state.polls
-        timer = asyncio.get_running_loop().call_later(seconds, polls.answer, bot.id)
+        timer = self._timers.call_later(seconds, partial(polls.answer, bot.id))
         try:
             await poll
         finally:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import lru_cache
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import status_pb2
@@ -27,6 +28,10 @@ _NAME = re.compile(r"(?:.*/)?operations/([0-9]{1,18})-([0-9a-f]{1,32})", re.DOTA
 _METADATA_URL = f"type.googleapis.com/{re_pb.ExecuteOperationMetadata.DESCRIPTOR.full_name}"
 _RESPONSE_URL = f"type.googleapis.com/{re_pb.ExecuteResponse.DESCRIPTOR.full_name}"
 _Stage = re_pb.ExecutionStage
+_QUEUED, _EXECUTING, _COMPLETED = _Stage.QUEUED, _Stage.EXECUTING, _Stage.COMPLETED
+_STAGE_FIELDS = {
+    stage: re_pb.ExecuteOperationMetadata(stage=stage).SerializeToString() for stage in _Stage.Value.values()
+}
 
 
 class Operations:
@@ -56,9 +61,9 @@ class Operations:
                 while True:
                     told = _stage_of(job, caller)
                     # A caller that goes on to watch its queued job loses nothing by hearing of it a little later.
-                    can_wait = told == _Stage.QUEUED and not caller.detached
+                    can_wait = told == _QUEUED and not caller.detached
                     yield await _operation(state, job, caller, view, can_wait=can_wait)
-                    if told == _Stage.COMPLETED:
+                    if told == _COMPLETED:
                         return
                     # A change that leaves the stage as it is, such as a retry, must not put the heartbeat off.
                     resend_at = time() + HEARTBEAT_SECONDS
@@ -154,14 +159,21 @@ async def find_operation(view: FarmView, name: str) -> tuple[AnyJob, Caller]:
 
 def _stage_of(job: AnyJob, caller: Caller) -> "_Stage.Value.ValueType":
     if job.outcome or caller.cancelled:
-        return _Stage.COMPLETED
+        return _COMPLETED
     # Once it has started it stays so through retries: Pants gives up after five steps back.
-    return _Stage.EXECUTING if job.attempts else _Stage.QUEUED
+    return _EXECUTING if job.attempts else _QUEUED
 
 
 def stage_metadata(stage: "_Stage.Value.ValueType", action: Digest) -> bytes:
-    metadata = re_pb.ExecuteOperationMetadata(stage=stage)
-    metadata.action_digest.hash, metadata.action_digest.size_bytes, function = action
+    """A serialized ExecuteOperationMetadata."""
+    return _STAGE_FIELDS[stage] + _action_fields(action)
+
+
+@lru_cache(maxsize=2048)
+def _action_fields(action: Digest) -> bytes:
+    metadata = re_pb.ExecuteOperationMetadata()
+    digest = metadata.action_digest
+    digest.hash, digest.size_bytes, function = action
     if function != SHA256:
         metadata.digest_function = function
     return metadata.SerializeToString()
@@ -179,8 +191,9 @@ async def _operation(
     """The operation as it stands, once that is safely stored."""
     stage = _stage_of(job, caller)
     reply = operations_pb.Operation(name=_name_of(job, caller))
-    reply.metadata.type_url, reply.metadata.value = _METADATA_URL, stage_metadata(stage, job.request.action)
-    if stage == _Stage.COMPLETED:
+    metadata = reply.metadata
+    metadata.type_url, metadata.value = _METADATA_URL, stage_metadata(stage, job.request.action)
+    if stage == _COMPLETED:
         reserve = reserve or view.requester.reserve
         if job.outcome and job.outcome.result is not None:
             await reserve(job.outcome.result.ByteSize())
@@ -195,7 +208,8 @@ async def _operation(
                 files=wanted.inline_output_files,
                 reserve=reserve,
             )
-        reply.done, reply.response.type_url, reply.response.value = True, _RESPONSE_URL, response.SerializeToString()
+        packed = reply.response
+        reply.done, packed.type_url, packed.value = True, _RESPONSE_URL, response.SerializeToString()
     return await state.confirmed(reply, can_wait)
 
 

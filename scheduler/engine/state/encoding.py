@@ -96,40 +96,23 @@ def new_job(job_id: int, origin: records_pb2.JobOrigin, needs: Needs) -> Job:
 
 
 def progress_of(job: AnyJob) -> records_pb2.JobProgress:
-    progress = records_pb2.JobProgress(state=job.state, priority=job.priority, notes=job.notes)
+    """Each field that is set costs time, even to its default. So those that are mostly empty are looked at first."""
+    progress = records_pb2.JobProgress(state=job.state)
+    if job.priority:
+        progress.priority = job.priority
+    if notes := job.notes:
+        progress.notes.extend(notes)
     if job.ready_at:
         progress.ready_at = job.ready_at
     for attempt in job.attempts:
-        cpu_seconds, peak_memory_bytes, killer = attempt.usage
-        progress.attempts.add(
-            bot=attempt.bot_id,
-            lease_id=attempt.lease_id,
-            started_at=attempt.started_at,
-            ended_at=attempt.ended_at,
-            cause=attempt.cause,
-            devices=attempt.devices or None,
-            handed_back=attempt.handed_back,
-            launch_failed=attempt.launch_failed,
-            cpu_seconds=cpu_seconds,
-            peak_memory_bytes=peak_memory_bytes,
-            memory_kill=killer or None,
-            expected_memory_bytes=attempt.expected_memory or None,
-        )
-        if attempt.awaited_restart:
-            progress.attempts[-1].awaited_restart = True
-        if attempt.server_back_at:
-            progress.attempts[-1].server_back_at = attempt.server_back_at
+        _write_attempt(attempt, progress.attempts.add())
         if attempt.retried or attempt.preempted_for:
             _add_rerun(progress, attempt)
     for caller in job.callers:
-        progress.callers.add(
-            token=caller.token,
-            user=caller.user,
-            detached=caller.detached,
-            cancelled=caller.cancelled,
-            deleted=caller.deleted,
-            inline=caller.inline,
-        )
+        stored = progress.callers.add(token=caller.token, user=caller.user)
+        if caller.detached or caller.cancelled or caller.deleted or caller.inline:
+            stored.detached, stored.cancelled = caller.detached, caller.cancelled
+            stored.deleted, stored.inline = caller.deleted, caller.inline
     if isinstance(job, Job) and (restart := job.awaited_restart):
         progress.awaited_restart.CopyFrom(records_pb2.AwaitedRestart(session=restart.session, result=restart.result))
     if outcome := job.outcome:
@@ -143,6 +126,28 @@ def progress_of(job: AnyJob) -> records_pb2.JobProgress:
         if outcome.instance_message:
             progress.instance_message = outcome.instance_message
     return progress
+
+
+def _write_attempt(attempt: Attempt, stored: jobs_pb2.Attempt) -> None:
+    stored.bot, stored.lease_id, stored.started_at = attempt.bot_id, attempt.lease_id, attempt.started_at
+    if attempt.ended_at or attempt.cause:
+        stored.ended_at, stored.cause = attempt.ended_at, attempt.cause
+    if attempt.devices:
+        stored.devices.update(attempt.devices)
+    if attempt.handed_back or attempt.launch_failed or attempt.awaited_restart:
+        stored.handed_back, stored.launch_failed = attempt.handed_back, attempt.launch_failed
+        stored.awaited_restart = attempt.awaited_restart
+    cpu_seconds, peak_memory_bytes, killer = attempt.usage
+    if cpu_seconds is not None:
+        stored.cpu_seconds = cpu_seconds
+    if peak_memory_bytes is not None:
+        stored.peak_memory_bytes = peak_memory_bytes
+    if killer:
+        stored.memory_kill = killer
+    if attempt.expected_memory:
+        stored.expected_memory_bytes = attempt.expected_memory
+    if attempt.server_back_at:
+        stored.server_back_at = attempt.server_back_at
 
 
 def _add_rerun(progress: records_pb2.JobProgress, attempt: Attempt) -> None:

@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import Hashable, Iterable
 from typing import Self
 
+from ....common.timers import Timers
 from ...core.model import Job
 
 
 class Signal:
     """One stream's subscription. Changes that come while it is busy pile up as one, so it never slows their source."""
 
-    __slots__ = ("_changed", "_future", "_keys", "_signals")
+    __slots__ = ("_changed", "_future", "_keys", "_signals", "_timers")
 
-    def __init__(self, signals: dict[Hashable, list["Signal"]], keys: Iterable[Hashable]) -> None:
-        self._signals, self._keys = signals, tuple(keys)
+    def __init__(self, signals: dict[Hashable, list["Signal"]], keys: Iterable[Hashable], timers: Timers) -> None:
+        self._signals, self._keys, self._timers = signals, tuple(keys), timers
         self._changed: dict[int, Job] = {}
         self._future: asyncio.Future[None] | None = None
 
@@ -37,8 +38,8 @@ class Signal:
     async def wait(self, seconds_max: float) -> list[Job]:
         """The jobs that have changed since the last call: none if the time ran out."""
         if not self._changed:
-            loop = asyncio.get_running_loop()
-            self._future, timer = loop.create_future(), loop.call_later(seconds_max, self.notify)
+            self._future = asyncio.get_running_loop().create_future()
+            timer = self._timers.call_later(seconds_max, self.notify)
             try:
                 await self._future
             finally:
@@ -52,9 +53,10 @@ class Signals:
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[Signal]] = {}
+        self._timers = Timers()
 
     def on(self, keys: Iterable[Hashable]) -> Signal:
-        return Signal(self._by_key, keys)
+        return Signal(self._by_key, keys, self._timers)
 
     def notify(self, key: Hashable, job: Job | None = None) -> None:
         for signal in self._by_key.get(key, ()):
@@ -76,7 +78,8 @@ class Polls:
 
     def open(self, bot_id: str) -> "asyncio.Future[None]":
         """Returns what to wait for. An older update of the bot is answered, and gives up its place."""
-        self.supersede(bot_id)
+        if bot_id in self._open:
+            self.supersede(bot_id)
         poll = self._open[bot_id] = asyncio.get_running_loop().create_future()
         return poll
 
