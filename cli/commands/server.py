@@ -101,7 +101,7 @@ _server_options = combine_options(
     ),
     _with_default(
         "--receive-window",
-        "1MiB",
+        "1088KiB",
         "How much of an upload may be on its way. Raise it for callers that are far away.",
         type=Parsed("size", _parse_window),
     ),
