@@ -35,8 +35,7 @@ class Clock:
         self._doubted_until = self._trims_from = self._moves_since = 0.0
 
     def __call__(self) -> float:
-        now = _steady() + self._offset
-        return now if now > self._latest else self._latest
+        return max(_steady() + self._offset, self._latest)
 
     async def settled(self) -> None:
         """Returns once the clock can be trusted to say what is old enough to delete."""

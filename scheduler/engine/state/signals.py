@@ -78,8 +78,7 @@ class Polls:
 
     def open(self, bot_id: str) -> "asyncio.Future[None]":
         """Returns what to wait for. An older update of the bot is answered, and gives up its place."""
-        if bot_id in self._open:
-            self.supersede(bot_id)
+        self.supersede(bot_id)
         poll = self._open[bot_id] = asyncio.get_running_loop().create_future()
         return poll
 
