@@ -32,12 +32,12 @@ def fold(session: Session, entries: Sequence[bytes], last_number: int) -> None:
 
 
 def _fold_entry(session: Session, merged: Entry) -> None:
-    for start in range(0, len(merged.jobs), CHANGES_PER_STEP):
-        _fold_jobs(session, merged.jobs[start : start + CHANGES_PER_STEP])
+    starts = range(0, len(merged.jobs), CHANGES_PER_STEP)
+    last_ids = [_fold_jobs(session, merged.jobs[start : start + CHANGES_PER_STEP]) for start in starts]
     facts = {(fact.kind, fact.key.encode()): fact.value if fact.HasField("value") else None for fact in merged.facts}
-    if merged.jobs:
+    if last_ids:
         # The last id is kept apart from the jobs, so that no id is given out twice after they are all pruned.
-        facts[_Fact.LAST_JOB_ID, b""] = b"%d" % max(_last_job_id(session), *(row.id for row in merged.jobs))
+        facts[_Fact.LAST_JOB_ID, b""] = b"%d" % max(_last_job_id(session), *last_ids)
     kept = [(*key, value) for key, value in facts.items() if value is not None]
     insert(session, "facts", kept, "ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value")
     for key in (key for key, value in facts.items() if value is None):
@@ -46,7 +46,8 @@ def _fold_entry(session: Session, merged: Entry) -> None:
     insert(session, "bot_events (bot, at, event)", events)
 
 
-def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
+def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> int:
+    """Returns the highest of their ids."""
     origins, cache_keys, sources, latest = {}, {}, {}, {}
     for change in changes:
         latest[job_id := change.id] = change
@@ -80,6 +81,7 @@ def _fold_jobs(session: Session, changes: Iterable[Entry.Job]) -> None:
     insert(session, "jobs", large_results.store(session, rows), f"ON CONFLICT (id) DO UPDATE SET {updated}")
     insert(session, "job_labels", sorted(labels), "ON CONFLICT DO NOTHING")
     store_late_results(session, sorted(cached.values()), sources)
+    return max(latest)
 
 
 def append_all(first_number: int, entries: Sequence[bytes], session: Session) -> None:

@@ -60,6 +60,13 @@ def output_labels(result: re_pb.ActionResult) -> list[int]:
     return labels + [folder_label(folder.path.rpartition("/")[2]) for folder in folders]
 
 
+def pool_needs(origin: records_pb2.JobOrigin) -> list[str]:
+    """The values of its needs for a pool, as the job wrote them."""
+    if b"pool" not in (needs := origin.needs).SerializeToString().lower():  # This is quicker than a look at each.
+        return []
+    return [need.value for need in needs.properties if need.name.lower() == "pool"]
+
+
 def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
     spec = origin.spec
     yield label("instance", origin.instance_name)
@@ -72,10 +79,9 @@ def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
         yield run
     for tag in spec.tags:
         yield label("tag", tag)
-    for need in origin.needs.properties:
-        if need.name.lower() == "pool":
-            pools = [need.value[1:]] if need.value.startswith("=") else need.value.replace("&", "|").split("|")
-            yield from (label("pool", pool.strip()) for pool in pools)
+    for need in pool_needs(origin):
+        pools = [need[1:]] if need.startswith("=") else need.replace("&", "|").split("|")
+        yield from (label("pool", pool.strip()) for pool in pools)
     if origin.submitted:
         yield from (label(kind, value) for kind in ("account", "reservation") if (value := getattr(spec, kind)))
         yield from (label("pinned", bot) for bot in spec.bots)
@@ -86,4 +92,4 @@ def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
 
 
 def progress_labels(progress: records_pb2.JobProgress) -> list[int]:
-    return [*(label("bot", attempt.bot) for attempt in progress.attempts), *progress.output_labels]
+    return [label("bot", attempt.bot) for attempt in progress.attempts] + progress.output_labels[:]

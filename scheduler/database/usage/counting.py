@@ -10,7 +10,7 @@ from operator import add
 from ....common.limits import NAME_CHARS_MAX
 from ....protos import jobs_pb2, records_pb2
 from ..connections import Session, insert, listed
-from ..job_index import label
+from ..job_index import label, pool_needs
 
 # The table stores each of these as its position here, so add only at the end.
 GROUPINGS = ("user", "account", "pool", "mnemonic", "bot", "device")
@@ -83,7 +83,7 @@ def _hour(at: float) -> int:
 
 def _names(origin: _Origin) -> tuple[str, ...]:
     """In the order of `GROUPINGS`."""
-    spec, pools = origin.spec, [need.value for need in origin.needs.properties if need.name.lower() == "pool"]
+    spec, pools = origin.spec, pool_needs(origin)
     pool = "&".join(pools).removeprefix("=")[:NAME_CHARS_MAX] if pools else ""
     mnemonic = origin.mnemonic or next((tag[9:] for tag in spec.tags if tag.startswith("mnemonic=")), "")
     return origin.user[:NAME_CHARS_MAX], spec.account, pool, mnemonic[:NAME_CHARS_MAX]
