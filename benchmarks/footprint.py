@@ -19,6 +19,7 @@ from matchyard.protos import bytestream_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
 from matchyard.scheduler.core.model import Attempt, Outcome, State
 from matchyard.scheduler.database import folding
+from matchyard.scheduler.database.journal import Commit
 from matchyard.scheduler.database.opening import open_database
 from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.scheduler.engine.state.encoding import new_job
@@ -52,8 +53,8 @@ async def fill(data_dir):
         for start in range(1, STORED, STEP):
             ids, now = range(start, start + STEP), time.time()
             changes = Changes({job_id: _finished_job(job_id, now) for job_id in ids}, set(ids))
-            encoded = [entry.SerializeToString() for entry in changes.entries()]
-            await database.write(lambda session, encoded=encoded: folding.fold(session, encoded, 0))
+            changes.encode_into(commit := Commit())
+            await database.write(lambda session, commit=commit: folding.fold(session, commit.entries, 0))
             await content.write_verified({Digest.of(data := b"%0100d" % number): data for number in ids})
 
 

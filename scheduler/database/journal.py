@@ -11,7 +11,8 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -34,6 +35,14 @@ class Deposed(Unavailable):
     """This process no longer has the right to schedule. Unlike other outages, waiting does not bring it back."""
 
 
+@dataclass(slots=True)
+class Commit:
+    """Serialized journal entries, and the results in them that go into the action cache, by key."""
+
+    entries: list[bytes] = field(default_factory=list)
+    cached: dict[bytes, bytes] = field(default_factory=dict)
+
+
 class _Waiters(list["asyncio.Future[None]"]):
     """Each caller gets a future of its own, so that one who leaves disturbs no other."""
 
@@ -53,10 +62,8 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 
 class Journal:
-    def __init__(
-        self, database: Database, results: CachedResults, take_entries: Callable[[], Sequence[folding.Entry]]
-    ) -> None:
-        """`take_entries` gives all that has changed since it was last called."""
+    def __init__(self, database: Database, results: CachedResults, take_commit: Callable[[], Commit]) -> None:
+        """`take_commit` gives all that has changed since it was last called."""
         # After this `time.monotonic`, another replica may be scheduling, so even what is stored may be stale.
         self.trusted_until = math.inf
         self._failure: MatchyardError | None = None
@@ -64,7 +71,7 @@ class Journal:
         self._writing_since = math.inf
         self._results = results
         self._database = database
-        self._take_entries = take_entries
+        self._take_commit = take_commit
         self._has_changes = self._is_urgent = False
         self._urgent_at = -math.inf
         self._ride: asyncio.TimerHandle | None = None
@@ -75,7 +82,7 @@ class Journal:
         self._for_next, self._for_current, self._for_fold = _Waiters(), _Waiters(), _Waiters()
 
     def note_changes(self) -> None:
-        """There is something for `take_entries` to give."""
+        """There is something for `take_commit` to give."""
         self._has_changes = self._is_urgent = True
         self._has_work.set()
 
@@ -154,13 +161,8 @@ class Journal:
                 waiters.wake(Unavailable(f"{self._failure}{_UNKNOWN}"))
 
     async def _commit(self) -> None:
-        encoded: list[bytes] = []
-        cached: dict[bytes, bytes] = {}
-        for entry in self._take_entries():
-            encoded.append(entry.SerializeToString())
-            for row in entry.jobs:
-                if key := row.cache_key:
-                    cached[key] = row.result
+        commit = self._take_commit()
+        encoded = commit.entries
         if self._is_urgent:
             self._is_urgent, self._urgent_at = False, asyncio.get_running_loop().time()
         if self._ride:
@@ -174,8 +176,8 @@ class Journal:
         else:
             await self._write(self._database.write(partial(folding.append_all, first, encoded)))
         self._is_committing = False
-        if cached:
-            self._results.note_journalled(cached)
+        if commit.cached:
+            self._results.note_journalled(commit.cached)
         if not self._unfolded:
             asyncio.get_running_loop().call_later(FOLD_AFTER_SECONDS, self._call_for_fold)
         self._unfolded += encoded

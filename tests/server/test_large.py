@@ -5,6 +5,7 @@ import uuid
 from matchyard.common.needs.language import Needs
 from matchyard.protos import bots_pb2, records_pb2
 from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.scheduler.database.journal import Commit
 from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.scheduler.engine.state.encoding import new_job
 from tests.server.wire import Code, Wire, active, refusal
@@ -24,7 +25,8 @@ def test_no_journal_entry_grows_with_its_commit():
     changes = Changes()
     for number in range(1, 21):
         changes.add_whole(new_job(number, origin, Needs()))
-    encoded = list(changes.entries())
+    changes.encode_into(commit := Commit())
+    encoded = list(map(records_pb2.JournalEntry.FromString, commit.entries))
     assert [row.id for entry in encoded for row in entry.jobs] == list(range(1, 21))
     assert max(entry.ByteSize() for entry in encoded) < 6 * MIB
 

@@ -1,6 +1,5 @@
 """What has changed since the last commit began, and the journal entries that store it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ....protos import cache_pb2, records_pb2
@@ -24,6 +23,7 @@ from ...core.model import Batch, Bot, Estimate, EstimateKey, Holds
 from ...core.scaling.entries import StartedBot
 from ...database.folding import ENTRY_BYTES
 from ...database.job_index import output_labels
+from ...database.journal import Commit
 from .encoding import encode_bot, encode_estimate, encode_holds, encode_started_bot, estimate_name, progress_of
 from .job_record import AnyJob
 
@@ -81,17 +81,17 @@ class Changes:
         self.jobs[job.id] = job
         self.whole_jobs.add(job.id)
 
-    def entries(self) -> Iterator[_Entry]:
-        """Nearly always just one."""
+    def encode_into(self, commit: Commit) -> None:
+        """Nearly always, this adds just one entry."""
         entry, size = _Entry(), 0
         for job in self.jobs.values():
             if size > ENTRY_BYTES:
-                yield entry
+                commit.entries.append(entry.SerializeToString())
                 entry, size = _Entry(), 0
-            size += self._add_job(entry, job)
+            size += self._add_job(entry, job, commit)
         for bot_id, bot in self.bots.items():
             if size > ENTRY_BYTES:
-                yield entry
+                commit.entries.append(entry.SerializeToString())
                 entry, size = _Entry(), 0
             size += len(bot.offer.source) if bot else 0
             entry.facts.add(kind=_Fact.BOT, key=bot_id, value=encode_bot(bot) if bot else None)
@@ -109,20 +109,21 @@ class Changes:
             entry.events.add(
                 bot=event.bot_id, at=event.at, kind=event.kind, detail=event.detail, instance_name=event.instance
             )
-        yield entry
+        commit.entries.append(entry.SerializeToString())
 
-    def _add_job(self, entry: _Entry, job: AnyJob) -> int:
+    def _add_job(self, entry: _Entry, job: AnyJob, commit: Commit) -> int:
         """Returns about how many bytes that took."""
         outcome, stored = job.outcome, progress_of(job)
         if outcome and outcome.result is not None and outcome.exit_code == 0 and not outcome.cached:
             stored.output_labels.extend(output_labels(outcome.result))
         progress = stored.SerializeToString()
         row, size = entry.jobs.add(id=job.id, progress=progress), len(progress)
-        if job.outcome and job.outcome.result is not None:
-            row.result = result = job.outcome.result.SerializeToString()
+        if outcome and outcome.result is not None:
+            row.result = result = outcome.result.SerializeToString()
             size += len(result)
             if job.id in self.cached_jobs:
-                row.cache_key = cache_key(job.instance, job.request.action)
+                row.cache_key = key = cache_key(job.instance, job.request.action)
+                commit.cached[key] = result
                 row.cache_source = cache_pb2.CacheEntrySource(
                     instance_name=job.instance,
                     action=str(job.request.action),

@@ -8,6 +8,7 @@ from ....protos import records_pb2
 from ....storage.server import Pin
 from ...core.attempts.outcomes import ending_of
 from ...core.model import Caller, Job, Outcome, Reason, State
+from ...database.journal import Commit
 from .changes import JOBS_ENCODED_AT_ONCE, Changes
 from .encoding import new_job
 
@@ -43,7 +44,7 @@ class Intake:
     def __init__(self, first_id: int, now: float) -> None:
         self.unfinished: list[Job] = []
         self.pins: dict[int, Pin] = {}
-        self.entries: list[records_pb2.JournalEntry] = []
+        self.commit = Commit()
         self.hits: dict[int, State] = {}
         self.endings: Counter[tuple[State, Reason]] = Counter()
         self.failures = 0  # The hits that count towards `stop_after_failures`.
@@ -69,5 +70,5 @@ class Intake:
     def encode(self) -> None:
         """Call this after the last `add`."""
         if self._changes:
-            self.entries += self._changes.entries()
+            self._changes.encode_into(self.commit)
             self._changes = Changes()

@@ -15,7 +15,6 @@ from typing import TypeVar
 
 from ....common.errors import MatchyardError, Unavailable
 from ....common.needs.language import Needs, parse_needs
-from ....protos import records_pb2
 from ....protos import remote_execution_pb2 as re_pb
 from ....storage.server import Pin
 from ...core.backlog import Work
@@ -40,7 +39,7 @@ from ...core.model import Job, State
 from ...core.scheduler import Scheduler
 from ...database import history
 from ...database.connections import Database, Session
-from ...database.journal import Journal
+from ...database.journal import Commit, Journal
 from .changes import JOBS_ENCODED_AT_ONCE, Changes
 from .clock import Clock, Jump
 from .encoding import decode_record
@@ -111,8 +110,8 @@ class EngineState:
         self.bot_commands: asyncio.Queue[RunBotCommand] = asyncio.Queue()
         self.last_job_id = 0
         self._changes = Changes()
-        self._encoded: list[records_pb2.JournalEntry] = []  # These go into the next commit, before `_changes`.
-        self._journal = Journal(database, resources.cache.results, self._take_entries)
+        self._commit = Commit()  # The next one, as far as it is encoded. `_changes` has the rest.
+        self._journal = Journal(database, resources.cache.results, self._take_commit)
         # Jobs whose watchers have not been told yet: those that changed since the last tick, and in the tick before.
         self._untold: dict[int, Job] = {}
         self._untold_earlier: dict[int, Job] = {}
@@ -207,7 +206,7 @@ class EngineState:
         self.suspects.check_jobs(intake.unfinished)
         work = self.core.jobs.submit_many(intake.unfinished, {**ended, **intake.hits}, intake.failures)
         self.pins |= intake.pins
-        self._encoded += intake.entries
+        self._commit.entries += intake.commit.entries  # A new job has no result for the action cache.
         self._journal.note_changes()
         for (state, reason), number in intake.endings.items():
             self.resources.counters.ended[state.name.lower(), reason.name if reason else ""] += number
@@ -330,12 +329,12 @@ class EngineState:
 
     def _encode_changes(self) -> None:
         changes, self._changes = self._changes, Changes()
-        self._encoded += changes.entries()
+        changes.encode_into(self._commit)
 
-    def _take_entries(self) -> list[records_pb2.JournalEntry]:
+    def _take_commit(self) -> Commit:
         self._encode_changes()
-        entries, self._encoded = self._encoded, []
-        return entries
+        commit, self._commit = self._commit, Commit()
+        return commit
 
     # Running and stopping
 
