@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from functools import partial
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 
@@ -27,7 +27,7 @@ class Executions:
         self._state = state
         self._operations = operations
 
-    async def execute(
+    def execute(
         self,
         origin: records_pb2.JobOrigin,
         action: Digest,
@@ -39,13 +39,11 @@ class Executions:
     ) -> AsyncGenerator[operations_pb.Operation]:
         """Yields the operation until it is done. `inline` is an ExecuteRequest with only its `inline_*` fields."""
         caller = Caller(f"{_random.getrandbits(64):016x}", origin.user, detached, inline=inline)
-        job, caller = await self._start_once(origin, action, caller, is_first_try=is_first_try)
-        async with aclosing(self._operations.follow_job(job, caller, FarmView(self._state, requester))) as operations:
-            async for operation in operations:
-                yield operation
+        start = partial(self._start_once, origin, action, caller, is_first_try)
+        return self._operations.follow_job(start, FarmView(self._state, requester))
 
     async def _start_once(
-        self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, *, is_first_try: bool
+        self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller, is_first_try: bool
     ) -> tuple[AnyJob, Caller]:
         """A repeated request gets the job that it made before, and its place as that job's first caller."""
         async with self._state.requests.earlier_jobs(

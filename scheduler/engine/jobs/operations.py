@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from google.longrunning import operations_proto_pb2 as operations_pb
 from google.rpc import status_pb2
@@ -45,16 +45,19 @@ class Operations:
         self._watch(job, caller, 0)
         return await _operation(self._state, job, caller, view)
 
-    async def follow(self, name: str, requester: Requester) -> AsyncGenerator[operations_pb.Operation]:
+    def follow(self, name: str, requester: Requester) -> AsyncGenerator[operations_pb.Operation]:
         view = FarmView(self._state, requester)
-        job, caller = await find_operation(view, name)
-        async with contextlib.aclosing(self.follow_job(job, caller, view)) as operations:
-            async for operation in operations:
-                yield operation
+        return self.follow_job(partial(find_operation, view, name), view)
 
-    async def follow_job(self, job: AnyJob, caller: Caller, view: FarmView) -> AsyncGenerator[operations_pb.Operation]:
-        """Yields the operation now, at each new stage and as a heartbeat, until it is done. The caller is watching."""
+    async def follow_job(
+        self, find: Callable[[], Awaitable[tuple[AnyJob, Caller]]], view: FarmView
+    ) -> AsyncGenerator[operations_pb.Operation]:
+        """Yields the operation now, at each new stage and as a heartbeat, until it is done.
+
+        `find` finds or starts the job. The caller is watching from the moment that it returns.
+        """
         state, time = self._state, asyncio.get_running_loop().time
+        job, caller = await find()
         self._watch(job, caller, 1)
         try:
             with state.signals.on([job.id]) as signal:
@@ -77,8 +80,12 @@ class Operations:
         """Returns the operation once it is done, or as it stands after `seconds`."""
         view = FarmView(self._state, requester)
         job, caller = await find_operation(view, name)
+
+        async def found() -> tuple[AnyJob, Caller]:
+            return job, caller
+
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds), contextlib.aclosing(self.follow_job(job, caller, view)) as operations:
+            async with asyncio.timeout(seconds), contextlib.aclosing(self.follow_job(found, view)) as operations:
                 async for _ in operations:
                     pass
         return await _operation(self._state, job, caller, view)
