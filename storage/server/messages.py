@@ -24,7 +24,7 @@ T = TypeVar("T")
 TREE_BYTES_MAX = 256 * MIB
 # This much is read and hashed in one step. A larger blob is hashed on a thread.
 _BATCH_BYTES = MIB
-_EMPTY_DIRECTORY = ParsedDirectory((), (), (), 0)
+EMPTY_DIRECTORY = ParsedDirectory((), (), (), 0)
 
 
 def blobs_of(directories: Mapping[Digest, ParsedDirectory]) -> Iterator[Digest]:
@@ -114,7 +114,7 @@ class MessageReader:
     async def _read_directories(self, paths: Mapping[Digest, str], pace: Pace) -> dict[Digest, ParsedDirectory]:
         found, unread = {}, []
         for digest in paths:
-            if directory := _EMPTY_DIRECTORY if digest.is_empty else self._directories.get(digest):
+            if directory := EMPTY_DIRECTORY if digest.is_empty else self._directories.get(digest):
                 found[digest] = directory
             else:
                 unread.append(digest)

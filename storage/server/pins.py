@@ -21,10 +21,10 @@ from ...common.limits import TREE_DEPTH_MAX, TREE_ENTRIES_MAX
 from ...common.tasks import detach
 from ...common.units import format_size
 from ..batches import batches_by_length
-from ..digests import Digest, MissingBlobs
+from ..digests import EMPTY, Digest, MissingBlobs
 from ..trees import tree_too_deep, tree_too_large
 from .catalog.interface import Catalog
-from .messages import MessageReader, blobs_of
+from .messages import EMPTY_DIRECTORY, MessageReader, blobs_of
 from .pace import DIRECTORY_ENTRIES, STEP_ENTRIES, Pace, missing_in_steps
 from .tree_parsing import ParsedDirectory
 
@@ -70,7 +70,8 @@ class Pins:
 
     def __init__(self, catalog: Catalog, messages: MessageReader, turns: asyncio.Lock) -> None:
         self._catalog, self._messages, self._turns = catalog, messages, turns
-        self._directories: dict[Digest, _PinnedDirectory] = {}
+        # The empty directory takes no room, so it stays pinned. It is the root of every command without inputs.
+        self._directories = {empty: _PinnedDirectory(EMPTY_DIRECTORY, 0, 0) for empty in EMPTY.values()}
         self._blobs: dict[Digest, int] = {}
         self.size = self._doubts = 0
         self._awaited_bytes, self._awaited_until = 0, 0.0
@@ -117,7 +118,9 @@ class Pins:
                 holds.added += self._hold(blobs)
                 holds.blobs += blobs
                 await self._check_room(holds.added, bytes_max)
-            if missing := missing + await missing_in_steps(self._catalog, chain(blobs, blobs_of(directories)), pace):
+            if directories or not self._catalog.use_if_known(blobs):
+                missing += await missing_in_steps(self._catalog, chain(blobs, blobs_of(directories)), pace)
+            if missing:
                 await self._claim_room(chain(blobs, blobs_of(directories)), bytes_max, pace)
                 raise MissingBlobs(missing)
             for digest in directories:

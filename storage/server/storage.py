@@ -6,13 +6,13 @@ import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError
 
 from ...common.budget import Budget, HasRoom, Holder, any_room
 from ...common.errors import BadRequest, NeverFits, OutOfRange
-from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, MIB
+from ...common.limits import BATCH_BYTES_MAX, BLOB_BYTES_MAX, KIB, MIB
 from ...common.lru import LruCache
 from ...common.tasks import background
 from ...common.units import format_size
@@ -39,16 +39,17 @@ OUTPUTS_KEPT_SECONDS = 15 * 60
 PINNED_SHARE_MAX = 0.9
 # Most results have no more than this, and checking those in steps would take twice as long.
 _FEW_FILES = 8
+_UNPACED_BYTES_MAX = 32 * KIB
 
 
-@dataclass(frozen=True, slots=True)
-class OpenAction:
+class OpenAction(NamedTuple):
     """Holds an Action and its Command. `command` is shared between actions, so do not change it."""
 
     digest: Digest
     action: re_pb.Action
     action_bytes: bytes
     command: re_pb.Command
+    command_digest: Digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,18 @@ def _digest_field(action: re_pb.Action, field: str, function: Function) -> Diges
         return Digest.from_proto(getattr(action, field), function)
     except BadRequest as error:
         raise BadRequest(f"the Action's {field} is not valid: {error}") from None
+
+
+def _streams(result: re_pb.ActionResult) -> list[re_pb.Digest]:
+    return [digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes]
+
+
+def _few_outputs(result: re_pb.ActionResult, function: Function) -> list[Digest] | None:
+    """Returns all the stored blobs that `result` refers to, unless finding them has to go in steps."""
+    if len(files := result.output_files) > _FEW_FILES or result.output_directories:
+        return None
+    named = _streams(result) + [file.digest for file in files]
+    return _stored({Digest.from_proto(digest, function): None for digest in named}) if named else []
 
 
 class Storage:
@@ -247,18 +260,25 @@ class Storage:
         """Reads and hashes blobs that hold messages of type `kind`, and leaves out the missing and the damaged."""
         return await self._messages.parse(digests, parse, kind, Pace(self._turns))
 
+    async def _parse_message(self, digest: Digest, parse: Callable[[Digest, bytes], T], kind: str) -> T | None:
+        """Like `parse_messages`, for one. A small one is not worth pacing."""
+        if digest.size > _UNPACED_BYTES_MAX:
+            return (await self.parse_messages([digest], parse, kind)).get(digest)
+        data = (await self._messages.read_intact([digest], kind)).get(digest)
+        return None if data is None else parse(digest, data)
+
     async def open_action(self, digest: Digest) -> OpenAction:
         """Reads an Action and its Command. If the Command is missing, the error lists the missing inputs too."""
-        if not (read := await self.parse_messages([digest], _parse_action, "Action")):
+        if not (read := await self._parse_message(digest, _parse_action, "Action")):
             raise MissingBlobs([digest])
-        action, data = read[digest]
+        action, data = read
         command_digest = _digest_field(action, "command_digest", digest.function)
         if (command := self._commands.get(command_digest)) is None:
-            command = (await self.parse_messages([command_digest], _parse_command, "Command")).get(command_digest)
+            command = await self._parse_message(command_digest, _parse_command, "Command")
             if command is None:
                 raise MissingBlobs([command_digest, *await self._missing_inputs(action, digest.function)])
             self._commands.put(command_digest, command, 2 * command_digest.size + 1500)
-        return OpenAction(digest, action, data, command)
+        return OpenAction(digest, action, data, command, command_digest)
 
     async def _missing_inputs(self, action: re_pb.Action, function: Function) -> list[Digest]:
         root, pace = _digest_field(action, "input_root_digest", function), Pace(self._turns)
@@ -267,10 +287,8 @@ class Storage:
 
     async def pin_inputs(self, opened: OpenAction) -> Pin:
         """Protects the Action, its Command and its input tree from eviction until `release` is called."""
-        function = opened.digest.function
-        root = _digest_field(opened.action, "input_root_digest", function)
-        blobs = opened.digest, _digest_field(opened.action, "command_digest", function)
-        return await self.pin_tree(root, blobs)
+        root = _digest_field(opened.action, "input_root_digest", opened.digest.function)
+        return await self.pin_tree(root, (opened.digest, opened.command_digest))
 
     async def pin_tree(self, root: Digest, blobs: tuple[Digest, ...] = ()) -> Pin:
         bytes_max = int(self._evictor.max_bytes * PINNED_SHARE_MAX) if self._evictor.active else None
@@ -279,15 +297,17 @@ class Storage:
     def release(self, pin: Pin) -> None:
         self._pins.release(pin)
 
+    def has_outputs_at_hand(self, result: re_pb.ActionResult, function: Function) -> bool:
+        """Does what `missing_outputs` does, if memory alone shows that none is missing. Returns whether it did."""
+        few = _few_outputs(result, function)
+        return few is not None and self._catalog.use_if_known(few, OUTPUTS_KEPT_SECONDS)
+
     async def missing_outputs(self, result: re_pb.ActionResult, function: Function) -> list[Digest]:
         """Returns the blobs that `result` refers to and the store lacks. The rest are kept for OUTPUTS_KEPT_SECONDS."""
-        files = result.output_files
-        named = [digest for digest in (result.stdout_digest, result.stderr_digest) if digest.hash or digest.size_bytes]
-        if len(files) <= _FEW_FILES and not result.output_directories:
-            few = {Digest.from_proto(digest, function): None for digest in named + [file.digest for file in files]}
-            return await self._catalog.missing(_stored(few), OUTPUTS_KEPT_SECONDS)
-        pace = Pace(self._turns)
-        needed: list[Iterable[Digest]] = [[Digest.from_proto(digest, function) for digest in named]]
+        if (few := _few_outputs(result, function)) is not None:
+            return await self._catalog.missing(few, OUTPUTS_KEPT_SECONDS)
+        files, pace = result.output_files, Pace(self._turns)
+        needed: list[Iterable[Digest]] = [[Digest.from_proto(digest, function) for digest in _streams(result)]]
         for start in range(0, len(files), STEP_ENTRIES):
             needed.append(
                 some := digests_from_protos([f.digest for f in files[start : start + STEP_ENTRIES]], function)

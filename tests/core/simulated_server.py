@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import aclosing
-from itertools import count
+from itertools import count, cycle
 from types import SimpleNamespace
 
 from matchyard.common.errors import Aborted, BadRequest, Code, MatchyardError
@@ -87,7 +87,7 @@ class Actions:
     """Stands for the storage: every action and output is there, and pins are only counted."""
 
     def __init__(self):
-        self.opened, self.pins = {}, set()
+        self.opened, self.pins, self._at_hand = {}, set(), cycle([False, True])
         self.trees = SimpleNamespace(outputs=self._tree, merge=self._tree)
 
     async def _tree(self, *parts):
@@ -98,7 +98,8 @@ class Actions:
 
     def add(self, action):
         digest = Digest.of(data := action.SerializeToString())
-        self.opened[digest] = OpenAction(digest, action, data, re_pb.Command(arguments=["true"]))
+        command = re_pb.Command(arguments=["true"])
+        self.opened[digest] = OpenAction(digest, action, data, command, Digest.of(command.SerializeToString()))
         return digest
 
     async def open_action(self, digest):
@@ -112,6 +113,10 @@ class Actions:
 
     def release(self, pin):
         self.pins.remove(pin)
+
+    def has_outputs_at_hand(self, result, function):
+        """It says no and yes in turn, so that results take both ways."""
+        return next(self._at_hand)
 
     async def missing_outputs(self, result, function):
         return []

@@ -50,6 +50,15 @@ async def test_repeated_uses_write_no_row_and_then_ask_nothing(replicas):
         await asyncio.wait_for(use(), 10)
 
 
+async def test_memory_vouches_for_an_output_only_once_its_row_says_to_keep_it(replicas):
+    leader, other = await replicas(30, 30)
+    result = output(await leader.put(b"output"))
+    assert not leader.storage.has_outputs_at_hand(result, SHA256)
+    assert await leader.storage.missing_outputs(result, SHA256) == []
+    assert leader.storage.has_outputs_at_hand(result, SHA256)
+    assert not other.storage.has_outputs_at_hand(result, SHA256)
+
+
 async def test_a_blob_that_another_replica_vouches_for_from_memory_is_not_evicted(replicas):
     leader, other = await replicas(0, 30)
     vouched, unused = await leader.put_batch(b"vouched", b"unused")

@@ -105,6 +105,20 @@ async def test_outputs_outlast_churn_for_their_time(cas, monkeypatch):
     assert await cas.missing(kept, lapsed) == [lapsed]
 
 
+async def test_outputs_that_memory_vouches_for_are_kept_too(start):
+    cas = await start(max_bytes=STORE)
+    kept, other = await cas.put(noise(MIB)), await cas.put(noise(500 * KIB))
+    assert cas.storage.has_outputs_at_hand(re_pb.ActionResult(stdout_digest=kept.to_proto()), SHA256)
+    await churn(cas, 2 * STORE)
+    assert await cas.missing(kept, other) == [other]
+    for lacking in (
+        re_pb.ActionResult(stdout_digest=kept.to_proto(), stderr_digest=other.to_proto()),
+        re_pb.ActionResult(output_files=[{"path": "out", "digest": other.to_proto()}]),
+        re_pb.ActionResult(output_directories=[{"path": "out", "tree_digest": kept.to_proto()}]),
+    ):
+        assert not cas.storage.has_outputs_at_hand(lacking, SHA256)
+
+
 async def test_outputs_that_overfill_the_store_give_way_oldest_first(cas):
     outputs = [await finish_job(cas, noise(200 * KIB, number)) for number in range(40)]
     await churn(cas, STORE)

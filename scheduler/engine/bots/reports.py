@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
 from ....common.errors import BadRequest, Code
-from ....common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX
+from ....common.limits import CARRIED_BLOBS_MAX, CARRIED_BYTES_MAX, KIB
 from ....common.text import clip
 from ....common.units import DURATION_MAX_SECONDS, SIZE_MAX, format_size
 from ....protos import bots_pb2, dialect, reports_pb2
@@ -21,7 +21,26 @@ from .leases import set_time
 
 MESSAGE_CHARS_MAX = 4000
 RESENDS_MAX = 20
+# A larger result most likely has to be checked in steps, and would then be parsed twice.
+PLAIN_RESULT_BYTES_MAX = 16 * KIB
 _CODES = frozenset(Code)
+
+
+def read_plain_completion(reported: bots_pb2.Lease, lease: Lease, storage: StorageCalls, now: float) -> Report | None:
+    """What `read_completion` gives for a command that has succeeded, if that needs no wait for the storage."""
+    job, status = lease.job, reported.status
+    if reported.state != bots_pb2.COMPLETED or status.code or status.details or reported.HasField("inline_assignment"):
+        return None
+    if len(reported.result.value) > PLAIN_RESULT_BYTES_MAX:
+        return None
+    try:
+        result = _result(reported, job)
+        if result.exit_code or not storage.has_outputs_at_hand(result, job.request.action.function):
+            return None
+    except BadRequest:
+        return None
+    _stamp(result.execution_metadata, job, now)
+    return Report(lease.id, LeaseState.COMPLETED, Outcome(Code.OK, "", 0, result), usage=read_usage(reported))
 
 
 async def read_completion(reported: bots_pb2.Lease, lease: Lease, storage: StorageCalls, now: float) -> Report:

@@ -1,7 +1,8 @@
 """Checks the results in a bot's update against the storage, without letting the storage hold up the bot's heartbeat.
 
-Each check is a task that outlives the update. A result is *put off* if its check is still running after a few seconds,
-or has raised `Unavailable` or `Exhausted`. Its lease then stays active, and the bot's next update takes it up again.
+A check that memory cannot answer is a task that outlives the update. A result is *put off* if its check is still
+running after a few seconds, or has raised `Unavailable` or `Exhausted`. Its lease then stays active, and the bot's next
+update takes it up again.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from ....protos import bots_pb2, dialect
 from ...core.attempts.outcomes import RETRIED_CODES, has_failed
 from ...core.model import Bot, LeaseState, Outcome, Report
 from ..state.state import EngineState
-from .reports import read_completion, read_partial_result, read_progress, read_usage
+from .reports import read_completion, read_partial_result, read_plain_completion, read_progress, read_usage
 from .stopped_output import complete_live_log, keep_late_result, with_logs
 
 PATIENCE_SECONDS_MAX = 5.0
@@ -50,8 +51,15 @@ class ResultChecks:
             earlier = self._put_off[session][0]
             # Another project's bot may not send a result twice, so the first copy stands in for it.
             ended = {lease_id: check.reported for lease_id, check in earlier.items() if lease_id in bot.leases}
-        ended |= {lease.id: lease for lease in leases if lease.state in _ENDED}
-        reports = [read_progress(lease) for lease in leases if lease.id not in ended]
+        running = []
+        for reported in leases:
+            if reported.state in _ENDED:
+                ended[reported.id] = reported
+            else:
+                running.append(reported)
+        reports = [read_progress(reported) for reported in running if reported.id not in ended]
+        if ended and not earlier:
+            reports += self._take_plain(ended, bot)
         if not ended:
             return Checked(reports, [])
 
@@ -62,9 +70,9 @@ class ResultChecks:
             else _Check(reported, detach(self._check(reported, bot)))
             for lease_id, reported in ended.items()
         }
-        await asyncio.sleep(0)  # Most checks are answered from memory, and need no timer.
-        if running := [check.task for check in checks.values() if not check.task.done()]:
-            await asyncio.wait(running, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
+        await asyncio.sleep(0)  # A check that has no need to wait needs no timer either.
+        if waiting := [check.task for check in checks.values() if not check.task.done()]:
+            await asyncio.wait(waiting, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
 
         put_off, cause = {}, "the storage has not answered yet"
         for lease_id, check in checks.items():
@@ -79,6 +87,18 @@ class ResultChecks:
                 reports.append(Report(lease_id, LeaseState.ACTIVE, is_put_off=True, holdup=holdup))
         self._remember(session, put_off)
         return Checked(reports, [check.reported for check in put_off.values()], cause)
+
+    def _take_plain(self, ended: dict[str, bots_pb2.Lease], bot: Bot) -> list[Report]:
+        """Takes the successes that need no task out of `ended`."""
+        reports, storage, now = [], self._state.storage, self._state.clock()
+        for lease_id, reported in list(ended.items()):
+            lease = bot.leases.get(lease_id)
+            if lease is None or lease.job.lease is not lease or lease.job.attempts[-1].preempted_for:
+                continue
+            if report := read_plain_completion(reported, lease, storage, now):
+                reports.append(report)
+                del ended[lease_id]
+        return reports
 
     async def _check(self, reported: bots_pb2.Lease, bot: Bot) -> Report:
         state, lease = self._state, bot.leases.get(reported.id)

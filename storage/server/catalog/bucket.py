@@ -75,6 +75,9 @@ class BucketCatalog:
         serials = await self.look_up(digests, keep_seconds)
         return [digest for digest in digests if digest not in serials]
 
+    def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
+        return all(map(self._recent().covering(keep_seconds).__contains__, digests))
+
     async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
         return await self._tables.with_hash(hash_, function)
 

@@ -114,11 +114,13 @@ class DiskCatalog:
             self._known.update(found)
             absent = list(filterfalse(set(found).__contains__, unknown))
         if len(absent) < len(digests):
-            present = list(filterfalse(set(absent).__contains__, digests)) if absent else digests
-            self.mark_used(present)
-            if keep_seconds:
-                self._kept_until.update(dict.fromkeys(present, now() + int(keep_seconds * 1e6)))
+            self.mark_used(list(filterfalse(set(absent).__contains__, digests)) if absent else digests, keep_seconds)
         return absent
+
+    def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
+        if is_known := not (self._tables.trouble or self._known.unknown(digests)):
+            self.mark_used(digests, keep_seconds)
+        return is_known
 
     async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
         return await self._readers.call(self._tables.with_hash, hash_, function)
@@ -160,8 +162,10 @@ class DiskCatalog:
             raise Unavailable(trouble)
         return self._known.unknown(digests)
 
-    def mark_used(self, digests: Collection[Digest]) -> None:
-        self._used.update(zip(digests, itertools.repeat(now())))
+    def mark_used(self, digests: Collection[Digest], keep_seconds: float = 0) -> None:
+        self._used.update(dict.fromkeys(digests, at := now()))
+        if keep_seconds:
+            self._kept_until.update(dict.fromkeys(digests, at + int(keep_seconds * 1e6)))
 
     async def add_packed(self, blobs: Mapping[Digest, bytes]) -> None:
         """Stores small blobs in one commit."""

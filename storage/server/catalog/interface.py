@@ -36,6 +36,9 @@ class Catalog(Protocol):
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
         """Returns the blobs that are absent. The others count as used now, and as kept for `keep_seconds`."""
 
+    def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
+        """Does what `missing` does, if memory alone shows that none is absent. Returns whether it did."""
+
     async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
         """Returns the blob that has this hash, if there is one. This does not count as a use."""
 
