@@ -28,6 +28,7 @@ from benchmarks.rows import table
 SUITES = {name: partial(small_calls.rows_of, name) for name in small_calls.SCENARIOS} | {
     "cpp": cpp.rows,
     "scheduling": scheduling.rows,
+    "release": scheduling.rows_beside_release,
     "blobs": blobs.rows,
     "builds": builds.rows,
     "javac": javac.rows,

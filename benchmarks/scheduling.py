@@ -22,6 +22,8 @@ LINUX = [("OSFamily", "linux"), ("ISA", "x86-64")]
 MACOS = [("OSFamily", "macos")]
 POLL_SECONDS = 30
 TURNS, ACTIONS_PER_TURN = 6, 800
+BAZEL_CALLS_PER_CONNECTION = 100  # The default of --remote_max_concurrency_per_connection.
+BATCHING, ALONE, BACKLOG = {"bots": 4, "slots": 32, "clients": 512}, {"bots": 1, "clients": 1}, {"backlog": 5000}
 _BOT_METHODS = [method for method in METHODS if method.name.endswith("BotSession")]
 
 
@@ -68,19 +70,24 @@ async def in_lanes(items, lanes, step):
 
 
 @contextlib.asynccontextmanager
-async def fleet(address, *, clients=64, bots=16, slots=1, properties=2, backlog=0, idle_bots=0):
-    """Connects the bots. Gives a function that runs so many actions, and returns the time of all and of each."""
-    tasks, streams, idle = [], [], []
+async def fleet(address, *, clients=64, bots=16, slots=1, properties=2, backlog=0, is_apart=False, idle_bots=0):
+    """Connects the bots. Gives a function that runs so many actions, and returns the time of all and of each.
+
+    With `is_apart`, the backlog is watched over connections of its own.
+    """
+    tasks, streams, others = [], [], []
 
     async def add_bot(calls, offered, slots=1, **manner):
         tasks.append(asyncio.create_task(work(calls, *await register(calls, offered, slots), **manner)))
 
     async def add_idle_bot(_):
-        idle.append(Calls(address, _BOT_METHODS))
-        await add_bot(idle[-1], MACOS)
+        others.append(Calls(address, _BOT_METHODS))
+        await add_bot(others[-1], MACOS)
 
     async def enqueue(action):
-        streams.append(calls.Execute(re_pb.ExecuteRequest(action_digest=action)))
+        if is_apart and not len(streams) % BAZEL_CALLS_PER_CONNECTION:
+            others.append(Calls(address))
+        streams.append((others[-1] if is_apart else calls).Execute(re_pb.ExecuteRequest(action_digest=action)))
         await streams[-1].read()
 
     async def run(number):
@@ -106,7 +113,7 @@ async def fleet(address, *, clients=64, bots=16, slots=1, properties=2, backlog=
             gc.unfreeze()
             for each in (*tasks, *streams):
                 each.cancel()
-            await asyncio.gather(*tasks, *(connection.channel.close() for connection in idle), return_exceptions=True)
+            await asyncio.gather(*tasks, *(connection.channel.close() for connection in others), return_exceptions=True)
 
 
 async def load(address, *, actions, **shape):
@@ -123,16 +130,11 @@ def against(server, **shape):
     return contender
 
 
-async def close_race():
-    """These differ by less than a shared machine's speed drifts, so they are all kept up and take short turns."""
-    contenders = {
-        "null": (servers.null, {}),
-        "plain": (servers.matchyard, {}),
-        "backlog": (servers.matchyard, {"backlog": 5000}),
-        "properties": (servers.matchyard, {"properties": 64}),
-        "fsync": (partial(servers.matchyard, "--fsync"), {}),
-        "idle bots": (servers.matchyard, {"idle_bots": 2000}),
-    }
+async def close_race(contenders, actions_per_turn=ACTIONS_PER_TURN):
+    """For servers that differ by less than a shared machine's speed drifts. They are all kept up, and take short turns.
+
+    Each contender is a server and the shape of its load. Returns the actions a second of each.
+    """
     async with contextlib.AsyncExitStack() as stack:
         addresses = {name: stack.enter_context(server()) for name, (server, _) in contenders.items()}
         runs = {
@@ -141,21 +143,46 @@ async def close_race():
         seconds = Counter()
         for turn in range(TURNS):
             for name in random.Random(turn).sample(list(runs), len(runs)):
-                seconds[name] += (await runs[name](ACTIONS_PER_TURN))[0]
-    return {name: TURNS * ACTIONS_PER_TURN / spent for name, spent in seconds.items()}
+                seconds[name] += (await runs[name](actions_per_turn))[0]
+    return {name: TURNS * actions_per_turn / spent for name, spent in seconds.items()}
+
+
+def rows_beside_release(options):
+    def race(shape, actions_per_turn, server=servers.matchyard):
+        contenders = {"ours": (server, shape), "release": (partial(server, is_release=True), shape)}
+        return lambda: uvloop.run(close_race(contenders, actions_per_turn))
+
+    races = {
+        "Actions/s, one-slot bots": race({}, ACTIONS_PER_TURN),
+        "Actions/s, 32-slot bots that batch": race(BATCHING, 3000),
+        "Actions/s, one at a time": race(ALONE, 200),
+        "Actions/s behind 5,000 jobs for a busy platform": race(BACKLOG, ACTIONS_PER_TURN),
+        "Actions/s on PostgreSQL and S3": race({}, 500, partial(servers.matchyard_on_postgres, with_s3=True)),
+    }
+    values = interleaved(options.rounds, races)
+    return [Ratio(work, values[work, "ours"], "the release", values[work, "release"], 1) for work in races]
 
 
 def rows(options):
+    close = {
+        "null": (servers.null, {}),
+        "plain": (servers.matchyard, {}),
+        "backlog": (servers.matchyard, BACKLOG),
+        "backlog apart": (servers.matchyard, BACKLOG | {"is_apart": True}),
+        "properties": (servers.matchyard, {"properties": 64}),
+        "fsync": (partial(servers.matchyard, "--fsync"), {}),
+        "idle bots": (servers.matchyard, {"idle_bots": 2000}),
+    }
     values = interleaved(
         options.rounds,
         {
-            "race": lambda: uvloop.run(close_race()),
-            "batching": against(servers.matchyard, actions=10_000, bots=4, slots=32, clients=512),
+            "race": lambda: uvloop.run(close_race(close)),
+            "batching": against(servers.matchyard, actions=10_000, **BATCHING),
             "buildgrid": against(servers.buildgrid, actions=250),
             "postgres": against(servers.matchyard_on_postgres, actions=4000),
             "postgres and s3": against(partial(servers.matchyard_on_postgres, with_s3=True), actions=3000),
-            "one": against(servers.matchyard, actions=1000, clients=1, bots=1),
-            "buildgrid one": against(partial(servers.buildgrid, for_latency=True), actions=60, clients=1, bots=1),
+            "one": against(servers.matchyard, actions=1000, **ALONE),
+            "buildgrid one": against(partial(servers.buildgrid, for_latency=True), actions=60, **ALONE),
         },
     )
     rate = {name: figures for (name, figure), figures in values.items() if figure == "actions/s"}
@@ -175,6 +202,7 @@ def rows(options):
             30,
         ),
         Ratio("Actions/s behind 5,000 jobs for a busy platform", rate["backlog"], *plain, 0.8),
+        Ratio("The same, watched over 50 other connections", rate["backlog apart"], *plain, 0.8),
         Ratio("Actions/s with 64 properties per bot", rate["properties"], *plain, 0.8),
         Ratio("Actions/s with 2,000 idle bots connected", rate["idle bots"], *plain, 0.8),
         Ratio("Actions/s with `--fsync`", rate["fsync"], *plain),

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests import released
 from tests.clients import tools
 from tests.harness import ROOT, Farm, free_port, wait_until
 from tests.services import S3, Postgres
@@ -56,9 +57,11 @@ def farm():
 
 
 @contextlib.contextmanager
-def matchyard(*flags, bot=False, env=None):
+def matchyard(*flags, bot=False, env=None, is_release=False):
     """With its default settings. `bot` adds a sandboxed one with two slots."""
     with farm() as started:
+        if is_release:
+            env = (env or {}) | released.unpack(started.folder / "release")
         started.start_server(*flags, http=True, env=env)
         if bot:
             started.start_bot("bot", "--sandbox", "bwrap")
@@ -66,10 +69,10 @@ def matchyard(*flags, bot=False, env=None):
 
 
 @contextlib.contextmanager
-def matchyard_on_postgres(with_s3=False):
+def matchyard_on_postgres(with_s3=False, is_release=False):
     with Postgres(fsync=True) as postgres, S3() if with_s3 else contextlib.nullcontext() as s3:
         flags = ["--store", postgres.new_database(), *(["--blobs", s3.new_bucket()] if s3 else [])]
-        with matchyard(*flags, env=s3 and s3.env) as address:
+        with matchyard(*flags, env=s3 and s3.env, is_release=is_release) as address:
             yield address
 
 
