@@ -1,4 +1,4 @@
-"""Serves gRPC with h2corn, an HTTP/2 server in Rust, at a third of grpcio's cost for a small call.
+"""Serves gRPC with h2corn, an HTTP/2 server in Rust, at a quarter of grpcio's cost for a small call.
 
 It is started as h2corn's own supervisor starts a worker, from open sockets and keys in memory. The public `serve` would
 print a banner, read the key's file again, and refuse a certificate only once the server had started. Those names are

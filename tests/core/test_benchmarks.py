@@ -1,10 +1,11 @@
 """The benchmarks still run. The policies' figures are in virtual time, so they can be checked too."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
-from benchmarks import bursty_day, core, hungry_actions, policy, small_calls
+from benchmarks import bursty_day, core, hungry_actions, policy, scheduling, servers, small_calls
 from tests.worker.rig import need_bwrap
 
 
@@ -39,6 +40,14 @@ def test_the_policies_beat_first_fit():
     fleet = next(iter(policy.FLEETS))
     ours, first_fit = policy.measure(fleet, [], 1), policy.measure(fleet, policy.POLICIES, 1)
     assert [figure for figure in ours if ours[figure] >= first_fit[figure]] == []
+
+
+@pytest.mark.slow
+def test_a_backlog_can_be_watched_over_other_connections_beside_the_release():
+    shape = {"backlog": 150, "is_apart": True, "bots": 2, "clients": 2}
+    contenders = {"ours": (servers.matchyard, shape), "release": (partial(servers.matchyard, is_release=True), shape)}
+    rates = asyncio.run(scheduling.close_race(contenders, 4))
+    assert rates.keys() == contenders.keys() and min(rates.values()) > 0
 
 
 @pytest.mark.slow

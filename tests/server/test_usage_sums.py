@@ -96,6 +96,12 @@ def test_an_ending_that_is_stored_again_adds_only_its_late_cpu_time(store):
     assert store.rows()["ada"] == store.rows("bot")["one"] == (1, 0, 0, 4, 3, 1)
 
 
+def test_the_highest_id_is_remembered_whichever_step_of_a_fold_has_it(store, monkeypatch):
+    monkeypatch.setattr(folding, "CHANGES_PER_STEP", 2)
+    store.fold(*(change(job_id, {"user": "ann"}, ended_at=NOW) for job_id in (1, 2, 9, 3, 4)))
+    assert store.write(folding.load).last_job_id == 9
+
+
 def test_time_spent_on_dependencies_is_not_waiting(store):
     def job(job_id, user, started, ended, **spec):
         origin = {"user": user, "submitted": True, "submitted_at": NOW, "spec": spec}

@@ -7,7 +7,8 @@ import sqlite3
 
 import pytest
 
-from matchyard.storage.digests import Digest
+from matchyard.protos import remote_execution_pb2 as re_pb
+from matchyard.storage.digests import SHA256, Digest
 from matchyard.storage.server.catalog.disk_tables import PAGE_BYTES
 from tests.harness import wait_until
 from tests.server.test_lost_database import healthz
@@ -44,6 +45,15 @@ def test_nothing_is_acknowledged_once_the_index_is_deleted(farm, lost):
     shutil.rmtree(server.data_dir / "blobs", ignore_errors=True)
     with Wire(server.start().address, "") as wire:
         assert read(wire, wire.upload(b"after")) == b"after"
+
+
+async def test_memory_vouches_for_no_output_once_the_index_is_deleted(embedded, tmp_path):
+    result = re_pb.ActionResult(stdout_digest=(await embedded.put(b"before")).to_proto())
+    assert embedded.storage.has_outputs_at_hand(result, SHA256)
+    (tmp_path / "blobs/index.sqlite").unlink()
+    with refused("UNAVAILABLE", "deleted"):
+        await embedded.put(b"after")
+    assert not embedded.storage.has_outputs_at_hand(result, SHA256)
 
 
 def test_a_server_notices_by_itself_that_the_index_is_gone_and_back(farm):
