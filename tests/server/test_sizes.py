@@ -64,6 +64,8 @@ def test_the_cache_evicts_the_least_recently_used_and_jobs_keep_their_results(fa
         assert is_cached(wire, used)
         newest, _ = store(wire, 500_000)
         wait_until(lambda: count(server, flags, "action_cache") <= 3, "the cache to be trimmed")
+        # The server drops its copies in memory just after the commit that this test has seen.
+        wait_until(lambda: not is_cached(wire, in_history), "the server to hear of that")
         kept = [action for action in (in_history, used, *unused, newest) if is_cached(wire, action)]
         assert kept == [used, unused[-1], newest]
         assert wire.GetJobs(ids=[job_id]).jobs[0].result == result
