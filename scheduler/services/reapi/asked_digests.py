@@ -5,7 +5,7 @@ from itertools import filterfalse
 
 from ....common.errors import BadRequest
 from ....protos import remote_execution_pb2 as re_pb
-from ....protos.field_encoding import encode_field
+from ....protos.unparsed_pb2 import UnparsedFindMissingBlobsRequest
 from ....storage.digests import EMPTY, Digest, Function, digests_from_protos
 from ...transport.parsing import parse
 
@@ -37,9 +37,10 @@ class RememberedDigests:
         if len(known) > REMEMBERED_MAX:
             known.clear()
         if new := list(filterfalse(known.__contains__, serialized)):
-            request = parse(re_pb.FindMissingBlobsRequest, b"".join([encode_field(2, each) for each in new]))
-            read = dict(zip(new, asked_digests(request.blob_digests[:], function), strict=True))
+            raw = UnparsedFindMissingBlobsRequest(blob_digests=new).SerializeToString()
+            digests = asked_digests(parse(re_pb.FindMissingBlobsRequest, raw).blob_digests[:], function)
             if max(map(len, new)) > _MESSAGE_BYTES_MAX:
+                read = dict(zip(new, digests, strict=True))
                 return [read.get(each) or known[each] for each in serialized]
-            known.update(read)
+            known.update(zip(new, digests, strict=True))
         return list(map(known.__getitem__, serialized))

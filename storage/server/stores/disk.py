@@ -31,6 +31,8 @@ CATALOG_FILE_NAME = "index.sqlite"
 _TINY_BYTES_MAX = KIB
 # Blobs up to this size have a cache of their own, which holds outputs between a bot's upload and a client's read.
 _CACHED_BYTES_MAX = 32 * KIB
+# A longer batch moves a whole tree. Its blobs would only push the others out of that cache.
+_CACHED_BATCH_MAX = 100
 _CACHED_OVERHEAD_BYTES = 400
 _READ_BYTES_MAX = 8 * MIB
 
@@ -136,11 +138,13 @@ class DiskStore:
         for request in requests:
             blobs.update(request)
         await self.catalog.add_packed(blobs)
-        self._cache(blobs)
+        for request in requests:
+            self._cache(request)
 
     def _cache(self, blobs: Mapping[Digest, bytes]) -> None:
+        bytes_max = _CACHED_BYTES_MAX if len(blobs) <= _CACHED_BATCH_MAX else _TINY_BYTES_MAX
         for digest, data in blobs.items():
-            if (size := digest.size) <= _CACHED_BYTES_MAX:
+            if (size := digest.size) <= bytes_max:
                 (self._tiny if size <= _TINY_BYTES_MAX else self._medium).put(
                     digest, data, _CACHED_OVERHEAD_BYTES + size
                 )
