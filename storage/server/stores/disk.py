@@ -31,8 +31,8 @@ CATALOG_FILE_NAME = "index.sqlite"
 _TINY_BYTES_MAX = KIB
 # Blobs up to this size have a cache of their own, which holds outputs between a bot's upload and a client's read.
 _CACHED_BYTES_MAX = 32 * KIB
-# A longer batch moves a whole tree. Its blobs would only push the others out of that cache.
-_CACHED_BATCH_MAX = 100
+# A read of more blobs than this fetches a whole tree, which would only push the outputs out of that cache.
+_CACHED_READ_MAX = 100
 _CACHED_OVERHEAD_BYTES = 400
 _READ_BYTES_MAX = 8 * MIB
 
@@ -61,7 +61,7 @@ class DiskStore:
             with self.catalog.holding(digests):
                 for batch in batches_by_size(small, _READ_BYTES_MAX):
                     packed = await self.catalog.read_packed(batch)
-                    self._cache(packed)
+                    self._cache(packed, _CACHED_BYTES_MAX if len(digests) <= _CACHED_READ_MAX else _TINY_BYTES_MAX)
                     found |= packed
                 for digest in set(large).difference(await self.catalog.missing(large)) if large else ():
                     if data := await self._threads.run(self._files.read, digest):
@@ -138,11 +138,9 @@ class DiskStore:
         for request in requests:
             blobs.update(request)
         await self.catalog.add_packed(blobs)
-        for request in requests:
-            self._cache(request)
+        self._cache(blobs, _CACHED_BYTES_MAX)
 
-    def _cache(self, blobs: Mapping[Digest, bytes]) -> None:
-        bytes_max = _CACHED_BYTES_MAX if len(blobs) <= _CACHED_BATCH_MAX else _TINY_BYTES_MAX
+    def _cache(self, blobs: Mapping[Digest, bytes], bytes_max: int) -> None:
         for digest, data in blobs.items():
             if (size := digest.size) <= bytes_max:
                 (self._tiny if size <= _TINY_BYTES_MAX else self._medium).put(
