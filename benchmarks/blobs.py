@@ -1,9 +1,10 @@
-"""Blob traffic, beside buildbox-casd."""
+"""Blob traffic, beside buildbox-casd and the release."""
 
 import os
 import tempfile
 import time
 import uuid
+from functools import partial
 
 import uvloop
 
@@ -85,9 +86,14 @@ def rows(options):
         with server() as address:
             return uvloop.run(load(address, small, large))
 
-    values = interleaved(
-        options.rounds, {"ours": lambda: against(servers.matchyard), "casd": lambda: against(servers.casd)}
-    )
+    contenders = {
+        "ours": servers.matchyard,
+        "buildbox-casd": servers.casd,
+        "the release": partial(servers.matchyard, is_release=True),
+    }
+    values = interleaved(options.rounds, {name: partial(against, server) for name, server in contenders.items()})
     return [
-        Ratio(work, values["ours", work], "buildbox-casd", values["casd", work], must) for work, must in TARGETS.items()
+        Ratio(work, values["ours", work], other, values[other, work], target)
+        for work, must in TARGETS.items()
+        for other, target in (("buildbox-casd", must), ("the release", None))
     ]
