@@ -92,4 +92,4 @@ def origin_labels(origin: records_pb2.JobOrigin) -> Iterator[int]:
 
 
 def progress_labels(progress: records_pb2.JobProgress) -> list[int]:
-    return [label("bot", attempt.bot) for attempt in progress.attempts] + progress.output_labels[:]
+    return [*(label("bot", attempt.bot) for attempt in progress.attempts), *progress.output_labels]

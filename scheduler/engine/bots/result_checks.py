@@ -51,13 +51,8 @@ class ResultChecks:
             earlier = self._put_off[session][0]
             # Another project's bot may not send a result twice, so the first copy stands in for it.
             ended = {lease_id: check.reported for lease_id, check in earlier.items() if lease_id in bot.leases}
-        running = []
-        for reported in leases:
-            if reported.state in _ENDED:
-                ended[reported.id] = reported
-            else:
-                running.append(reported)
-        reports = [read_progress(reported) for reported in running if reported.id not in ended]
+        ended |= {lease.id: lease for lease in leases if lease.state in _ENDED}
+        reports = [read_progress(lease) for lease in leases if lease.id not in ended]
         if ended and not earlier:
             reports += self._take_plain(ended, bot)
         if not ended:
@@ -71,8 +66,8 @@ class ResultChecks:
             for lease_id, reported in ended.items()
         }
         await asyncio.sleep(0)  # A check that has no need to wait needs no timer either.
-        if waiting := [check.task for check in checks.values() if not check.task.done()]:
-            await asyncio.wait(waiting, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
+        if running := [check.task for check in checks.values() if not check.task.done()]:
+            await asyncio.wait(running, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
 
         put_off, cause = {}, "the storage has not answered yet"
         for lease_id, check in checks.items():
