@@ -15,7 +15,9 @@ from matchyard.common.limits import MIB
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
 
-SMALL_BLOBS, SMALL_BYTES, LARGE_MIB = 20_000, 2048, 256
+SMALL_BLOBS, SMALL_BYTES, LARGE_MIB = 100_000, 2048, 256
+# Each set is written, asked about and read in turn. With only one, a single garbage collection would decide a row.
+BLOBS_PER_SET = 20_000
 DIGESTS_PER_QUERY = 2000
 TARGETS = {
     "Batch write, 2 KiB blobs/s": 2,
@@ -33,20 +35,26 @@ def warm_memory(data):
         file.writelines([data] * 3)
 
 
+async def timed(work):
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
 async def load(address, small, large):
-    digests, other = [digest_of(blob) for blob in small], large[::-1]
+    other = large[::-1]
     name, other_name = (f"blobs/{digest_of(blob).hash}/{len(blob)}" for blob in (large, other))
 
-    async def find():
+    async def find(digests):
         for start in range(0, len(digests), DIGESTS_PER_QUERY):
             request = re_pb.FindMissingBlobsRequest(blob_digests=digests[start : start + DIGESTS_PER_QUERY])
             assert not (await calls.FindMissingBlobs(request)).missing_blob_digests
 
-    async def read_batches():
+    async def read_batches(digests, blobs):
         for start in range(0, len(digests), BLOBS_PER_BATCH):
             part = slice(start, start + BLOBS_PER_BATCH)
             reply = await calls.BatchReadBlobs(re_pb.BatchReadBlobsRequest(digests=digests[part]))
-            assert {each.data for each in reply.responses} == set(small[part])
+            assert {each.data for each in reply.responses} == set(blobs[part])
 
     def pieces(name, large):
         resource = f"uploads/{uuid.uuid4()}/{name}"
@@ -56,26 +64,30 @@ async def load(address, small, large):
                 resource_name=resource, write_offset=offset, data=data, finish_write=offset + MIB >= len(large)
             )
 
-    async def write():
+    async def write(name, large):
         assert (await calls.Write(pieces(name, large))).committed_size == len(large)
-
-    async def write_again():
-        assert (await calls.Write(pieces(other_name, other))).committed_size == len(other)
 
     async def read():
         assert sum([len(piece.data) async for piece in calls.Read(bs_pb.ReadRequest(resource_name=name))]) == len(large)
 
-    figures = {}
     async with Calls(address) as calls:
         await calls.upload([b"to open the connection"])
-        steps = [lambda: calls.upload(small), find, read_batches, write, write_again, read]
-        for work, step, amount in zip(TARGETS, steps, [SMALL_BLOBS] * 3 + [LARGE_MIB] * 3, strict=True):
-            if step is write_again:
-                warm_memory(large)
-            started = time.perf_counter()
-            await step()
-            figures[work] = amount / (time.perf_counter() - started)
-    return figures
+        batches = []
+        for start in range(0, len(small), BLOBS_PER_SET):
+            blobs = small[start : start + BLOBS_PER_SET]
+            digests = [digest_of(blob) for blob in blobs]
+            batches.append(
+                (
+                    await timed(calls.upload(blobs)),
+                    await timed(find(digests)),
+                    await timed(read_batches(digests, blobs)),
+                )
+            )
+        streams = [await timed(write(name, large))]
+        warm_memory(large)
+        streams += await timed(write(other_name, other)), await timed(read())
+    rates = [len(small) / sum(seconds) for seconds in zip(*batches, strict=True)]
+    return dict(zip(TARGETS, rates + [LARGE_MIB / seconds for seconds in streams], strict=True))
 
 
 def rows(options):

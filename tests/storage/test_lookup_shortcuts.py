@@ -1,6 +1,7 @@
 """What spares FindMissingBlobs its queries and its parsing must never change its answer."""
 
 import asyncio
+import operator
 
 import pytest
 
@@ -62,3 +63,12 @@ def test_remembered_digests_keep_their_function_and_their_checks(monkeypatch):
         for wrong in (Digest("xyz", 1).to_proto().SerializeToString(), b"\xff"):
             with pytest.raises(BadRequest):
                 remembered.read([*serialized, wrong], SHA256)
+
+
+def test_a_request_is_remembered_whole_only_once_it_is_repeated():
+    remembered, asked = asked_digests.RememberedDigests(), digests(*range(320))
+    serialized = [digest.to_proto().SerializeToString() for digest in asked]
+    first, second, third = (remembered.read(serialized, SHA256) for _ in range(3))
+    assert first == second == third == asked
+    assert sum(map(operator.is_, first, second)) == 10
+    assert all(map(operator.is_, second, third))

@@ -12,6 +12,7 @@ from ...transport.parsing import parse
 REMEMBERED_MAX = 30_000
 # A Digest message is longer only if it is padded with unknown fields.
 _MESSAGE_BYTES_MAX = 80
+_SAMPLE_STEP = 32
 
 
 def asked_digest(message: re_pb.Digest, function: Function) -> Digest:
@@ -27,7 +28,11 @@ def asked_digests(messages: list[re_pb.Digest], function: Function) -> list[Dige
 
 
 class RememberedDigests:
-    """Maps serialized Digest messages to digests, which spares parsing, checking and hashing each one again."""
+    """Maps serialized Digest messages to digests, which spares parsing, checking and hashing each one again.
+
+    A request whose digests are all new is most likely an upload that will not be repeated, so only a sample of it is
+    kept. That is enough to notice a repeat, and leaves the room to the builds.
+    """
 
     def __init__(self) -> None:
         self._digests: defaultdict[Function, dict[bytes, Digest]] = defaultdict(dict)
@@ -42,5 +47,8 @@ class RememberedDigests:
             if max(map(len, new)) > _MESSAGE_BYTES_MAX:
                 read = dict(zip(new, digests, strict=True))
                 return [read.get(each) or known[each] for each in serialized]
+            if len(new) == len(serialized):
+                known.update(zip(new[::_SAMPLE_STEP], digests[::_SAMPLE_STEP], strict=True))
+                return digests
             known.update(zip(new, digests, strict=True))
         return list(map(known.__getitem__, serialized))
