@@ -277,8 +277,9 @@ class _Supervisor:
 
             def spawn(program: bytes, arguments: list[bytes]) -> int:
                 ignored = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+                # The launcher's session has no terminal, so a group will do. conda-forge's Python lacks `setsid` here.
                 return os.posix_spawn(
-                    program, arguments, request.env, file_actions=actions, setsid=True, setsigdef=ignored
+                    program, arguments, request.env, file_actions=actions, setpgroup=0, setsigdef=ignored
                 )
 
             try:
