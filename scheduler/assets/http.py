@@ -62,6 +62,8 @@ class Downloader:
     def __init__(self, storage: Storage, origins: Origins, proxy: str) -> None:
         self._storage, self._origins, self._proxy = storage, origins, proxy or None
         self._tls = ssl.create_default_context()
+        # Python sets this from 3.13 on. It refuses many private authorities that earlier versions and curl accept.
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         self._bytes_max = min(BYTES_MAX, storage.max_bytes)
 
     async def download(

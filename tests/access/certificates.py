@@ -1,6 +1,7 @@
 """A certificate authority for one test."""
 
 import ipaddress
+import ssl
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -9,6 +10,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 LOOPBACK = (x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1")))
+
+
+def client_context(cafile=None, cadata=None):
+    """Unlike the default context of Python 3.13, this takes certificates without key identifiers, such as ours."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cafile, cadata=cadata)
+    return context
 
 
 def _name(common_name):

@@ -1,6 +1,5 @@
 """TLS and mutual TLS between the server, bots and the command line, and where a server agrees to listen."""
 
-import ssl
 import urllib.request
 
 import pytest
@@ -8,7 +7,7 @@ from cryptography import x509
 
 from matchyard.common.errors import SetupError
 from matchyard.scheduler.access.tls import server_credentials
-from tests.access.certificates import Authority
+from tests.access.certificates import Authority, client_context
 from tests.access.secured import new_token, start_tls_server, wait_for_log
 from tests.harness import Process, free_port
 
@@ -48,7 +47,7 @@ def test_tls_with_tokens(farm, authority):
     misplaced = refusal(farm, *trusting, "--auth-token", token[1].read_text(), *ECHO)
     assert "not what it holds" in misplaced and "myd_" not in misplaced
 
-    https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=authority.cert))
+    https = urllib.request.HTTPSHandler(context=client_context(authority.cert))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), https)
     assert opener.open(server.http.replace("http:", "https:") + "/healthz", timeout=60).status == 200
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,7 +18,7 @@ from matchyard.common.errors import ProxyError, ProxyTooLarge
 from matchyard.common.limits import MIB, TOKEN_CHARS_MAX
 from matchyard.protos import jobs_pb2
 from matchyard.storage.digests import SHA256, Digest
-from tests.access.certificates import LOOPBACK, Authority
+from tests.access.certificates import LOOPBACK, Authority, client_context
 from tests.access.issuers import HEAD, signed, write_config
 from tests.access.secured import new_token
 from tests.clients.bazel import EXAMPLE
@@ -105,7 +104,7 @@ def test_the_recipe_with_tls_serves_the_command_line_a_bot_and_the_dashboard(far
     assert TOKEN_CHARS_MAX - 200 < len(token.read_text()) <= TOKEN_CHARS_MAX
     copy_a_large_file(farm, "--remote", f"grpcs://{nginx.address}", "--server-cert", cert, "--auth-token", token)
 
-    site = Site(f"https://localhost:{nginx.port}", tls=ssl.create_default_context(cafile=cert))
+    site = Site(f"https://localhost:{nginx.port}", tls=client_context(cert))
     login = site.post("/farm/login", token=token.read_text())
     assert (login.status, login.headers["location"]) == (303, "/farm/")
     assert "Secure" in login.headers["set-cookie"]

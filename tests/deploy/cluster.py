@@ -5,10 +5,9 @@ import contextlib
 import json
 import re
 import secrets
-import ssl
 import subprocess
 
-from tests.access.certificates import LOOPBACK, Authority
+from tests.access.certificates import LOOPBACK, Authority, client_context
 from tests.clients import tools
 from tests.harness import ROOT, Process, free_port, wait_until
 from tests.web.visits import Site
@@ -35,7 +34,7 @@ class Cluster:
         (folder / "kubeconfig").touch(0o600)
         (folder / "kubeconfig").write_text(json.dumps(config | {"current-context": "test"}))
         self._env = {"HOME": str(folder), "KUBECONFIG": str(folder / "kubeconfig")}
-        trust = ssl.create_default_context(cafile=authority.cert)
+        trust = client_context(authority.cert)
         self._api = Site(server["server"], {"authorization": f"Bearer {token}"}, trust)
         self._launch(
             "etcd",

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import ssl
 import subprocess
 import tomllib
 from urllib.parse import urlsplit
@@ -12,7 +11,7 @@ import pytest
 
 from matchyard.common.units import parse_duration
 from matchyard.scheduler.access.tokens import new_token
-from tests.access.certificates import LOOPBACK, Authority
+from tests.access.certificates import LOOPBACK, Authority, client_context
 from tests.access.secured import wait_for_log
 from tests.clients import tools
 from tests.deploy.cluster import CHART, Cluster, Node
@@ -52,7 +51,7 @@ class Namespace:
     def start_server(self, node, pod):
         server = node.run(pod)
         wait_for_log(server, "serving on")
-        trust = ssl.create_default_context(cafile=self._authority.cert)
+        trust = client_context(self._authority.cert)
         for kind in ("startup", "liveness", "readiness"):
             probe = pod["spec"]["containers"][0][f"{kind}Probe"]["httpGet"]
             site = Site(f"{probe['scheme'].lower()}://127.0.0.1:{server.ports[probe['port']]}", tls=trust)
@@ -117,7 +116,7 @@ def test_replicas_serve_a_sandboxed_pool_and_tell_its_scaler_what_it_wants(clust
         ref["parameter"]: cluster.data("many", "secrets", ref["name"])[ref["key"]] for ref in login["secretTargetRef"]
     }
     url = trigger["metadata"]["url"]
-    site = Site(node.resolve(url), {"host": urlsplit(url).netloc}, ssl.create_default_context(cadata=given["ca"]))
+    site = Site(node.resolve(url), {"host": urlsplit(url).netloc}, client_context(cadata=given["ca"]))
 
     def wanted():
         reply = site.get(urlsplit(url).path, {"authorization": f"Bearer {given['token']}"})

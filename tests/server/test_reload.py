@@ -4,13 +4,12 @@ import os
 import pty
 import shutil
 import signal
-import ssl
 import subprocess
 
 import pytest
 
 from matchyard.scheduler.access.tokens import new_token
-from tests.access.certificates import LOOPBACK, Authority
+from tests.access.certificates import LOOPBACK, Authority, client_context
 from tests.access.secured import wait_for_log
 from tests.harness import MATCHYARD, Process, free_port, wait_until
 from tests.web.visits import Site
@@ -113,7 +112,7 @@ def test_certificates_and_tokens_are_replaced_while_a_job_runs(farm, transport):
     finish = start_held_job(farm, "--server-cert", both, *identity("ada"))
 
     def status(authority, secret):
-        context = ssl.create_default_context(cafile=authority.cert)
+        context = client_context(authority.cert)
         return (
             Site(server.http.replace("http", "https"), {"authorization": f"Bearer {secret}"}, context).get("/").status
         )

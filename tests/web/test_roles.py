@@ -1,7 +1,6 @@
 """The dashboard of a server with --auth."""
 
 import shlex
-import ssl
 import subprocess
 
 import pytest
@@ -10,7 +9,7 @@ from selenium.webdriver import Keys
 from matchyard.client import Client, Command, Remote
 from matchyard.scheduler.identity import Role
 from matchyard.scheduler.web.app import entries
-from tests.access.certificates import Authority
+from tests.access.certificates import Authority, client_context
 from tests.access.secured import new_token, start_tls_server
 from tests.harness import MATCHYARD, wait_until
 from tests.web.visits import HTML, Site
@@ -192,7 +191,7 @@ def test_a_token_that_cannot_be_a_cookie_is_refused(site, token, cause):
 def test_with_tls_the_dashboard_and_its_cookie_are_https_only(farm, tmp_path):
     authority, token = Authority(tmp_path / "tls"), new_token(farm, "ada", "viewer")
     server = start_tls_server(farm, authority, "--auth", http=True)
-    site = Site(server.http.replace("http:", "https:"), tls=ssl.create_default_context(cafile=authority.cert))
+    site = Site(server.http.replace("http:", "https:"), tls=client_context(authority.cert))
     assert site.post("/login", {"origin": server.http}, token=token.read_text()).status == 403
     cookie = site.post("/login", token=token.read_text()).headers["set-cookie"]
     assert {"Secure", "HttpOnly", "SameSite=lax"} <= set(cookie.split("; "))
