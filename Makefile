@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli client common protos scheduler storage worker
 
-.PHONY: install demo test test-grpcio test-lowest lint typecheck protos reference public simulate bench bench-core
+.PHONY: install demo test test-grpcio test-lowest test-newest lint typecheck protos reference public simulate bench bench-core
 
 install: $(VENV)/.installed
 
@@ -30,6 +30,9 @@ test-grpcio:
 
 test-lowest:
 	PYTHON=$(PYTHON) .ci/test-lowest $(ARGS)
+
+test-newest:
+	.ci/test-newest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
