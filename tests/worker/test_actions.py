@@ -1,5 +1,8 @@
 """What every action can count on, in every sandbox and for every user."""
 
+import os
+import sys
+
 import pytest
 
 from matchyard.common.errors import Code
@@ -176,6 +179,17 @@ def test_a_timeout_keeps_partial_output_and_kills_everything(each_bot):
     done = each_bot.run(f"echo hi; echo part > o; setsid sleep {seconds} & wait", timeout=0.5, output_paths=["o"])
     assert (done.code, done.stdout, done.files) == (Code.DEADLINE_EXCEEDED, "hi\n", {"o": b"part\n"})
     assert not sleepers(seconds)
+
+
+def test_a_command_leads_a_session_if_this_python_can_start_one(yard):
+    try:
+        os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", ":"], {}, setsid=True), 0)
+        can = True
+    except NotImplementedError:
+        can = False
+    yard.start_bot()
+    code = "import os; print(os.getpgid(0) == os.getpid(), os.getsid(0) == os.getpid())"
+    assert yard.run([sys.executable, "-c", code]).ok().stdout == f"True {can}\n"
 
 
 def test_a_daemon_does_not_outlive_its_action(each_bot):

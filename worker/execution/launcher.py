@@ -18,6 +18,7 @@ import socket
 import sys
 import time
 from collections import namedtuple
+from functools import partial
 
 # A limit of 0 is no limit, and no `cores` means all. If there are `bubblewrap_options`, the program is bubblewrap, and
 # the command is its grandchild. It then reads them from OPTIONS_FD, and writes its status to STATUS_FD.
@@ -277,10 +278,12 @@ class _Supervisor:
 
             def spawn(program: bytes, arguments: list[bytes]) -> int:
                 ignored = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-                # The launcher's session has no terminal, so a group will do. conda-forge's Python lacks `setsid` here.
-                return os.posix_spawn(
-                    program, arguments, request.env, file_actions=actions, setpgroup=0, setsigdef=ignored
-                )
+                start = partial(os.posix_spawn, program, arguments, request.env, file_actions=actions)
+                try:
+                    return start(setsid=True, setsigdef=ignored)
+                except NotImplementedError:
+                    # As in conda-forge's Python. The launcher's own session has no terminal either.
+                    return start(setpgroup=0, setsigdef=ignored)
 
             try:
                 self._pid = spawn(request.program, request.arguments)
