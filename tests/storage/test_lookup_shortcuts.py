@@ -65,10 +65,11 @@ def test_remembered_digests_keep_their_function_and_their_checks(monkeypatch):
                 remembered.read([*serialized, wrong], SHA256)
 
 
-def test_a_request_is_remembered_whole_only_once_it_is_repeated():
-    remembered, asked = asked_digests.RememberedDigests(), digests(*range(320))
+@pytest.mark.parametrize(("number", "kept_at_first"), [(30, 30), (640, 20)])
+def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(number, kept_at_first):
+    remembered, asked = asked_digests.RememberedDigests(), digests(*range(number))
     serialized = [digest.to_proto().SerializeToString() for digest in asked]
     first, second, third = (remembered.read(serialized, SHA256) for _ in range(3))
     assert first == second == third == asked
-    assert sum(map(operator.is_, first, second)) == 10
+    assert sum(map(operator.is_, first, second)) == kept_at_first
     assert all(map(operator.is_, second, third))

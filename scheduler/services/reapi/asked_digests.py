@@ -12,7 +12,7 @@ from ...transport.parsing import parse
 REMEMBERED_MAX = 30_000
 # A Digest message is longer only if it is padded with unknown fields.
 _MESSAGE_BYTES_MAX = 80
-_SAMPLE_STEP = 32
+_SAMPLED_DIGESTS_MIN, _SAMPLE_STEP = 500, 32
 
 
 def asked_digest(message: re_pb.Digest, function: Function) -> Digest:
@@ -30,8 +30,8 @@ def asked_digests(messages: list[re_pb.Digest], function: Function) -> list[Dige
 class RememberedDigests:
     """Maps serialized Digest messages to digests, which spares parsing, checking and hashing each one again.
 
-    A request whose digests are all new is most likely an upload that will not be repeated, so only a sample of it is
-    kept. That is enough to notice a repeat, and leaves the room to the builds.
+    A large request whose digests are all new is most likely an upload that will not be repeated, so only a sample of
+    it is kept. That is enough to notice a repeat.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class RememberedDigests:
             if max(map(len, new)) > _MESSAGE_BYTES_MAX:
                 read = dict(zip(new, digests, strict=True))
                 return [read.get(each) or known[each] for each in serialized]
-            if len(new) == len(serialized):
+            if len(new) == len(serialized) >= _SAMPLED_DIGESTS_MIN:
                 known.update(zip(new[::_SAMPLE_STEP], digests[::_SAMPLE_STEP], strict=True))
                 return digests
             known.update(zip(new, digests, strict=True))
