@@ -1,10 +1,14 @@
 """Whole actions in sandboxes, beside buildbox-casd: a Bazel build, and one action with many inputs."""
 
+import contextlib
 import os
+import shutil
 import statistics
+import subprocess
 import time
 import uuid
 from functools import partial
+from unittest import mock
 
 import uvloop
 
@@ -12,6 +16,7 @@ from benchmarks import servers
 from benchmarks.calls import Calls, digest_of
 from benchmarks.rows import Ratio, interleaved
 from matchyard.protos import remote_execution_pb2 as re_pb
+from tests.clients import tools
 from tests.clients.bazel import Bazel
 
 ACTIONS = 300
@@ -34,6 +39,15 @@ def build(bazel, server):
         seconds = time.perf_counter() - started
     assert f" {ACTIONS} remote." in done.output, done.output
     return {"s": seconds}
+
+
+@contextlib.contextmanager
+def using(bubblewrap, server):
+    """Both servers take the first bubblewrap on the PATH."""
+    with contextlib.ExitStack() as stack:
+        with mock.patch.dict(os.environ, PATH=f"{os.path.dirname(bubblewrap)}:{os.environ['PATH']}"):
+            address = stack.enter_context(server())
+        yield address
 
 
 async def stage(address):
@@ -64,20 +78,32 @@ def staging(server):
 
 
 def rows(options):
+    bubblewraps = {
+        subprocess.check_output([path, "--version"], text=True).strip(): path
+        for path in (shutil.which("bwrap"), tools.newest_bubblewrap())
+    }
     with servers.scratch() as folder, Bazel(9, folder, short_lived=False) as bazel:
         for _ in range(WARMING_BUILDS):
             build(bazel, SERVERS["ours"])
-        values = interleaved(options.rounds, {name: partial(build, bazel, server) for name, server in SERVERS.items()})
+        builds = {
+            f"{name}, {version}": partial(build, bazel, partial(using, path, server))
+            for version, path in bubblewraps.items()
+            for name, server in SERVERS.items()
+        }
+        values = interleaved(options.rounds, builds)
     values |= interleaved(options.rounds, {name: partial(staging, server) for name, server in SERVERS.items()})
     return [
-        Ratio(
-            f"Bazel 9, {ACTIONS} one-line actions, s",
-            values["ours", "s"],
-            "buildbox-casd",
-            values["casd", "s"],
-            2.3,
-            True,
-            aim=3,
+        *(
+            Ratio(
+                f"Bazel 9, {ACTIONS} one-line actions, {version}, s",
+                values[f"ours, {version}", "s"],
+                "buildbox-casd",
+                values[f"casd, {version}", "s"],
+                2.3,
+                True,
+                aim=3,
+            )
+            for version in bubblewraps
         ),
         Ratio(
             "An action with 10,000 cached inputs, ms",

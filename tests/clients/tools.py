@@ -93,6 +93,10 @@ def pullers():
     return _prefix("pullers") / "launchers"
 
 
+def newest_bubblewrap():
+    return _prefix("bubblewrap") / "launchers" / "bwrap"
+
+
 def catatonit():
     """What `podman run --init` puts into a container."""
     return _prefix("catatonit") / "usr/bin/catatonit"
