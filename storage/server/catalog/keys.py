@@ -12,6 +12,10 @@ KEY_BYTES = 41
 _pack_key = struct.Struct(">32sBQ").pack
 
 
+def pack_key(digest: Digest) -> bytes:
+    return _pack_key(unhexlify(digest.hash), digest.function, digest.size)
+
+
 def pack_keys(digests: Iterable[Digest]) -> bytes:
     """Returns the keys joined together, so that a statement can take any number of them as one parameter."""
     return b"".join([_pack_key(unhexlify(hash_), function, size) for hash_, size, function in digests])
