@@ -157,6 +157,14 @@ class Storage:
     async def missing(self, digests: Iterable[Digest]) -> list[Digest]:
         return await self._catalog.missing(_stored(digests))
 
+    @property
+    def removals(self) -> int:
+        return self._catalog.removals
+
+    def use_found(self, digests: Collection[Digest]) -> bool:
+        """Spares blobs that were found since `removals` last changed a second lookup. Returns whether it could."""
+        return self._catalog.use_found(digests)
+
     async def find_by_hash(self, hash_: str, function: Function) -> Digest | None:
         """For a caller that does not know the blob's size. This does not count as a use."""
         return next(iter(await self._catalog.with_hash(hash_, function)), None)

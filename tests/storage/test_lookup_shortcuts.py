@@ -1,14 +1,14 @@
 """What spares FindMissingBlobs its queries and its parsing must never change its answer."""
 
 import asyncio
-import operator
+import itertools
 
 import pytest
 
 from matchyard.common.errors import BadRequest
 from matchyard.scheduler.services.reapi import asked_digests
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest
-from matchyard.storage.server.catalog import known_absent
+from matchyard.storage.server.catalog import known_absent, unrecorded_uses
 from matchyard.storage.server.catalog.disk_tables import DiskTables
 from matchyard.storage.server.catalog.interface import PAGE_ENTRIES_MAX
 from tests.storage.wiring import MIB, noise, serve
@@ -51,25 +51,90 @@ async def test_a_blob_that_is_added_while_a_new_filter_is_filled_is_not_hidden(m
     assert [absent.covers([digest]) for digest in (*table, late, evicted, never)] == [False, False, True, True]
 
 
-def test_remembered_digests_keep_their_function_and_their_checks(monkeypatch):
+def serialized(asked):
+    return [digest.to_proto().SerializeToString() for digest in asked]
+
+
+async def test_found_digests_keep_their_function_and_their_checks(cas, monkeypatch):
     monkeypatch.setattr(asked_digests, "REMEMBERED_MAX", 2)
-    remembered, asked = asked_digests.RememberedDigests(), digests(1, 2, 1, 3)
-    serialized = [digest.to_proto().SerializeToString() for digest in asked]
-    padded = serialized[0] + b"\x7a\x40" + bytes(64)
-    for _ in range(2):
-        assert remembered.read(serialized[:2], SHA256) == asked[:2]
-        assert remembered.read([padded, *serialized, b""], SHA256) == [asked[0], *asked, EMPTY[SHA256]]
-        assert remembered.read(serialized, BLAKE3) == [digest._replace(function=BLAKE3) for digest in asked]
+    await cas.put_batch(b"1", b"2", b"4")
+    found, asked = asked_digests.FoundDigests(cas.storage), digests(1, 2, 1, 3, 4)
+    sent = serialized(asked)
+    padded = [each + b"\x7a\x40" + bytes(64) for each in serialized(digests(1, 5))]
+    for _ in range(3):
+        assert await found.missing(sent[:2], SHA256) == []
+        assert await found.missing([*padded, *sent, b"", *serialized([EMPTY[SHA256]])], SHA256) == digests(5, 3)
+        assert await found.missing(sent[:2], BLAKE3) == [digest._replace(function=BLAKE3) for digest in asked[:2]]
         for wrong in (Digest("xyz", 1).to_proto().SerializeToString(), b"\xff"):
             with pytest.raises(BadRequest):
-                remembered.read([*serialized, wrong], SHA256)
+                await found.missing([*sent, wrong], SHA256)
 
 
-@pytest.mark.parametrize(("number", "kept_at_first"), [(30, 30), (640, 20)])
-def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(number, kept_at_first):
-    remembered, asked = asked_digests.RememberedDigests(), digests(*range(number))
-    serialized = [digest.to_proto().SerializeToString() for digest in asked]
-    first, second, third = (remembered.read(serialized, SHA256) for _ in range(3))
-    assert first == second == third == asked
-    assert sum(map(operator.is_, first, second)) == kept_at_first
-    assert all(map(operator.is_, second, third))
+@pytest.mark.parametrize(("number", "looked_up_again"), [(30, 0), (640, 620)])
+async def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(
+    embedded, monkeypatch, number, looked_up_again
+):
+    asked = await embedded.put_batch(*(b"%d" % each for each in range(number)))
+    sizes, missing = [], embedded.storage.missing
+    monkeypatch.setattr(embedded.storage, "missing", lambda some: sizes.append(len(some)) or missing(some))
+    for _ in range(3):
+        assert await embedded.missing(*asked) == []
+    assert sizes == [number, looked_up_again, 0]
+
+
+async def test_each_repeated_lookup_counts_as_a_use_and_an_evicted_blob_is_missing_again(start, where):
+    cas = await start(max_bytes=MIB, **where)
+    wanted, dropped = await cas.put_batch(noise(100_000), noise(100_001))
+    assert await cas.missing(wanted, dropped) == []
+    for size in range(100_002, 100_030):
+        await cas.put_batch(noise(size))
+        assert await cas.missing(wanted) == []
+    assert await cas.missing(wanted, dropped) == [dropped]
+
+
+async def test_a_blob_that_goes_while_it_is_being_found_is_not_remembered(embedded, monkeypatch):
+    [blob], storage = await embedded.put_batch(b"1"), embedded.storage
+    found, missing = asked_digests.FoundDigests(storage), storage.missing
+
+    async def slow_lookup(some):
+        answer = await missing(some)
+        monkeypatch.undo()
+        [page] = [page async for page in storage.blobs_by_use()]
+        assert await storage._catalog.evict(page) == 1
+        assert await found.missing(serialized(digests(2)), SHA256) == digests(2)
+        return answer
+
+    monkeypatch.setattr(storage, "missing", slow_lookup)
+    assert await found.missing(serialized([blob]), SHA256) == []
+    assert await found.missing(serialized([blob]), SHA256) == [blob]
+
+
+def test_waiting_uses_keep_the_latest_time_however_they_are_sorted_in(monkeypatch):
+    monkeypatch.setattr(unrecorded_uses, "now", itertools.count(1).__next__)
+    monkeypatch.setattr(unrecorded_uses, "_UNSORTED_MAX", 3)
+    uses, (one, two, three) = unrecorded_uses.UnrecordedUses(), digests(1, 2, 3)
+    uses.note(changed_later := [one, two], keep_seconds=1)
+    changed_later.append(three)
+    uses.note([two])
+    taken = uses.take([one, two, three])
+    assert taken == ({one: 1, two: 2}, {one: 1_000_001, two: 1_000_001})
+    assert not uses.latest()
+    uses.note([one, three, one, three])
+    uses.note([three])
+    uses.put_back(*taken)
+    assert uses.latest() == {one: 3, two: 2, three: 4}
+
+
+@pytest.mark.parametrize("number", [3, 40])
+async def test_a_commit_of_new_and_stored_blobs_counts_each_once_across_restarts(tmp_path, number):
+    blobs = [b"%d" % each for each in range(number + 1)]
+    stored = {Digest.of(blob): blob for blob in blobs}
+    for some in (blobs[:1], blobs[:-1], blobs[-1:]):
+        async with serve(tmp_path) as cas:
+            await cas.put_batch(*some)
+            before = cas.storage.usage()
+    async with serve(tmp_path) as cas:
+        assert cas.storage.usage() == before
+        assert (before.blobs, before.bytes) == (len(blobs), sum(map(len, blobs)))
+        assert await cas.storage.read_many(stored) == stored
+        assert sorted([entry.digest async for page in cas.storage.blobs_by_use() for entry in page]) == sorted(stored)

@@ -7,6 +7,7 @@ from ....common.errors import BadRequest
 from ....protos import remote_execution_pb2 as re_pb
 from ....protos.unparsed_pb2 import UnparsedFindMissingBlobsRequest
 from ....storage.digests import EMPTY, Digest, Function, digests_from_protos
+from ....storage.server import Storage
 from ...transport.parsing import parse
 
 REMEMBERED_MAX = 30_000
@@ -27,28 +28,34 @@ def asked_digests(messages: list[re_pb.Digest], function: Function) -> list[Dige
         return [asked_digest(message, function) for message in messages]
 
 
-class RememberedDigests:
-    """Maps serialized Digest messages to digests, which spares parsing, checking and hashing each one again.
+class FoundDigests:
+    """Remembers the digests that were found by their serialized form. That spares parsing and looking up each again.
 
     A large request whose digests are all new is most likely an upload that will not be repeated, so only a sample of
     it is kept. That is enough to notice a repeat.
     """
 
-    def __init__(self) -> None:
-        self._digests: defaultdict[Function, dict[bytes, Digest]] = defaultdict(dict)
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._forget_all()
 
-    def read(self, serialized: list[bytes], function: Function) -> list[Digest]:
-        known = self._digests[function]
-        if len(known) > REMEMBERED_MAX:
-            known.clear()
-        if new := list(filterfalse(known.__contains__, serialized)):
-            raw = UnparsedFindMissingBlobsRequest(blob_digests=new).SerializeToString()
-            digests = asked_digests(parse(re_pb.FindMissingBlobsRequest, raw).blob_digests[:], function)
-            if max(map(len, new)) > _MESSAGE_BYTES_MAX:
-                read = dict(zip(new, digests, strict=True))
-                return [read.get(each) or known[each] for each in serialized]
-            if len(new) == len(serialized) >= _SAMPLED_DIGESTS_MIN:
-                known.update(zip(new[::_SAMPLE_STEP], digests[::_SAMPLE_STEP], strict=True))
-                return digests
-            known.update(zip(new, digests, strict=True))
-        return list(map(known.__getitem__, serialized))
+    def _forget_all(self) -> None:
+        """A lookup that is under way goes on with the old dictionary, so what it finds is not kept either."""
+        self._found: defaultdict[Function, dict[bytes, Digest]] = defaultdict(dict)
+        self._removals = self._storage.removals
+
+    async def missing(self, serialized: list[bytes], function: Function) -> list[Digest]:
+        storage = self._storage
+        if self._removals != storage.removals or len(self._found[function]) > REMEMBERED_MAX:
+            self._forget_all()
+        found = self._found[function]
+        old, new = list(filter(None, map(found.get, serialized))), list(filterfalse(found.__contains__, serialized))
+        raw = UnparsedFindMissingBlobsRequest(blob_digests=new).SerializeToString()
+        digests = asked_digests(parse(re_pb.FindMissingBlobsRequest, raw).blob_digests[:], function)
+        missing = await storage.missing(digests if storage.use_found(old) else old + digests)
+        if missing != digests:
+            step, absent = _SAMPLE_STEP if not old and len(new) >= _SAMPLED_DIGESTS_MIN else 1, set(missing)
+            for message, digest in zip(new[::step], digests[::step], strict=True):
+                if digest.size and len(message) <= _MESSAGE_BYTES_MAX and digest not in absent:
+                    found[message] = digest
+        return missing

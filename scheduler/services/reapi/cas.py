@@ -28,7 +28,7 @@ from ....storage.trees import tree_too_large
 from ...engine import ResultWriters
 from ...transport.call import Call
 from ...transport.parsing import parse, slices
-from .asked_digests import RememberedDigests, asked_digest, asked_digests
+from .asked_digests import FoundDigests, asked_digest, asked_digests
 from .result_uploads import purpose_of, refusal
 
 BATCH_BLOBS_MAX = 100_000
@@ -65,6 +65,10 @@ def _missing_frame(size: int) -> tuple[bytes, bytes]:
     """Returns the bytes of a FindMissingBlobs reply that precede a blob's hash, and those that follow it."""
     size_field = re_pb.Digest(size_bytes=size).SerializeToString()
     return field_header(2, 66 + len(size_field)) + field_header(1, 64), size_field
+
+
+def _missing_reply(missing: list[Digest]) -> bytes:
+    return b"".join([hash_.encode().join(_missing_frame(size)) for hash_, size, _ in dict.fromkeys(missing)])
 
 
 def _checked_function(request: re_pb.FindMissingBlobsRequest | UnparsedFindMissingBlobsRequest, call: Call) -> Function:
@@ -123,7 +127,7 @@ class CasService:
 
     def __init__(self, storage: Storage, writers: ResultWriters) -> None:
         self._storage, self._writers = storage, writers
-        self._asked = RememberedDigests()
+        self._found = FoundDigests(storage)
 
     async def FindMissingBlobs(self, raw: bytes, call: Call) -> bytes:
         """A large request is never parsed whole, which would take several times its size."""
@@ -132,7 +136,7 @@ class CasService:
             unparsed = parse(UnparsedFindMissingBlobsRequest, raw, kind)
             function = _checked_function(unparsed, call)
             await call.reserve(len(raw))
-            return await self._missing(self._asked.read(unparsed.blob_digests[:], function))
+            return _missing_reply(await self._found.missing(unparsed.blob_digests[:], function))
         # The other fields may come after the digests.
         request, parts = kind(), []
         async for part in slices(kind, raw):
@@ -144,13 +148,10 @@ class CasService:
         function, reply = _checked_function(request, call), io.BytesIO()
         await call.reserve(len(raw))
         for part in parts:
-            reply.write(await self._missing(asked_digests(parse(kind, raw[part]).blob_digests[:], function)))
+            digests = asked_digests(parse(kind, raw[part]).blob_digests[:], function)
+            reply.write(_missing_reply(await self._storage.missing(digests)))
             await asyncio.sleep(0)
         return reply.getvalue()
-
-    async def _missing(self, digests: list[Digest]) -> bytes:
-        missing = dict.fromkeys(await self._storage.missing(digests))
-        return b"".join([hash_.encode().join(_missing_frame(size)) for hash_, size, _ in missing])
 
     async def BatchUpdateBlobs(self, request: re_pb.BatchUpdateBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)

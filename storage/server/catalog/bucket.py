@@ -59,7 +59,7 @@ class BucketCatalog:
     ) -> None:
         self._tables, self._delete, self._grain_seconds = tables, delete, grain_seconds
         self._latest = _Recent(0)
-        self.blobs = self.size = self.losses = 0
+        self.blobs = self.size = self.losses = self.removals = 0
         # Lookups can share a statement only if they keep their blobs for the same time.
         self._uses: dict[float, Batcher[Sequence[Digest], dict[Digest, int]]] = {}
         self._announcements = Batcher(self._announce_all, ROWS_MAX)
@@ -77,6 +77,10 @@ class BucketCatalog:
 
     def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
         return all(map(self._recent().covering(keep_seconds).__contains__, digests))
+
+    def use_found(self, digests: Collection[Digest]) -> bool:
+        """Another server may have evicted them, so an earlier answer counts only within its grain."""
+        return self.use_if_known(digests)
 
     async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
         return await self._tables.with_hash(hash_, function)

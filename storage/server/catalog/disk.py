@@ -28,8 +28,9 @@ from ..blobs.disk_io import DiskThreads
 from ..blobs.files import SHARDS, BlobFiles, sync_path
 from ..blobs.sizes import SMALL_BYTES_MAX
 from .disk_tables import DiskTables
-from .interface import CatalogEntry, now
+from .interface import CatalogEntry
 from .known_absent import KnownAbsent
+from .unrecorded_uses import UnrecordedUses
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class DiskCatalog:
     def __init__(self, tables: DiskTables, files: BlobFiles, *, fsync: bool, on_gone: Callable[[Digest], None]) -> None:
         self._tables, self._files, self._fsync, self._on_gone = tables, files, fsync, on_gone
         self.blobs, self.size = tables.totals
-        self.losses = 0
+        self.losses = self.removals = 0
 
         self._writer = _TableThreads("blob-writer", [tables], confirm=tables.check)
         self._readers = _TableThreads("blob-reader", [tables, tables])
@@ -92,9 +93,7 @@ class DiskCatalog:
 
         self._known = _KnownPresent()
         self._absent = KnownAbsent(lambda last: self._readers.call(tables.hashes_after, last))
-        # These times are not in the tables yet.
-        self._used: dict[Digest, int] = {}
-        self._kept_until: dict[Digest, int] = {}
+        self.uses = UnrecordedUses()
         # A blob that is being looked up, read or written is held. Eviction never starts to remove a held blob.
         self._held: dict[object, Collection[Digest]] = {}
         self._being_removed: set[Digest] = set()
@@ -114,13 +113,18 @@ class DiskCatalog:
             self._known.update(found)
             absent = list(filterfalse(set(found).__contains__, unknown))
         if len(absent) < len(digests):
-            self.mark_used(list(filterfalse(set(absent).__contains__, digests)) if absent else digests, keep_seconds)
+            self.uses.note(list(filterfalse(set(absent).__contains__, digests)) if absent else digests, keep_seconds)
         return absent
 
     def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
         if is_known := not (self._tables.trouble or self._known.unknown(digests)):
-            self.mark_used(digests, keep_seconds)
+            self.uses.note(digests, keep_seconds)
         return is_known
+
+    def use_found(self, digests: Collection[Digest]) -> bool:
+        if is_sound := not self._tables.trouble:
+            self.uses.note(digests)
+        return is_sound
 
     async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
         return await self._readers.call(self._tables.with_hash, hash_, function)
@@ -138,7 +142,8 @@ class DiskCatalog:
         """No other server shares this catalog, so there are no turns to take."""
 
     async def evict(self, entries: Sequence[CatalogEntry]) -> int:
-        used_by = {entry.digest: entry.used for entry in entries if entry.digest not in self._used}
+        used = self.uses.latest()
+        used_by = {entry.digest: entry.used for entry in entries if entry.digest not in used}
         for held in self._held.values():
             for digest in used_by.keys() & held:
                 del used_by[digest]
@@ -162,14 +167,9 @@ class DiskCatalog:
             raise Unavailable(trouble)
         return self._known.unknown(digests)
 
-    def mark_used(self, digests: Collection[Digest], keep_seconds: float = 0) -> None:
-        self._used.update(dict.fromkeys(digests, at := now()))
-        if keep_seconds:
-            self._kept_until.update(dict.fromkeys(digests, at + int(keep_seconds * 1e6)))
-
     async def add_packed(self, blobs: Mapping[Digest, bytes]) -> None:
         """Stores small blobs in one commit."""
-        self.mark_used(await self._add(blobs, self._tables.add, blobs))
+        self.uses.note(await self._add(blobs, self._tables.add, blobs))
         self._known.update(blobs)
 
     async def add_file(self, digest: Digest, path: Path) -> None:
@@ -179,7 +179,7 @@ class DiskCatalog:
         if not self._fsync:
             self._unsynced[digest] = time.monotonic()
         self._known.update([digest])
-        self.mark_used([digest])
+        self.uses.note([digest])
 
     async def read_packed(self, digests: list[Digest]) -> dict[Digest, bytes]:
         """Returns the small blobs that are present, and drops any of the wrong size. The caller is `holding` them."""
@@ -280,6 +280,7 @@ class DiskCatalog:
         return present, {d for d in present if d.size > SMALL_BYTES_MAX and not self._files.has(d)}
 
     def _forget(self, digest: Digest) -> None:
+        self.removals += 1
         self._known.discard(digest)
         self._on_gone(digest)
 
@@ -347,7 +348,7 @@ class DiskCatalog:
             await asyncio.sleep(1)
             try:
                 await self._watch()
-                if tick % _RECORD_USES_SECONDS == 0 or len(self._used) > _UNRECORDED_USES_MAX:
+                if tick % _RECORD_USES_SECONDS == 0 or len(self.uses.latest()) > _UNRECORDED_USES_MAX:
                     await self._record_uses()
                 await self._janitor.call(self._tables.checkpoint)
                 for _ in range(32):
@@ -371,21 +372,23 @@ class DiskCatalog:
             log.warning("a folder of blobs has been deleted: they count as missing, so clients will upload them again")
             self._known = _KnownPresent()
             self.losses += 1
+            self.removals += 1
         await self._writer.call(self._tables.watch)
 
     async def _record_uses(self) -> None:
         """Writes the waiting uses to the tables in several commits, so that uploads get their turns in between."""
-        for digests in batches_by_length(list(self._used), 2000):
-            used = {digest: self._used.pop(digest) for digest in digests if digest in self._used}
-            kept_until = {digest: self._kept_until.pop(digest) for digest in digests if digest in self._kept_until}
+        uses = self.uses
+        for digests in batches_by_length(list(uses.latest()), 2000):
+            used, kept_until = uses.take(digests)
             try:
                 await self._writer.call(self._tables.record_uses, used, kept_until)
             except MatchyardError as error:
                 # Reading goes on while the disk is full. The uses wait for room, unless there are too many of them.
                 log.debug("could not record which blobs were used: %s", error)
-                may_wait = len(self._used) < _UNRECORDED_USES_MAX
-                self._used = used | self._used if may_wait else {}
-                self._kept_until = kept_until | self._kept_until if may_wait else {}
+                if len(uses.latest()) < _UNRECORDED_USES_MAX:
+                    uses.put_back(used, kept_until)
+                else:
+                    uses.take(list(uses.latest()))
                 return
 
     async def _sync_files(self) -> None:

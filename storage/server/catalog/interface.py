@@ -32,12 +32,17 @@ class Catalog(Protocol):
     size: int
     # This goes up whenever a blob turns out to be gone or damaged. Eviction does not count.
     losses: int
+    # This goes up whenever `use_found` can no longer vouch for the blobs that were found before.
+    removals: int
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
         """Returns the blobs that are absent. The others count as used now, and as kept for `keep_seconds`."""
 
     def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
         """Does what `missing` does, if memory alone shows that none is absent. Returns whether it did."""
+
+    def use_found(self, digests: Collection[Digest]) -> bool:
+        """Like `use_if_known`, for blobs that were all looked up and found since `removals` last changed."""
 
     async def with_hash(self, hash_: str, function: Function) -> list[Digest]:
         """Returns the blob that has this hash, if there is one. This does not count as a use."""

@@ -68,7 +68,7 @@ class DiskStore:
                         found[digest] = data
                     else:
                         await self.catalog.check_file(digest)
-        self.catalog.mark_used(found)
+        self.catalog.uses.note(found)
         return found
 
     async def stream(self, digest: Digest, start: int, end: int, has_room: HasRoom) -> AsyncGenerator[bytes]:
@@ -103,7 +103,7 @@ class DiskStore:
     async def put(self, blobs: Mapping[Digest, bytes]) -> None:
         small = {digest: data for digest, data in blobs.items() if digest.size <= SMALL_BYTES_MAX}
         if len(new := self.catalog.unknown(small)) < len(small):
-            self.catalog.mark_used(small)
+            self.catalog.uses.note(small)
         if new:
             await self._small_puts.submit(
                 small if len(new) == len(small) else {digest: small[digest] for digest in new}
