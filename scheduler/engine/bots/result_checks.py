@@ -65,7 +65,6 @@ class ResultChecks:
             else _Check(reported, detach(self._check(reported, bot)))
             for lease_id, reported in ended.items()
         }
-        await asyncio.sleep(0)  # A check that has no need to wait needs no timer either.
         if running := [check.task for check in checks.values() if not check.task.done()]:
             await asyncio.wait(running, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
 
