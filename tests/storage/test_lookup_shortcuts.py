@@ -79,7 +79,9 @@ async def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(
     monkeypatch.setattr(embedded.storage, "missing", lambda some: sizes.append(len(some)) or missing(some))
     for _ in range(3):
         assert await embedded.missing(*asked) == []
-    assert sizes == [number, looked_up_again, 0]
+    monkeypatch.setattr(asked_digests, "REMEMBERED_MAX", number - 1)
+    assert await embedded.missing(*asked) == []
+    assert sizes == [number, looked_up_again, 0, number]
 
 
 async def test_each_repeated_lookup_counts_as_a_use_and_an_evicted_blob_is_missing_again(start, where):
@@ -92,9 +94,12 @@ async def test_each_repeated_lookup_counts_as_a_use_and_an_evicted_blob_is_missi
     assert await cas.missing(wanted, dropped) == [dropped]
 
 
-async def test_a_blob_that_goes_while_it_is_being_found_is_not_remembered(embedded, monkeypatch):
+@pytest.mark.parametrize("was_found_before", [False, True])
+async def test_a_blob_that_goes_during_a_lookup_is_not_remembered(embedded, monkeypatch, was_found_before):
     [blob], storage = await embedded.put_batch(b"1"), embedded.storage
     found, missing = asked_digests.FoundDigests(storage), storage.missing
+    if was_found_before:
+        assert await found.missing(serialized([blob]), SHA256) == []
 
     async def slow_lookup(some):
         answer = await missing(some)
@@ -105,13 +110,14 @@ async def test_a_blob_that_goes_while_it_is_being_found_is_not_remembered(embedd
         return answer
 
     monkeypatch.setattr(storage, "missing", slow_lookup)
-    assert await found.missing(serialized([blob]), SHA256) == []
+    # The real lookup holds a blob that it is asked about, so that one can go only after the answer.
+    assert await found.missing(serialized([blob]), SHA256) == ([blob] if was_found_before else [])
     assert await found.missing(serialized([blob]), SHA256) == [blob]
 
 
-def test_waiting_uses_keep_the_latest_time_however_they_are_sorted_in(monkeypatch):
+def test_waiting_uses_keep_the_latest_time_however_they_are_merged(monkeypatch):
     monkeypatch.setattr(unrecorded_uses, "now", itertools.count(1).__next__)
-    monkeypatch.setattr(unrecorded_uses, "_UNSORTED_MAX", 3)
+    monkeypatch.setattr(unrecorded_uses, "_UNMERGED_MAX", 3)
     uses, (one, two, three) = unrecorded_uses.UnrecordedUses(), digests(1, 2, 3)
     uses.note(changed_later := [one, two], keep_seconds=1)
     changed_later.append(three)
@@ -120,6 +126,7 @@ def test_waiting_uses_keep_the_latest_time_however_they_are_sorted_in(monkeypatc
     assert taken == ({one: 1, two: 2}, {one: 1_000_001, two: 1_000_001})
     assert not uses.latest()
     uses.note([one, three, one, three])
+    assert not uses._unmerged
     uses.note([three])
     uses.put_back(*taken)
     assert uses.latest() == {one: 3, two: 2, three: 4}
@@ -129,7 +136,7 @@ def test_waiting_uses_keep_the_latest_time_however_they_are_sorted_in(monkeypatc
 async def test_a_commit_of_new_and_stored_blobs_counts_each_once_across_restarts(tmp_path, number):
     blobs = [b"%d" % each for each in range(number + 1)]
     stored = {Digest.of(blob): blob for blob in blobs}
-    for some in (blobs[:1], blobs[:-1], blobs[-1:]):
+    for some in (blobs[:1], blobs[-2::-1], blobs[-1:]):
         async with serve(tmp_path) as cas:
             await cas.put_batch(*some)
             before = cas.storage.usage()

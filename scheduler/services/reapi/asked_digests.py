@@ -48,11 +48,13 @@ class FoundDigests:
         storage = self._storage
         if self._removals != storage.removals or len(self._found[function]) > REMEMBERED_MAX:
             self._forget_all()
-        found = self._found[function]
+        found, removals = self._found[function], self._removals
         old, new = list(filter(None, map(found.get, serialized))), list(filterfalse(found.__contains__, serialized))
         raw = UnparsedFindMissingBlobsRequest(blob_digests=new).SerializeToString()
         digests = asked_digests(parse(re_pb.FindMissingBlobsRequest, raw).blob_digests[:], function)
         missing = await storage.missing(digests if storage.use_found(old) else old + digests)
+        if old and removals != storage.removals:  # Nothing has kept the old ones from going meanwhile.
+            return await storage.missing(old + digests)
         if missing != digests:
             step, absent = _SAMPLE_STEP if not old and len(new) >= _SAMPLED_DIGESTS_MIN else 1, set(missing)
             for message, digest in zip(new[::step], digests[::step], strict=True):

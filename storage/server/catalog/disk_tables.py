@@ -62,7 +62,7 @@ _ADD_BLOBS = f"""INSERT OR IGNORE INTO blobs SELECT :first + n.key, {_KEY},
     iif(value & 0xffffff, substr(:data, value >> 24, value & 0xffffff), NULL) FROM json_each(:values) AS n"""
 _ADD_USES = "INSERT OR FAIL INTO uses SELECT ? + key, value, ?, NULL FROM json_each(?) WHERE value"
 
-# A row that is inserted into this view changes all three tables. Both belong to one connection, and are not stored.
+# A row that is inserted into this view changes all three tables. The view and its trigger are not stored in the file.
 _NEW_BLOBS = """
 CREATE TEMP VIEW new_blobs (id, key, data, size, used) AS SELECT 0, 0, 0, 0, 0;
 CREATE TEMP TRIGGER add_new_blob INSTEAD OF INSERT ON new_blobs BEGIN

@@ -32,7 +32,7 @@ class Catalog(Protocol):
     size: int
     # This goes up whenever a blob turns out to be gone or damaged. Eviction does not count.
     losses: int
-    # This goes up whenever `use_found` can no longer vouch for the blobs that were found before.
+    # This goes up whenever a blob may have gone, unless `use_found` checks each blob anyway.
     removals: int
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:

@@ -5,23 +5,23 @@ from collections.abc import Collection, Mapping, Sequence
 from ...digests import Digest
 from .interface import now
 
-# Sorting this many in takes about a millisecond.
-_UNSORTED_MAX = 10_000
+# Merging this many takes about a millisecond.
+_UNMERGED_MAX = 10_000
 
 
 class UnrecordedUses:
-    """A use is only appended to a list at first. It costs far less to sort many in together than each as it comes."""
+    """A use is only appended to a list at first. It costs far less to merge many together than each as it comes."""
 
     def __init__(self) -> None:
         self._kept_until: dict[Digest, int] = {}
         self._latest: dict[Digest, int] = {}
-        self._unsorted: list[tuple[list[Digest], int]] = []
-        self._room = _UNSORTED_MAX
+        self._unmerged: list[tuple[list[Digest], int]] = []
+        self._room = _UNMERGED_MAX
 
     def note(self, digests: Collection[Digest], keep_seconds: float = 0) -> None:
         if not digests:
             return
-        self._unsorted.append((list(digests), at := now()))
+        self._unmerged.append((list(digests), at := now()))
         if keep_seconds:
             self._kept_until.update(dict.fromkeys(digests, at + int(keep_seconds * 1e6)))
         self._room -= len(digests)
@@ -30,9 +30,9 @@ class UnrecordedUses:
 
     def latest(self) -> Mapping[Digest, int]:
         """Returns the time of each blob's last use so far."""
-        for digests, at in self._unsorted:
+        for digests, at in self._unmerged:
             self._latest.update(dict.fromkeys(digests, at))
-        self._unsorted, self._room = [], _UNSORTED_MAX
+        self._unmerged, self._room = [], _UNMERGED_MAX
         return self._latest
 
     def take(self, digests: Sequence[Digest]) -> tuple[dict[Digest, int], dict[Digest, int]]:
