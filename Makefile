@@ -59,7 +59,7 @@ simulate: install
 	MATCHYARD_SEEDS=$(SEEDS) $(BIN)/pytest -n auto -q tests/core/test_simulation.py
 
 bench: install
-	.ci/install-tools bazel9 buildstream buildgrid googletest seaweedfs
+	.ci/install-tools bazel9 bubblewrap buildstream buildgrid googletest seaweedfs
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks $(ARGS)
 
 bench-core: install

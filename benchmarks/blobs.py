@@ -19,6 +19,8 @@ SMALL_BLOBS, SMALL_BYTES, LARGE_MIB = 100_000, 2048, 256
 # Each set is written, asked about and read in turn. With only one, a single garbage collection would decide a row.
 BLOBS_PER_SET = 20_000
 DIGESTS_PER_QUERY = 2000
+# One read takes a fraction of a second, much of which can go into the client's own page faults.
+READS = 8
 TARGETS = {
     "Batch write, 2 KiB blobs/s": 2,
     "FindMissingBlobs, digests/s": 1,
@@ -68,7 +70,9 @@ async def load(address, small, large):
         assert (await calls.Write(pieces(name, large))).committed_size == len(large)
 
     async def read():
-        assert sum([len(piece.data) async for piece in calls.Read(bs_pb.ReadRequest(resource_name=name))]) == len(large)
+        request = bs_pb.ReadRequest(resource_name=name)
+        for _ in range(READS):
+            assert sum([len(piece.data) async for piece in calls.Read(request)]) == len(large)
 
     async with Calls(address) as calls:
         await calls.upload([b"to open the connection"])
@@ -85,7 +89,7 @@ async def load(address, small, large):
             )
         streams = [await timed(write(name, large))]
         warm_memory(large)
-        streams += await timed(write(other_name, other)), await timed(read())
+        streams += await timed(write(other_name, other)), await timed(read()) / READS
     rates = [len(small) / sum(seconds) for seconds in zip(*batches, strict=True)]
     return dict(zip(TARGETS, rates + [LARGE_MIB / seconds for seconds in streams], strict=True))
 

@@ -182,6 +182,7 @@ def rows(options):
             "postgres": against(servers.matchyard_on_postgres, actions=4000),
             "postgres and s3": against(partial(servers.matchyard_on_postgres, with_s3=True), actions=3000),
             "one": against(servers.matchyard, actions=1000, **ALONE),
+            "null one": against(servers.null, actions=1000, **ALONE),
             "buildgrid one": against(partial(servers.buildgrid, for_latency=True), actions=60, **ALONE),
         },
     )
@@ -201,6 +202,7 @@ def rows(options):
             True,
             30,
         ),
+        Ratio("The same", values["one", "ms"], "null server", values["null one", "ms"], None, True),
         Ratio("Actions/s behind 5,000 jobs for a busy platform", rate["backlog"], *plain, 0.8),
         Ratio("The same, watched over 50 other connections", rate["backlog apart"], *plain, 0.8),
         Ratio("Actions/s with 64 properties per bot", rate["properties"], *plain, 0.8),
