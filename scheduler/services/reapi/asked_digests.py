@@ -29,7 +29,7 @@ def asked_digests(messages: list[re_pb.Digest], function: Function) -> list[Dige
 
 
 class FoundDigests:
-    """Remembers the digests that were found by their serialized form. That spares parsing and looking up each again.
+    """Maps serialized Digest messages to blobs that were found, which spares parsing and looking up each again.
 
     A large request whose digests are all new is most likely an upload that will not be repeated, so only a sample of
     it is kept. That is enough to notice a repeat.
