@@ -182,7 +182,6 @@ def _budget_metrics(site: Site) -> Iterator[Metric]:
 
 def _rpc_metrics(site: Site) -> Iterator[Metric]:
     timings = site.timings
-    timings.catch_up()
     ended: dict[Labels, float] = {(method, code.name): number for (method, code), number in timings.calls.items()}
     yield _labelled(CounterMetricFamily, "rpcs", "RPCs that have ended.", ("method", "code"), ended)
     latency = HistogramMetricFamily("matchyard_rpc_seconds", "From an RPC's start to its end.", labels=["method"])
