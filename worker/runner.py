@@ -33,13 +33,14 @@ from .execution.executor import Cause, DeviceAccess, Ending, Executor, Limits, R
 from .execution.kernel_kills import KernelKills
 from .execution.selection import Executors
 from .execution.xcode import Xcodes
+from .inputs.added_folders import with_folders
 from .inputs.blob_cache import BlobCache
 from .inputs.directories import DirectoryCache, InputTree
 from .inputs.disk_budget import DiskBudget
 from .inputs.kept_trees import KeptTrees
 from .inputs.lease_blobs import LeaseBlobs
 from .outputs.collector import Printed
-from .outputs.declared import declared_outputs, make_folder, make_parents
+from .outputs.declared import declared_outputs, folders_within, make_folder, make_parents
 from .outputs.delivery import Delivery, Produced
 from .outputs.live_logs import LiveLogs
 from .persistent.failures import NeedsPlainRun
@@ -52,6 +53,7 @@ from .session.held_lease import HeldLease, Stopped, hand_back, not_run, status
 from .session.waiting import wait_out
 from .settings import Settings
 from .system import files
+from .system.scratch_folders import ScratchFolders
 from .system.shortages import DISK_FULL, check_room, shortage_behind
 from .system.tree_paths import shown
 from .system.work_folder import WorkDir
@@ -100,6 +102,7 @@ class Runner:
         self._cache = BlobCache(work_dir.cache, self._disk_budget)
         self._kept_trees = KeptTrees(work_dir, self._disk_budget, self._cache, settings.slots)
         self._directories = DirectoryCache()
+        self._scratch_folders = ScratchFolders(work_dir)
         self._xcodes = Xcodes()
         self._cores = Cores()
         self._kernel_kills = KernelKills()
@@ -192,6 +195,8 @@ class Runner:
         """Stages the inputs, runs the command by itself or in the worker, and delivers the outputs."""
         lease, action, inputs, blobs, executor, result = task
         times = result.execution_metadata
+        if not worker:
+            inputs = with_folders(inputs, folders_within(action.working_directory, action.outputs))
         try:
             tree = _fetch(lease, lambda: (worker or self._kept_trees).stage(inputs, blobs, lease.check))
         except (MatchyardError, OSError) as error:
@@ -201,10 +206,8 @@ class Runner:
             raise
         if not worker:
             cleanup.callback(self._kept_trees.put_back, tree)
-        scratch = self._work_dir.new_path()
-        cleanup.callback(files.remove, scratch)
-        os.mkdir(scratch, 0o700)
-        os.mkdir(scratch + b"/tmp")
+        scratch = self._scratch_folders.take()
+        cleanup.callback(lambda: self._scratch_folders.put_back(scratch, is_reusable=tree.is_reusable))
         view = executor.view(tree.root, action.settings.root_path.encode())
         cwd = make_folder(view, action.working_directory, "the working directory")
         if (reached := view.parts_of(cwd)) != action.working_directory:

@@ -3,9 +3,7 @@
 A file is kept only if nothing has touched it. Its stamp shows that, or an inotify watch does.
 """
 
-import contextlib
 import os
-import stat
 from collections.abc import Iterable
 
 from ..system import files
@@ -19,7 +17,7 @@ class FolderChecker:
 
     def __init__(self, watcher: FileWatcher, new_folder: bytes) -> None:
         self._watcher = watcher
-        self._clean_attributes = _folder_attributes(new_folder)
+        self._clean_attributes = files.folder_attributes(new_folder)
         # A folder that changed before this time, by the file system's clock, cannot change again without a new stamp.
         self.settled_before = 0
 
@@ -31,7 +29,7 @@ class FolderChecker:
         stamp = _stamp_at(path)
         if stamp is not None and stamp == folder.stamp:
             return True
-        if stamp is None or _folder_attributes(path) != self._clean_attributes:
+        if stamp is None or files.folder_attributes(path) != self._clean_attributes:
             self._watcher.forget(folder)
             remove_or_raise(path)
             return False
@@ -68,19 +66,6 @@ class FolderChecker:
 def remove_or_raise(path: bytes) -> None:
     if not files.remove(path):
         raise OSError(0, "an earlier action left something that cannot be removed", path)
-
-
-def _folder_attributes(path: bytes) -> object:
-    """Returns everything about a folder that new files in it could inherit, or None if it is not a folder."""
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return None
-    attributes: list[str] = []
-    if hasattr(os, "listxattr"):
-        with contextlib.suppress(OSError):
-            attributes = os.listxattr(path, follow_symlinks=False)
-    return (status.st_mode, status.st_uid, status.st_gid, attributes) if stat.S_ISDIR(status.st_mode) else None
 
 
 def _stamp_at(path: bytes, folder: int | None = None) -> Stamp | None:

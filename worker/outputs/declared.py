@@ -33,6 +33,12 @@ def declared_outputs(command: re_pb.Command, working_directory: PathParts) -> li
     return [Output(path, normalize(working_directory, path, kind), kind) for path, kind in kinds.items()]
 
 
+def folders_within(working_directory: PathParts, outputs: list[Output]) -> set[PathParts]:
+    """The working directory, and the outputs' folders in it. Where the others lie depends on symlinks on its path."""
+    depth = len(working_directory)
+    return {working_directory, *(one.parts[:-1] for one in outputs if one.parts[:depth] == working_directory)}
+
+
 def make_folder(view: TreeView, parts: PathParts, what: str) -> bytes:
     """Makes the folder in the tree if it is missing, and returns its host path. `what` names it in errors."""
     try:

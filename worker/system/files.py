@@ -46,6 +46,21 @@ def stamps_show_every_write(path: bytes) -> bool:
         remove(path)
 
 
+def folder_attributes(path: bytes) -> object:
+    """Returns everything about a folder that new files in it could inherit, or None if it is not a folder."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    if not stat.S_ISDIR(status.st_mode):
+        return None
+    extended: list[str] = []
+    if hasattr(os, "listxattr"):
+        with contextlib.suppress(OSError):
+            extended = os.listxattr(path, follow_symlinks=False)
+    return status.st_mode, status.st_uid, status.st_gid, extended
+
+
 def footprint(size: int) -> int:
     """Returns how much disk space a file of this size takes."""
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
