@@ -11,7 +11,7 @@ from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest
 from matchyard.storage.server.catalog import known_absent, unrecorded_uses
 from matchyard.storage.server.catalog.disk_tables import DiskTables
 from matchyard.storage.server.catalog.interface import PAGE_ENTRIES_MAX
-from tests.storage.wiring import MIB, noise, serve
+from tests.storage.wiring import MIB, eventually, noise, serve
 
 
 def digests(*numbers):
@@ -70,7 +70,7 @@ async def test_found_digests_keep_their_function_and_their_checks(cas, monkeypat
                 await found.missing([*sent, wrong], SHA256)
 
 
-@pytest.mark.parametrize(("number", "looked_up_again"), [(30, 0), (640, 620)])
+@pytest.mark.parametrize(("number", "looked_up_again"), [(30, []), (640, [620])])
 async def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(
     embedded, monkeypatch, number, looked_up_again
 ):
@@ -81,7 +81,7 @@ async def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(
         assert await embedded.missing(*asked) == []
     monkeypatch.setattr(asked_digests, "REMEMBERED_MAX", number - 1)
     assert await embedded.missing(*asked) == []
-    assert sizes == [number, looked_up_again, 0, number]
+    assert sizes == [number, *looked_up_again, number]
 
 
 async def test_each_repeated_lookup_counts_as_a_use_and_an_evicted_blob_is_missing_again(start, where):
@@ -111,8 +111,16 @@ async def test_a_blob_that_goes_during_a_lookup_is_not_remembered(embedded, monk
 
     monkeypatch.setattr(storage, "missing", slow_lookup)
     # The real lookup holds a blob that it is asked about, so that one can go only after the answer.
-    assert await found.missing(serialized([blob]), SHA256) == ([blob] if was_found_before else [])
+    asked = serialized([blob, EMPTY[SHA256]])  # The empty one is never remembered, so there is a lookup.
+    assert await found.missing(asked, SHA256) == ([blob] if was_found_before else [])
     assert await found.missing(serialized([blob]), SHA256) == [blob]
+
+
+async def test_reading_a_blob_that_was_never_stored_makes_nothing_be_forgotten(embedded):
+    storage = embedded.storage
+    await eventually(lambda: storage._catalog._absent.covers(digests(1)))
+    assert await storage.read_many(digests(1)) == {}
+    assert storage.removals == 0
 
 
 def test_waiting_uses_keep_the_latest_time_however_they_are_merged(monkeypatch):

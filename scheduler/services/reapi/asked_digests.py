@@ -1,7 +1,8 @@
 """Reads the digests that clients ask about. A build names the same headers and tools for one action after another."""
 
 from collections import defaultdict
-from itertools import filterfalse
+from itertools import compress
+from operator import not_
 
 from ....common.errors import BadRequest
 from ....protos import remote_execution_pb2 as re_pb
@@ -49,10 +50,14 @@ class FoundDigests:
         if self._removals != storage.removals or len(self._found[function]) > REMEMBERED_MAX:
             self._forget_all()
         found, removals = self._found[function], self._removals
-        old, new = list(filter(None, map(found.get, serialized))), list(filterfalse(found.__contains__, serialized))
+        remembered = list(map(found.get, serialized))
+        old, new = list(filter(None, remembered)), list(compress(serialized, map(not_, remembered)))
+        is_noted = storage.use_found(old)
+        if is_noted and not new:
+            return []
         raw = UnparsedFindMissingBlobsRequest(blob_digests=new).SerializeToString()
         digests = asked_digests(parse(re_pb.FindMissingBlobsRequest, raw).blob_digests[:], function)
-        missing = await storage.missing(digests if storage.use_found(old) else old + digests)
+        missing = await storage.missing(digests if is_noted else old + digests)
         if old and removals != storage.removals:  # Nothing has kept the old ones from going meanwhile.
             return await storage.missing(old + digests)
         if missing != digests:

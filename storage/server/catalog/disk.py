@@ -195,7 +195,8 @@ class DiskCatalog:
             found = {digest: data for digest, data in found.items() if len(data) == digest.size}
         if len(found) < len(digests):
             for digest in set(digests).difference(found):
-                self._forget(digest)
+                if not self._absent.covers([digest]):  # Or it was never here, so nothing remembers it.
+                    self._forget(digest)
         self._known.update(found)
         return found
 
@@ -287,10 +288,11 @@ class DiskCatalog:
     # Changes
 
     async def _add(self, digests: Collection[Digest], work: Callable[..., T], *arguments: Any) -> T:
+        self._held[change := self._change(work, *arguments)] = digests
         try:
-            with self.holding(digests):
-                return await self._change(work, *arguments)
+            return await change
         finally:
+            del self._held[change]
             self._absent.note_added(digests)
 
     def _change(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

@@ -7,6 +7,8 @@ from .interface import now
 
 # Merging this many takes about a millisecond.
 _UNMERGED_MAX = 10_000
+# So many gain nothing by waiting, and keeping their objects would bring on a garbage collection.
+_MERGED_AT_ONCE_MIN = 1000
 
 
 class UnrecordedUses:
@@ -25,7 +27,7 @@ class UnrecordedUses:
         if keep_seconds:
             self._kept_until.update(dict.fromkeys(digests, at + int(keep_seconds * 1e6)))
         self._room -= len(digests)
-        if self._room < 0:
+        if self._room < 0 or len(digests) >= _MERGED_AT_ONCE_MIN:
             self.latest()
 
     def latest(self) -> Mapping[Digest, int]:
