@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, TypeVar
+
+from .timers import Timers
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,27 @@ def _forget(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled():
         task.exception()
+
+
+async def wait_for_all(tasks: Iterable[asyncio.Task[Any]], timers: Timers, seconds: float) -> None:
+    """Like `asyncio.wait` with a timeout. It costs less, because the timer is seldom handed to the loop."""
+    pending, is_over = {task for task in tasks if not task.done()}, asyncio.get_running_loop().create_future()
+
+    def end(task: asyncio.Task[Any] | None = None) -> None:
+        pending.discard(task)
+        if not (task and pending) and not is_over.done():
+            is_over.set_result(None)
+
+    if pending:
+        timer = timers.call_later(seconds, end)
+        for task in pending:
+            task.add_done_callback(end)
+        try:
+            await is_over
+        finally:
+            timer.cancel()
+            for task in pending:
+                task.remove_done_callback(end)
 
 
 @contextlib.asynccontextmanager

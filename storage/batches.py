@@ -25,5 +25,7 @@ def batches_by_size(
         yield batch
 
 
-def batches_by_length(items: Sequence[T], length: int) -> Iterator[Sequence[T]]:
+def batches_by_length(items: Sequence[T], length: int) -> Iterable[Sequence[T]]:
+    if len(items) <= length:
+        return [items[:]] if items else []
     return (items[start : start + length] for start in range(0, len(items), length))

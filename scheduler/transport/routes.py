@@ -13,7 +13,6 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -70,10 +69,12 @@ class Route(NamedTuple):
             if method.streams_responses:
                 replies: AsyncGenerator[Message | bytes] = handler(request, call)
                 del request
-                async with aclosing(replies):
+                try:
                     async for item in replies:
                         call.free_request()
                         await wire.write(_serialize(item, call))
+                finally:
+                    await replies.aclose()
             else:
                 reply = await self._answer(request, call)
             code = Code.OK
@@ -86,9 +87,8 @@ class Route(NamedTuple):
             log.exception("%s failed", method.name)
             code, details = Code.INTERNAL, f"{method.name} hit a bug in the server; its log has the details"
         finally:
-            call.free_request()
-            if call.reply_bytes:
-                _free_once_sent(call, reply)
+            if call.has_asked_for_room:
+                _free_room(call, reply)
             observe(method.name, code, time.perf_counter() - started)
         return code, details.encode(errors="replace")[:_DETAILS_BYTES_MAX].decode(errors="ignore"), None
 
@@ -137,11 +137,14 @@ def _serialize(reply: Message | bytes, call: Call) -> bytes:
     return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
 
-def _free_once_sent(call: Call, reply: bytes | None) -> None:
-    call.count_reply(len(reply or b""))
-    task = asyncio.current_task()
-    assert task
-    task.add_done_callback(lambda _: call.free_reply())
+def _free_room(call: Call, reply: bytes | None) -> None:
+    """The reply keeps its room until it has been sent."""
+    call.free_request()
+    if call.reply_bytes:
+        call.count_reply(len(reply or b""))
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: call.free_reply())
 
 
 class _Requests:

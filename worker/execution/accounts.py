@@ -116,5 +116,5 @@ def _find(entries: Sequence[Entry], text: str, kind: str) -> Entry | None:
 
 
 def _file(own: Entry, entries: Sequence[Entry]) -> bytes:
-    others = [entry for entry in entries if entry.name != own.name and entry.id != own.id]
-    return b"".join(entry.line + b"\n" for entry in (own, *others))
+    others = [line for name, number, _, line in entries if name != own.name and number != own.id]
+    return b"\n".join([own.line, *others, b""])

@@ -6,7 +6,6 @@ import logging
 import os
 import queue
 import threading
-import uuid
 from pathlib import Path
 from typing import BinaryIO
 
@@ -95,7 +94,7 @@ class WorkDir:
         """Returns a path in `run` that has never been used, in this run of the bot or an earlier one."""
         if not (os.access(self.run, os.F_OK) and os.access(self.cache, os.F_OK)):
             self.repair()
-        return os.fsencode(self.run / uuid.uuid4().hex[:12])
+        return os.fsencode(f"{self.run}/{os.urandom(6).hex()}")
 
     def remove_later(self, path: bytes) -> None:
         """Removes a tree in the background, because some disks take minutes to free a large one.

@@ -21,14 +21,17 @@ def set_time(timestamp: Timestamp, at: float) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _common_configs(instance: str, function: str, is_submitted: bool) -> bytes:
-    """A serialized Lease with the settings that many jobs share."""
+def _common_configs(instance: str, function: str, is_submitted: bool, store_bytes: int | None) -> bytes:
+    """A serialized Lease with the settings that many jobs share. With `store_bytes`, the lease carries blobs."""
     message = bots_pb2.Lease()
     configs = message.requirements.configs
     configs.add(key=dialect.INSTANCE, value=instance)
     configs.add(key=dialect.DIGEST_FUNCTION, value=function)
     if is_submitted:
         configs.add(key=dialect.SUBMITTED, value="true")
+    if store_bytes is not None:
+        configs.add(key=dialect.CARRY_BLOBS, value="true")
+        configs.add(key=dialect.STORE_BYTES, value=str(store_bytes))
     return message.SerializeToString()
 
 
@@ -46,7 +49,8 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
     else:
         message.payload.Pack(origin.spec.action_digest)
     add_needs(message, lease)
-    message.MergeFromString(_common_configs(job.demand.instance, job.demand.function, job.submitted))
+    store_bytes = storage.max_bytes if is_new and lease.bot.offer.carries_blobs else None
+    message.MergeFromString(_common_configs(job.demand.instance, job.demand.function, job.submitted, store_bytes))
     configs = message.requirements.configs
     configs.add(key=dialect.JOB_ID, value=str(job.id))
     configs.add(key=dialect.ACTION_DIGEST, value=f"{job.request.action.hash}/{job.request.action.size}")
@@ -56,8 +60,6 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
         return 0
     if not lease.bot.offer.carries_blobs:
         return job.request.action.size
-    configs.add(key=dialect.CARRY_BLOBS, value="true")
-    configs.add(key=dialect.STORE_BYTES, value=str(storage.max_bytes))
     action = re_pb.Action.FromString(origin.action)
     wanted = [
         Digest(d.hash, d.size_bytes, job.request.action.function)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....common.errors import Exhausted, Unavailable
-from ....common.tasks import detach
+from ....common.tasks import detach, wait_for_all
+from ....common.timers import Timers
 from ....protos import bots_pb2, dialect
 from ...core.attempts.outcomes import RETRIED_CODES, has_failed
 from ...core.model import Bot, LeaseState, Outcome, Report
@@ -40,6 +41,7 @@ class _Check(NamedTuple):
 class ResultChecks:
     def __init__(self, state: EngineState) -> None:
         self._state = state
+        self._timers = Timers()
         # For each session, these are the checks that were put off, by lease id, and the timer that forgets them.
         self._put_off: dict[str, tuple[dict[str, _Check], asyncio.TimerHandle]] = {}
 
@@ -65,8 +67,8 @@ class ResultChecks:
             else _Check(reported, detach(self._check(reported, bot)))
             for lease_id, reported in ended.items()
         }
-        if running := [check.task for check in checks.values() if not check.task.done()]:
-            await asyncio.wait(running, timeout=min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX))
+        seconds = min(sessions.hold_seconds(deadline_seconds) / 2, PATIENCE_SECONDS_MAX)
+        await wait_for_all([check.task for check in checks.values()], self._timers, seconds)
 
         put_off, cause = {}, "the storage has not answered yet"
         for lease_id, check in checks.items():
