@@ -1,11 +1,9 @@
 """The executor for `--sandbox bwrap` and `--image`, which shows a command the host's or an image's tools read-only."""
 
 import contextlib
-import functools
 import os
 import re
-import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...common.errors import SetupError
@@ -14,6 +12,7 @@ from ..system.tree_paths import SymlinkEscape, TreeView
 from .accounts import Account, Accounts
 from .bubblewrap import Bubblewrap, BubblewrapExecutor, has_program_in
 from .executor import Run, refusal
+from .hiding import HiddenPaths
 from .launcher_pool import LauncherPool
 from .launching_executor import is_program
 from .mounts import KERNEL_FOLDERS, Mounts, NoRoom, is_within
@@ -72,9 +71,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
         self._etc, tools = b"/etc", TreeView(self._tools_root, b"")
         with contextlib.suppress(SymlinkEscape):
             self._etc = tools.inside(tools.resolve((b"etc",)))
-        self._private = [os.fsencode(os.path.abspath(path)) for path in private]
-        self._root_only = [] if image or os.geteuid() else list(_readable_only_by_root(b"/etc", 2))
-        self._places_of = functools.lru_cache(maxsize=1024)(self._find_places_of)
+        self._hidden = HiddenPaths(self._sources, private, shows_etc=not image)
 
     def admit(self, settings: RunSettings) -> None:
         path = settings.root_path.encode()
@@ -94,7 +91,7 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
 
     def _mounts(self, run: Run, accounts: Accounts, account: Account) -> list[bytes]:
         root_path, tmp = run.view.seen_as, run.scratch + b"/tmp"
-        read_only = Mounts(self._sources, self._links)
+        read_only = Mounts(self._sources, self._links, hidden := self._hidden.on_host())
         for name, source in self._files_for_etc(run, accounts, account).items():
             # An image whose /etc is not a folder, or has too many entries to split, keeps its own files.
             with contextlib.suppress(NoRoom):
@@ -108,19 +105,8 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
             mounts += [b"--bind", tmp, b"/var/tmp"]
         for folder in (b"/sys",) if run.devices.nodes else _SYS_FOLDERS:
             mounts += [b"--ro-bind-try", folder, folder]
-        mounts += read_only.options()
-        # The links are followed again for each action, because a rotated secret may be a link to a new place.
-        hidden = {*map(os.path.realpath, self._private), *self._root_only}
-        for path in sorted(hidden, reverse=True):
-            for seen in self._places_of(path):
-                with contextlib.suppress(OSError):
-                    is_folder = stat.S_ISDIR(os.stat(path).st_mode)
-                    mounts += [b"--tmpfs", seen] if is_folder else [b"--ro-bind", b"/dev/null", seen]
+        mounts += read_only.options() + self._hidden.options(hidden, read_only)
         return [*mounts, b"--bind", run.view.root, root_path, b"--remount-ro", b"/"]
-
-    def _find_places_of(self, path: bytes) -> list[bytes]:
-        """Lists the places in the sandbox where a path of the host would be visible."""
-        return [seen + path[len(real) :] for seen, real in self._sources.items() if is_within(path, real)]
 
     def _files_for_etc(self, run: Run, accounts: Accounts, account: Account) -> dict[bytes, bytes]:
         """Maps each name that the bot replaces in /etc to the file that replaces it."""
@@ -134,14 +120,3 @@ class ReadOnlyToolsExecutor(BubblewrapExecutor):
             paths = {name: b"/etc/" + name for name in _NAME_SERVICE_FILES}
             sources |= {name: os.path.realpath(path) for name, path in paths.items() if os.path.isfile(path)}
         return sources
-
-
-def _readable_only_by_root(folder: bytes, depth: int) -> Iterator[bytes]:
-    """Yields what a root bot's actions could read only because they are root, such as /etc/shadow."""
-    with contextlib.suppress(OSError):
-        for entry in list(os.scandir(folder)):
-            status = entry.stat(follow_symlinks=False)
-            if not status.st_mode & 0o004 and status.st_size:
-                yield entry.path
-            elif depth > 1 and entry.is_dir(follow_symlinks=False):
-                yield from _readable_only_by_root(entry.path, depth - 1)

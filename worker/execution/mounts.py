@@ -6,7 +6,7 @@ an empty folder, and each of its entries is mounted into that separately.
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ..system.tree_paths import LINKS_FOLLOWED_MAX, shown
 
@@ -25,9 +25,14 @@ def is_within(path: bytes, folder: bytes) -> bool:
 
 
 class Mounts:
-    """The mounts and symlinks for one action. Every key is a path as the action sees it."""
+    """The mounts and symlinks for one action. Every key is a path as the action sees it.
 
-    def __init__(self, sources: Mapping[bytes, bytes], links: Mapping[bytes, bytes]) -> None:
+    A split folder lacks the entries whose paths on the host are `hidden`.
+    """
+
+    def __init__(self, sources: Mapping[bytes, bytes], links: Mapping[bytes, bytes], hidden: Container[bytes]) -> None:
+        self._hidden = hidden
+        self._split_folders: set[bytes] = set()
         self._sources = dict(sources)
         self._links = dict(links)
 
@@ -36,6 +41,10 @@ class Mounts:
         # A folder sorts before all that is mounted within it.
         paths = sorted(self._sources)
         return links + [word for path in paths for word in (b"--ro-bind-try", self._sources[path], path)]
+
+    def shows_whole(self, folder: bytes) -> bool:
+        """Says whether the folder has neither been split, nor has anything mounted within it."""
+        return folder not in self._split_folders and not any(path.startswith(folder + b"/") for path in self._sources)
 
     def show_file(self, source: bytes, path: bytes) -> None:
         """Mounts the host's file `source` at `path`, in place of whatever was there."""
@@ -62,8 +71,9 @@ class Mounts:
         if len(entries) > SPLIT_ENTRIES_MAX:
             raise NoRoom(f"{shown(folder)} is read-only, and has more than {SPLIT_ENTRIES_MAX:,} entries")
         del self._sources[folder]
+        self._split_folders.add(folder)
         for entry in entries:
-            if (path := folder + b"/" + entry.name) not in self._sources:
+            if (path := folder + b"/" + entry.name) not in self._sources and entry.path not in self._hidden:
                 with contextlib.suppress(FileNotFoundError):
                     if entry.is_symlink():
                         self._links[path] = os.readlink(entry.path)
