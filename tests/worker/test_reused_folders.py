@@ -7,9 +7,13 @@ import pytest
 
 from matchyard.common.errors import Code
 from matchyard.common.limits import TREE_DEPTH_MAX
+from matchyard.storage.digests import Digest
+from matchyard.worker.inputs.added_folders import with_folders
+from matchyard.worker.inputs.directories import InputTree, ParsedDirectory
+from matchyard.worker.system.files import folder_attributes
 from matchyard.worker.system.scratch_folders import ScratchFolders
 from matchyard.worker.system.work_folder import WorkDir
-from tests.harness import lacking
+from tests.harness import lacking, program
 from tests.worker.rig import Link
 
 LISTING = "find . ! -name input -printf '%P\\n'; find . -type d ! -perm 755; find . -newermt 2001-01-01"
@@ -110,6 +114,34 @@ def test_tmp_shows_nothing_of_the_action_before(each_bot, harm):
     assert (done.stdout, done.stderr) == (new, "")
 
 
+def test_a_folders_flags_reach_no_later_action(each_bot):
+    program("chattr")
+    inputs, options = {"in": {"input": "1"}}, {"output_paths": ["out/o"]}
+    look = "lsattr -d $TMPDIR in out | cut -d ' ' -f 1"
+    new = each_bot.run(look, inputs, **options).stdout
+    if each_bot.run("chattr +Sd $TMPDIR in out", inputs, **options).result.exit_code:
+        lacking("the temporary folder is on a file system that has no such flags")
+    assert each_bot.run(look, inputs, **options).ok().stdout == new
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="needs Linux")
+def test_the_value_of_an_extended_attribute_counts_as_an_acls_does(tmp_path):
+    seen = []
+    for value in (b"1", b"2"):
+        os.setxattr(tmp_path, "user.colour", value)
+        seen.append(folder_attributes(bytes(tmp_path)))
+    assert seen[0] != seen[1]
+
+
+def test_no_folder_is_staged_whose_name_a_disk_may_take_for_another():
+    """Those are made afterwards, if the disk turns out to lack them."""
+    empty = ParsedDirectory({}, {}, {}, {b".": 0}, 0, frozenset())
+    root, src = Digest.of(b"root"), Digest.of(b"src")
+    inputs = InputTree(root, {root: empty._replace(folders={b"src": src}), src: empty}, 1, 0)
+    staged = with_folders(inputs, [(name.encode(),) for name in ("Src", "out", "OUT", "\xe9", "E\u0301")])
+    assert set(staged.directories[staged.root].folders) == {b"src", b"out", "\xe9".encode()}
+
+
 @pytest.fixture
 def scratch(tmp_path):
     work_dir = WorkDir(tmp_path / "work")
@@ -145,8 +177,9 @@ def test_a_clean_scratch_folder_is_given_again_under_a_new_name(scratch):
         {"during": lambda tmp: os.mkdir(tmp + b"-beside")},
         {"during": lambda tmp: os.chmod(os.path.dirname(tmp), 0o755)},
         {"after": os.rmdir},
+        {"after": lambda tmp: os.mkdir(tmp + b"/stray")},
     ],
-    ids=["survivors", "folder beside", "opened up", "deleted while idle"],
+    ids=["survivors", "folder beside", "opened up", "deleted while idle", "used while idle"],
 )
 def test_any_other_scratch_folder_is_replaced(scratch, harm):
     assert not is_given_again(scratch, **harm)

@@ -26,10 +26,12 @@ def by_relinking(folder, version):
     """Kubernetes does this to a mounted secret."""
     (folder / f"..{version}").mkdir()
     (folder / f"..{version}" / "key").write_text(f"secret-{version}")
+    (folder / f"..{version}" / "public").write_text("public")
     (folder / "..next").symlink_to(f"..{version}")
     (folder / "..next").replace(folder / "..data")
     if version == 1:
-        (folder / "key").symlink_to("..data/key")
+        for name in ("key", "public"):
+            (folder / name).symlink_to(f"..data/{name}")
     else:
         shutil.rmtree(folder / f"..{version - 1}")
 
@@ -59,9 +61,21 @@ def test_neither_the_old_secret_nor_the_new_one_is_seen(yard, tmp_path, rotate, 
     (tmp_path / "target").write_text("target")
     (folder / "link").symlink_to("../target")
     start_bot(yard, tmp_path, folder / "key", unprivileged=unprivileged)
-    assert seen_after(yard, tmp_path, lambda: rotate(folder, 2)) == ["target", "tool"]
+    public = ["public"] if rotate is by_relinking else []
+    assert seen_after(yard, tmp_path, lambda: rotate(folder, 2)) == [*public, "target", "tool"]
     script = f"cd {folder}; cat link key; touch new && echo wrote; echo $MATCHYARD_SECRET_KEY"
     assert yard.run(script, needs=[("secret", "key")]).ok().stdout == "targetsecret-2\n"
+
+
+def test_a_secret_may_be_named_by_a_link_to_a_link(yard, tmp_path):
+    for name in ("conf", "keys"):
+        (tmp_path / name).mkdir()
+    by_relinking(tmp_path / "keys", 1)
+    for name in ("key", "alias"):
+        (tmp_path / "conf" / name).symlink_to("../keys/key")
+    (tmp_path / "keys" / "alias").symlink_to("key")
+    start_bot(yard, tmp_path, tmp_path / "conf" / "key")
+    assert seen_after(yard, tmp_path, lambda: by_relinking(tmp_path / "keys", 2)) == ["public"]
 
 
 @pytest.mark.parametrize("place", ["keys/root", "keys", "beside"])

@@ -9,8 +9,10 @@ import functools
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
+from ..system.tree_paths import LINKS_FOLLOWED_MAX
 from .mounts import Mounts, is_within
 
 # Each entry of a frozen folder costs a mount. A folder that has more is not frozen.
@@ -34,14 +36,11 @@ class HiddenPaths:
         """Returns bubblewrap's options, which go after those of `mounts`. `hidden` is what `on_host` has returned."""
         options, frozen = list[bytes](), list[bytes]()
         folders = {folder for path in self._private if not os.path.isdir(path) for folder in _folders_that_name(path)}
-        for folder in sorted(folders):
+        for folder in sorted(folder for folder in folders if not _is_hidden(folder, hidden)):
             for seen in self._places_of(folder):
-                if not mounts.shows_whole(seen) or any(is_within(folder, path) for path in hidden):
-                    continue
-                with contextlib.suppress(OSError):
-                    if len(entries := list(os.scandir(folder))) <= FROZEN_ENTRIES_MAX:
-                        options += _freezing(seen, [entry for entry in entries if entry.path not in hidden])
-                        frozen.append(seen)
+                if mounts.shows_whole(seen) and (freezing := _freezing(folder, seen, hidden)):
+                    options += freezing
+                    frozen.append(seen)
         for path in sorted(hidden, reverse=True):
             for seen in self._places_of(path):
                 with contextlib.suppress(OSError):
@@ -55,20 +54,46 @@ class HiddenPaths:
 
 
 def _folders_that_name(path: bytes) -> Iterator[bytes]:
-    """Yields the file's own folder, and that of each symlink in its path. A rotation may change a name in any."""
+    """Yields the file's own folder, and that of each symlink on the way to it. A rotation may change a name in any."""
     yield os.path.dirname(os.path.realpath(path))
-    while (parent := os.path.dirname(path)) != path:
-        if os.path.islink(path):
-            yield os.path.realpath(parent)
-        path = parent
+    paths = [path]
+    for rest in islice(paths, 1 + LINKS_FOLLOWED_MAX):
+        while (parent := os.path.dirname(rest)) != rest:
+            with contextlib.suppress(OSError):  # It is not a symlink.
+                target = os.readlink(rest)
+                yield (folder := os.path.realpath(parent))
+                paths.append(os.path.join(folder, target))
+            rest = parent
 
 
-def _freezing(seen: bytes, entries: list[os.DirEntry[bytes]]) -> list[bytes]:
+def _is_hidden(path: bytes, hidden: set[bytes]) -> bool:
+    return any(is_within(path, other) for other in hidden)
+
+
+def _entry_option(path: bytes, hidden: set[bytes]) -> tuple[bytes, bytes]:
+    """A symlink to a file further in becomes that file, because Kubernetes deletes the folder that it leads through."""
+    if os.path.islink(path):
+        target = os.path.realpath(path)
+        if _is_hidden(target, hidden) or not (is_within(target, os.path.dirname(path)) and os.path.isfile(target)):
+            return b"--symlink", os.readlink(path)
+        path = target
+    return b"--ro-bind-try", path
+
+
+def _freezing(folder: bytes, seen: bytes, hidden: set[bytes]) -> list[bytes]:
+    """Returns no options for a folder that cannot be listed, or has too many entries."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = list(islice(listing, FROZEN_ENTRIES_MAX + 1))
+    except OSError:
+        return []
+    if len(entries) > FROZEN_ENTRIES_MAX:
+        return []
     options = [b"--tmpfs", seen]
     for entry in entries:
-        with contextlib.suppress(FileNotFoundError):
-            source = (b"--symlink", os.readlink(entry.path)) if entry.is_symlink() else (b"--ro-bind-try", entry.path)
-            options += [*source, seen + b"/" + entry.name]
+        with contextlib.suppress(OSError):  # It has gone.
+            if entry.path not in hidden:
+                options += [*_entry_option(entry.path, hidden), seen + b"/" + entry.name]
     return options
 
 

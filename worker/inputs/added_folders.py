@@ -4,7 +4,9 @@ They are then staged like any input, so those that the next action also needs ar
 that is dearer than all the rest of staging a small action.
 """
 
+import unicodedata
 from collections.abc import Iterable
+from itertools import chain
 
 from ...common.limits import TREE_DEPTH_MAX
 from ...storage.digests import Digest
@@ -16,17 +18,23 @@ _Names = dict[bytes, "_Names"]
 
 
 def with_folders(inputs: InputTree, paths: Iterable[PathParts]) -> InputTree:
-    """Leaves out a path that is too deep, or that meets a file or a symlink. A new folder has its parent's mtime."""
+    """A new folder has its parent's mtime.
+
+    A path is left out if it is too deep, meets a file or a symlink, or needs a name that a disk may take for another.
+    """
     known, added = dict(inputs.directories), 0
 
     def grown(digest: Digest | None, directory: ParsedDirectory, wanted: _Names) -> Digest:
         nonlocal added
         changed, mtime_ns = {}, directory.mtimes_ns[b"."]
+        names = directory.files, directory.links, directory.folders
+        taken = set() if wanted.keys() <= directory.folders.keys() else set(map(_folded, chain(*names)))
         for name, below in wanted.items():
             if child := directory.folders.get(name):
                 if (new_child := grown(child, known[child], below)) != child:
                     changed[name] = new_child
-            elif name not in directory.files and name not in directory.links:
+            elif (folded := _folded(name)) not in taken:
+                taken.add(folded)
                 empty = ParsedDirectory({}, {}, {}, {b".": mtime_ns}, footprint(1), frozenset())
                 changed[name], added = grown(None, empty, below), added + 1
         if digest and not changed:
@@ -40,6 +48,11 @@ def with_folders(inputs: InputTree, paths: Iterable[PathParts]) -> InputTree:
     if not added:
         return inputs
     return InputTree(root, _reachable(root, known), inputs.entries + added, inputs.disk_bytes + added * footprint(1))
+
+
+def _folded(name: bytes) -> bytes:
+    """macOS's disks tell names apart neither by their case nor by how their accents are encoded."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFD", name.decode().casefold()).encode()
 
 
 def _as_tree(paths: Iterable[PathParts]) -> _Names:

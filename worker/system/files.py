@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import logging
 import mmap
 import os
 import stat
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -19,6 +21,9 @@ log = logging.getLogger(__name__)
 _PATH_BYTES_MAX = 700
 _BLOCK_BYTES = 4096
 _CLOCK_TICK_SECONDS_MAX = 0.02
+_FS_IOC_GETFLAGS = 0x80086601
+# ext4 changes these itself as a folder grows: whether it has an index, extents, or its entries inline.
+_LAYOUT_FLAGS = 0x1000 | 0x80000 | 0x10000000
 
 # A stamp shows whether a file has changed. Any write, chmod, link or rename moves the ctime, and no program can set it
 # back.
@@ -54,11 +59,22 @@ def folder_attributes(path: bytes) -> object:
         return None
     if not stat.S_ISDIR(status.st_mode):
         return None
-    extended: list[str] = []
-    if hasattr(os, "listxattr"):
+    more: dict[str, object] = {}
+    if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            extended = os.listxattr(path, follow_symlinks=False)
-    return status.st_mode, status.st_uid, status.st_gid, extended
+            for name in os.listxattr(path):
+                more[name] = os.getxattr(path, name)
+        with contextlib.suppress(OSError):
+            more["flags"] = _chattr_flags(path)
+    return status.st_mode, status.st_uid, status.st_gid, getattr(status, "st_flags", 0), more
+
+
+def _chattr_flags(folder: bytes) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return int.from_bytes(fcntl.ioctl(descriptor, _FS_IOC_GETFLAGS, bytes(8))[:4], sys.byteorder) & ~_LAYOUT_FLAGS
+    finally:
+        os.close(descriptor)
 
 
 def footprint(size: int) -> int:

@@ -16,7 +16,7 @@ class ScratchFolders:
 
     def __init__(self, work_dir: WorkDir) -> None:
         self._work_dir = work_dir
-        self._idle: deque[tuple[bytes, files.Stamp]] = deque()  # Each has the stamp of its `tmp`.
+        self._idle: deque[bytes] = deque()
         self._state_when_new: object = None
 
     def take(self) -> bytes:
@@ -26,7 +26,7 @@ class ScratchFolders:
             try:
                 os.mkdir(path, 0o700)
                 os.mkdir(path + b"/tmp")
-                self._state_when_new, _ = _look_at(path)
+                self._state_when_new = _state_of(path)
             except OSError:
                 files.remove(path)
                 raise
@@ -35,30 +35,28 @@ class ScratchFolders:
     def put_back(self, path: bytes, *, is_reusable: bool) -> None:
         """Keeps the folder or removes it, and never raises. It is not reusable while a process of the run may live."""
         with contextlib.suppress(OSError):
-            state, stamp = _look_at(path)
-            if is_reusable and state == self._state_when_new:
+            if is_reusable and not os.path.islink(path) and not os.listdir(path + b"/tmp"):
                 for name in set(os.listdir(path)) - {b"tmp"}:
                     os.unlink(path + b"/" + name)
-                self._idle.append((path, stamp))
+                self._idle.append(path)
                 return
         files.remove(path)
 
     def _move_idle_to(self, path: bytes) -> bool:
         try:
-            idle, stamp = self._idle.pop()
+            idle = self._idle.pop()
         except IndexError:
             return False
         with contextlib.suppress(OSError):
-            if files.stamp_of(os.lstat(tmp := idle + b"/tmp")) == stamp:
-                os.utime(tmp)
+            if _state_of(idle) == self._state_when_new:
+                os.utime(idle + b"/tmp")
                 os.rename(idle, path)
                 return True
         files.remove(idle)
         return False
 
 
-def _look_at(path: bytes) -> tuple[object, files.Stamp]:
-    """Returns all that a later run could notice, and the stamp of `tmp`. An emptied folder may stay large."""
-    status = os.lstat(tmp := path + b"/tmp")
-    state = files.folder_attributes(path), files.folder_attributes(tmp), status.st_size, os.listdir(tmp)
-    return state, files.stamp_of(status)
+def _state_of(path: bytes) -> object:
+    """Returns all that a run could notice. That includes the size of `tmp`, since an emptied folder may stay large."""
+    tmp = path + b"/tmp"
+    return files.folder_attributes(path), files.folder_attributes(tmp), os.lstat(tmp).st_size, os.listdir(tmp)
