@@ -15,6 +15,8 @@ from tests.worker.rig import sleepers, unique_sleep
 
 pytestmark = pytest.mark.xdist_group("buildgrid")
 
+# BuildGrid refuses a cancellation that comes while it handles an update of the job's bot, and logs a traceback.
+BOT_IS_LOCKED = "Cancel: failed to lock the bot"
 CONFIGURATION = """
 server:
   - !channel {{address: "{address}", insecure-mode: true}}
@@ -67,7 +69,8 @@ def address(postgres, tmp_path_factory):
     finally:
         server.kill()
         server.wait()
-    assert "Traceback" not in (text := (folder / "log").read_text()), text[-8000:]
+    text = (folder / "log").read_text()
+    assert text.count("Traceback") == text.count(f"DeadlockError: {BOT_IS_LOCKED}"), text[-8000:]
 
 
 class Grid:
@@ -89,6 +92,14 @@ class Grid:
         seconds = unique_sleep()
         stream, name = self.start(f"sleep {seconds}; {then}")
         return stream, name, wait_until(lambda: sleepers(seconds), "the action to start")[0]
+
+    def try_to_cancel(self, name):
+        try:
+            self.wire.CancelOperation(name=name)
+        except grpc.RpcError as error:
+            assert error.details() == BOT_IS_LOCKED
+            return False
+        return True
 
     def read(self, digest):
         return self.wire.BatchReadBlobs(digests=[digest]).responses[0].data
@@ -115,7 +126,7 @@ def test_cancelling_one_action_leaves_the_other_running(grid):
     bot = grid.start_bot()
     _stream, name, cancelled = grid.start_sleeping()
     stream, _, other = grid.start_sleeping("echo kept")
-    grid.wire.CancelOperation(name=name)
+    wait_until(lambda: grid.try_to_cancel(name), "BuildGrid to take the cancellation")
     wait_until(lambda: not cancelled.is_running(), "the action to be stopped")
     assert response(grid.start("true")[0]).status.code == 0
     other.kill()
