@@ -6,6 +6,7 @@ A build tool repeats a broken call for only seconds, and an action that nobody w
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import TypeVar
 
 from ...common.errors import Unavailable
@@ -25,14 +26,13 @@ async def held_through_trouble(
     while True:
         starts = engine.starts
         try:
-            async for latest in replies:
-                yield latest
+            async with aclosing(replies):
+                async for latest in replies:
+                    yield latest
             return
         except Unavailable:
             if latest is None or (engine.starts == starts and not engine.trouble()):
                 raise
-        finally:
-            await replies.aclose()
         beat_at = time.monotonic()  # A heartbeat may be nearly due.
         while engine.trouble() and engine.is_worth_waiting_for():
             await asyncio.sleep(LOOK_EVERY_SECONDS)

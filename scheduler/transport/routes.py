@@ -13,6 +13,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -69,12 +70,10 @@ class Route(NamedTuple):
             if method.streams_responses:
                 replies: AsyncGenerator[Message | bytes] = handler(request, call)
                 del request
-                try:
+                async with aclosing(replies):
                     async for item in replies:
                         call.free_request()
                         await wire.write(_serialize(item, call))
-                finally:
-                    await replies.aclose()
             else:
                 reply = await self._answer(request, call)
             code = Code.OK

@@ -39,9 +39,7 @@ class Executions:
     ) -> AsyncGenerator[operations_pb.Operation]:
         """Yields the operation until it is done. `inline` is an ExecuteRequest with only its `inline_*` fields."""
         caller = Caller(f"{_random.getrandbits(64):016x}", origin.user, detached, inline=inline)
-        start = partial(self._start, origin, action, caller)
-        if origin.request_id:
-            start = partial(self._start_once, origin, action, caller, is_first_try)
+        start = partial(self._start_once, origin, action, caller, is_first_try)
         return self._operations.follow_job(start, FarmView(self._state, requester))
 
     async def _start_once(
@@ -54,10 +52,7 @@ class Executions:
             for job in (await self._state.find_jobs(earlier)).values() if earlier else ():
                 if job.callers and not job.callers[0].deleted:
                     return job, job.callers[0]
-            return await self._start(origin, action, caller)
-
-    async def _start(self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller) -> tuple[AnyJob, Caller]:
-        return self._join_or_add(await self._prepare(origin, action, caller), action, caller), caller
+            return self._start(await self._prepare(origin, action, caller), action, caller), caller
 
     async def _prepare(self, origin: records_pb2.JobOrigin, action: Digest, caller: Caller) -> Arrival:
         state, needs = self._state, Needs()
@@ -73,11 +68,11 @@ class Executions:
             # This goes into the response and not the call's status, because Pants recovers from no other form.
             return Arrival(origin, needs, None, lacking(error), (caller,))
 
-    def _join_or_add(self, arrival: Arrival, action: Digest, caller: Caller) -> Job:
+    def _start(self, arrival: Arrival, action: Digest, caller: Caller) -> Job:
         state, origin = self._state, arrival.origin
         is_new = False
 
-        def change(now: float) -> Job:
+        def join_or_add(now: float) -> Job:
             nonlocal is_new
             if origin.cacheable and not arrival.outcome:
                 key = merge_key(origin.instance_name, action)
@@ -90,7 +85,7 @@ class Executions:
 
         caller.watchers = 1  # It starts to watch in a moment, and its job must not be set aside until then.
         try:
-            return state.apply(change)
+            return state.apply(join_or_add)
         finally:
             caller.watchers = 0
             if not is_new:

@@ -288,11 +288,10 @@ class DiskCatalog:
     # Changes
 
     async def _add(self, digests: Collection[Digest], work: Callable[..., T], *arguments: Any) -> T:
-        self._held[change := self._change(work, *arguments)] = digests
         try:
-            return await change
+            with self.holding(digests):
+                return await self._change(work, *arguments)
         finally:
-            del self._held[change]
             self._absent.note_added(digests)
 
     def _change(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
