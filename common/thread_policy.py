@@ -19,10 +19,14 @@ def make_wait_their_turn(native_ids: Iterable[int]) -> None:
                 os.sched_setscheduler(native_id, os.SCHED_BATCH, os.sched_param(0))
 
 
-def foreign_threads() -> set[int]:
-    """Returns the ids of the threads that Python did not start. Only Linux lists them."""
+def thread_ids() -> set[int]:
+    """Only Linux lists them."""
     try:
-        ids = set(map(int, os.listdir("/proc/self/task")))
+        return set(map(int, os.listdir("/proc/self/task")))
     except OSError:
         return set()
-    return ids.difference(thread.native_id for thread in threading.enumerate())
+
+
+def foreign_threads() -> set[int]:
+    """Returns the ids of the threads that Python did not start."""
+    return thread_ids().difference(thread.native_id for thread in threading.enumerate())

@@ -12,11 +12,14 @@ import uvloop
 from ...common.allocator import keep_freed_buffers
 from ...common.garbage import keep_passes_short
 from ...common.hangup import hangup_handler
+from ...common.pinning import pin_while_calm
+from ...common.tasks import background
 from .server import Running, open_server
 from .settings import Settings
 
 # Runs beside a server until it is cancelled. The server stops if it ends first.
 Companion = Callable[[Running], Awaitable[None]]
+WRITER_THREADS = ("store-writer", "blob-writer")
 
 
 def serve(settings: Settings, companion: Companion | None = None) -> None:
@@ -41,7 +44,10 @@ async def _keep_reloading(running: Running, hangup: asyncio.Event) -> None:
 async def _serve(settings: Settings, companion: Companion | None) -> None:
     stop, hangup = asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup_handler(hangup.set))
-    async with open_server(settings, with_local_bot=companion is not None) as running:
+    async with (
+        open_server(settings, with_local_bot=companion is not None) as running,
+        background(pin_while_calm(WRITER_THREADS)),
+    ):
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         ours = [asyncio.ensure_future(work) for work in [stop.wait(), *([companion(running)] if companion else [])]]
