@@ -25,7 +25,5 @@ def batches_by_size(
         yield batch
 
 
-def batches_by_length(items: Sequence[T], length: int) -> Iterable[Sequence[T]]:
-    if len(items) <= length:
-        return [items[:]] if items else []
+def batches_by_length(items: Sequence[T], length: int) -> Iterator[Sequence[T]]:
     return (items[start : start + length] for start in range(0, len(items), length))

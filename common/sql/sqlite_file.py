@@ -56,11 +56,12 @@ class SqliteFile:
     def _check(self, identity: tuple[int, int] | None) -> None:
         if message := self._damage.message:
             raise Unavailable(message)
-        if (identities := (identity, _look_at(self._path + "-wal")[0])) != self._opened:
-            for end, opened, found in zip(("", "-wal"), self._opened, identities, strict=True):
-                if opened and found != opened:
-                    cause = f"the server's {self._name}{end} has been {'replaced' if found else 'deleted or moved'}"
-                    raise Unavailable(self._absence.set(cause, self._cure))
+        for end, opened, found in zip(
+            ("", "-wal"), self._opened, (identity, _look_at(self._path + "-wal")[0]), strict=True
+        ):
+            if opened and found != opened:
+                cause = f"the server's {self._name}{end} has been {'replaced' if found else 'deleted or moved'}"
+                raise Unavailable(self._absence.set(cause, self._cure))
         self._absence.clear()
 
     def confirm(self) -> None:

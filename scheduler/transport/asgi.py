@@ -120,11 +120,6 @@ class _Wire:
         task.cancel()
 
     async def finish(self, code: Code, details: str, reply: bytes | None) -> None:
-        if reply is not None and len(reply) <= _SMALL_BYTES_MAX:  # Most calls end so.
-            await self._send(_START)
-            await self._send({"type": "http.response.body", "body": _PREFIX.pack(False, len(reply)) + reply})
-            await self._send({"type": "http.response.trailers", "headers": _OK + self._trailers})
-            return
         if reply is not None and len(reply) > MESSAGE_BYTES_MAX:
             code, details, reply = Code.RESOURCE_EXHAUSTED, _too_large("Sent", len(reply)), None
         status = _OK

@@ -48,17 +48,7 @@ class Wire(Protocol):
 class Call(Requester):
     """Who is calling and how. Without a wire, it is a call from within this process."""
 
-    __slots__ = (
-        "_holder",
-        "_origin",
-        "_reply_room",
-        "_request_room",
-        "_user",
-        "before_reply",
-        "budget",
-        "has_asked_for_room",
-        "wire",
-    )
+    __slots__ = ("_holder", "_origin", "_reply_room", "_request_room", "_user", "before_reply", "budget", "wire")
 
     def __init__(
         self,
@@ -73,7 +63,6 @@ class Call(Requester):
         self._origin: tuple[str, str] | None = None
         self._request_room: Room | None = None
         self._reply_room: Room | None = None
-        self.has_asked_for_room = False
         self.identity = identity
         self.before_reply: Callable[[], None] | None = None  # Raises if the caller has lost its access meanwhile.
         self._user = user
@@ -125,7 +114,7 @@ class Call(Requester):
     def request_room(self) -> Room:
         if self._request_room is None:
             assert self.budget
-            self._request_room, self.has_asked_for_room = Room(self.budget.requests, self.holder), True
+            self._request_room = Room(self.budget.requests, self.holder)
         return self._request_room
 
     def free_request(self) -> None:
@@ -136,7 +125,7 @@ class Call(Requester):
         if size <= SMALL_MESSAGE_BYTES_MAX or not self.budget:
             return None
         if self._reply_room is None:
-            self._reply_room, self.has_asked_for_room = Room(self.budget.replies, self.holder), True
+            self._reply_room = Room(self.budget.replies, self.holder)
         return self._reply_room
 
     async def reserve(self, size: int) -> None:

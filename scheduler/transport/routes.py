@@ -86,8 +86,9 @@ class Route(NamedTuple):
             log.exception("%s failed", method.name)
             code, details = Code.INTERNAL, f"{method.name} hit a bug in the server; its log has the details"
         finally:
-            if call.has_asked_for_room:
-                _free_room(call, reply)
+            call.free_request()
+            if call.reply_bytes:
+                _free_once_sent(call, reply)
             observe(method.name, code, time.perf_counter() - started)
         return code, details.encode(errors="replace")[:_DETAILS_BYTES_MAX].decode(errors="ignore"), None
 
@@ -136,14 +137,11 @@ def _serialize(reply: Message | bytes, call: Call) -> bytes:
     return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
 
-def _free_room(call: Call, reply: bytes | None) -> None:
-    """The reply keeps its room until it has been sent."""
-    call.free_request()
-    if call.reply_bytes:
-        call.count_reply(len(reply or b""))
-        task = asyncio.current_task()
-        assert task
-        task.add_done_callback(lambda _: call.free_reply())
+def _free_once_sent(call: Call, reply: bytes | None) -> None:
+    call.count_reply(len(reply or b""))
+    task = asyncio.current_task()
+    assert task
+    task.add_done_callback(lambda _: call.free_reply())
 
 
 class _Requests:

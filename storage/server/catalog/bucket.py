@@ -10,7 +10,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from ....common.batching import Batcher
@@ -210,6 +210,6 @@ class BucketCatalog:
         return is_complete
 
 
-def _statements(requests: list[list[BucketObject]]) -> Iterable[Sequence[BucketObject]]:
+def _statements(requests: list[list[BucketObject]]) -> Iterator[Sequence[BucketObject]]:
     """Splits the objects of all requests into as many as one statement takes."""
     return batches_by_length([stored for request in requests for stored in request], ROWS_MAX)
