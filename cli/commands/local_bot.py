@@ -12,9 +12,9 @@ from pathlib import Path
 
 import click
 
+from ...common.cpu_affinity import release_cores
 from ...common.errors import SetupError
 from ...common.paths import default_work_dir
-from ...common.pinning import unpin
 from ...scheduler.startup.server import Running
 from ...scheduler.startup.settings import Settings
 from ...worker.system.work_folder import is_in_use, kill_commands
@@ -55,7 +55,7 @@ class LocalBot:
             command += ["--auth-token", str(_write_secret(self._settings.data_dir / "bot-token", server.bot_token))]
         # Settings meant for another server must not reach it.
         environment = {key: value for key, value in os.environ.items() if not key.startswith("MATCHYARD_")}
-        unpin()
+        release_cores()
         bot = await asyncio.create_subprocess_exec(
             *command, "--exit-with-stdin", stdin=asyncio.subprocess.PIPE, env=environment, start_new_session=True
         )

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO
 
-from ...common.pinning import unpin
+from ...common.cpu_affinity import release_cores
 from ...common.text import clip
 from ...common.units import format_duration
 from ..engine import Failure
@@ -43,7 +43,7 @@ class Commands:
         # A pipe would break under a bot that the command leaves running, and that outlives the server.
         try:
             with await asyncio.to_thread(tempfile.TemporaryFile) as output:
-                unpin()
+                release_cores()
                 process = await asyncio.to_thread(_spawn, bot_id, arguments, output)
                 if not is_stop:
                     self._starts[bot_id] = process

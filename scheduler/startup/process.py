@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 import uvloop
 
 from ...common.allocator import keep_freed_buffers
+from ...common.cpu_affinity import assign_cores_while_calm
 from ...common.garbage import keep_passes_short
 from ...common.hangup import hangup_handler
-from ...common.pinning import pin_while_calm
 from ...common.tasks import background
 from .server import Running, open_server
 from .settings import Settings
@@ -46,7 +46,7 @@ async def _serve(settings: Settings, companion: Companion | None) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup_handler(hangup.set))
     async with (
         open_server(settings, with_local_bot=companion is not None) as running,
-        background(pin_while_calm(WRITER_THREADS)),
+        background(assign_cores_while_calm(WRITER_THREADS)),
     ):
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
