@@ -8,7 +8,7 @@ import pytest
 from matchyard.common.errors import BadRequest
 from matchyard.scheduler.services.reapi import asked_digests
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest
-from matchyard.storage.server.catalog import known_absent, unrecorded_uses
+from matchyard.storage.server.catalog import known_absent, known_present, unrecorded_uses
 from matchyard.storage.server.catalog.disk_tables import DiskTables
 from matchyard.storage.server.catalog.interface import PAGE_ENTRIES_MAX
 from tests.storage.wiring import MIB, eventually, noise, serve
@@ -114,6 +114,27 @@ async def test_a_blob_that_goes_during_a_lookup_is_not_remembered(embedded, monk
     asked = serialized([blob, EMPTY[SHA256]])  # The empty one is never remembered, so there is a lookup.
     assert await found.missing(asked, SHA256) == ([blob] if was_found_before else [])
     assert await found.missing(serialized([blob]), SHA256) == [blob]
+
+
+async def test_a_lookup_of_known_blobs_keeps_none_of_the_objects_that_it_was_given(embedded):
+    await embedded.put_batch(b"1", b"2")
+    asked = digests(1, 2, 3)
+    assert await embedded.storage.missing(asked) == digests(3)
+    used = embedded.storage._catalog.uses.latest()
+    assert set(used) == set(asked[:2])
+    assert set(map(id, used)).isdisjoint(map(id, asked))
+
+
+def test_known_blobs_outlast_one_generation_unless_they_are_discarded(monkeypatch):
+    monkeypatch.setattr(known_present, "_GENERATION_MAX", 2)
+    known = known_present.KnownPresent()
+    known.update(digests(1, 2, 3))
+    known.update(digests(3, 4))
+    assert known.split(digests(5, 4, 1, 3, 1)) == (digests(4, 1, 3, 1), digests(5))
+    known.discard(*digests(3))
+    assert known.split(digests(1, 3)) == (digests(1), digests(3))
+    known.update(digests(5, 6))
+    assert known.split(digests(1, 4, 6)) == (digests(4, 6), digests(1))
 
 
 async def test_reading_a_blob_that_was_never_stored_makes_nothing_be_forgotten(embedded):

@@ -30,6 +30,7 @@ from ..blobs.sizes import SMALL_BYTES_MAX
 from .disk_tables import DiskTables
 from .interface import CatalogEntry
 from .known_absent import KnownAbsent
+from .known_present import KnownPresent
 from .unrecorded_uses import UnrecordedUses
 
 log = logging.getLogger(__name__)
@@ -43,32 +44,6 @@ _SYNC_AFTER_SECONDS = 40
 _ANY_TIME = 2**63 - 1
 # Lookups and reads of up to this many blobs share a query with those that arrive at the same time.
 _SHARED_LOOKUP_MAX, _SHARED_READ_MAX = 256, 8
-
-
-class _KnownPresent:
-    """Remembers some of the blobs that were found lately, so that most lookups need no query.
-
-    It has two generations, and drops the older one whole. That lets it check a list with set operations, at 0.24 µs a
-    blob against 0.5 µs for an `LruCache`, and remember one at 0.19 µs against 1.2 µs.
-    """
-
-    _GENERATION_MAX = 30_000
-
-    def __init__(self) -> None:
-        self._young: set[Digest] = set()
-        self._old: set[Digest] = set()
-
-    def unknown(self, digests: Iterable[Digest]) -> list[Digest]:
-        return list(filterfalse(self._old.__contains__, filterfalse(self._young.__contains__, digests)))
-
-    def update(self, digests: Iterable[Digest]) -> None:
-        self._young.update(digests)
-        if len(self._young) > self._GENERATION_MAX:
-            self._old, self._young = self._young, set()
-
-    def discard(self, digest: Digest) -> None:
-        self._young.discard(digest)
-        self._old.discard(digest)
 
 
 class _TableThreads(ConnectionThreads):
@@ -91,7 +66,7 @@ class DiskCatalog:
         self._small_lookups = Batcher(self._look_up_together, 4 * _SHARED_LOOKUP_MAX)
         self._small_reads = Batcher(self._read_together, 4 * _SHARED_READ_MAX)
 
-        self._known = _KnownPresent()
+        self._known = KnownPresent()
         self._absent = KnownAbsent(lambda last: self._readers.call(tables.hashes_after, last))
         self.uses = UnrecordedUses()
         # A blob that is being looked up, read or written is held. Eviction never starts to remove a held blob.
@@ -106,18 +81,18 @@ class DiskCatalog:
     # The `Catalog` interface
 
     async def missing(self, digests: Collection[Digest], keep_seconds: float = 0) -> list[Digest]:
-        absent = unknown = self.unknown(digests)
-        if unknown and (len(unknown) > _SHARED_LOOKUP_MAX or not self._absent.covers(unknown)):
+        present, others = self.split_known(digests)
+        if others and (len(others) > _SHARED_LOOKUP_MAX or not self._absent.covers(others)):
             with self.holding(digests):
-                found = await self._find(unknown)
+                found = await self._find(others)
             self._known.update(found)
-            absent = list(filterfalse(set(found).__contains__, unknown))
-        if len(absent) < len(digests):
-            self.uses.note(list(filterfalse(set(absent).__contains__, digests)) if absent else digests, keep_seconds)
-        return absent
+            present += found
+            others = list(filterfalse(set(found).__contains__, others))
+        self.uses.note(present, keep_seconds)
+        return others
 
     def use_if_known(self, digests: Collection[Digest], keep_seconds: float = 0) -> bool:
-        if is_known := not (self._tables.trouble or self._known.unknown(digests)):
+        if is_known := not (self._tables.trouble or self._known.split(digests)[1]):
             self.uses.note(digests, keep_seconds)
         return is_known
 
@@ -161,11 +136,11 @@ class DiskCatalog:
         finally:
             del self._held[token]
 
-    def unknown(self, digests: Iterable[Digest]) -> list[Digest]:
-        """Leaves out the blobs that are known to be present without a query."""
+    def split_known(self, digests: Iterable[Digest]) -> tuple[list[Digest], list[Digest]]:
+        """Returns the blobs that are known to be present without a query, and the others."""
         if trouble := self._tables.trouble:
             raise Unavailable(trouble)
-        return self._known.unknown(digests)
+        return self._known.split(digests)
 
     async def add_packed(self, blobs: Mapping[Digest, bytes]) -> None:
         """Stores small blobs in one commit."""
@@ -371,7 +346,7 @@ class DiskCatalog:
         """Notices what has been deleted under the server."""
         if await self._writer.call(self._files.take_losses):
             log.warning("a folder of blobs has been deleted: they count as missing, so clients will upload them again")
-            self._known = _KnownPresent()
+            self._known = KnownPresent()
             self.losses += 1
             self.removals += 1
         await self._writer.call(self._tables.watch)

@@ -102,12 +102,11 @@ class DiskStore:
 
     async def put(self, blobs: Mapping[Digest, bytes]) -> None:
         small = {digest: data for digest, data in blobs.items() if digest.size <= SMALL_BYTES_MAX}
-        if len(new := self.catalog.unknown(small)) < len(small):
+        known, new = self.catalog.split_known(small)
+        if known:
             self.catalog.uses.note(small)
         if new:
-            await self._small_puts.submit(
-                small if len(new) == len(small) else {digest: small[digest] for digest in new}
-            )
+            await self._small_puts.submit({digest: small[digest] for digest in new} if known else small)
         if len(small) < len(blobs):
             for digest in await self.catalog.missing(blobs.keys() - small.keys()):
                 blob = IncomingBlob(digest, self.incoming)
