@@ -10,6 +10,7 @@ So call `release_cores` before starting one.
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -18,8 +19,6 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from .thread_policy import foreign_threads, thread_ids
 
 LOOK_EVERY_SECONDS = 0.1
@@ -27,16 +26,20 @@ LOOK_EVERY_SECONDS = 0.1
 LOAD_MIN, LOAD_MAX = 0.05, 0.85
 # If the loop waits for a core for more than this share of its running time, assigned cores slow a build by 4%.
 WAITING_MAX = 0.3
+# Between sleeps, the loop runs for about 0.15 ms on single actions. On batches of blobs it runs for over 1 ms, which
+# refills the caches anyway.
+TURN_SECONDS_MAX = 0.0005
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 class Usage(NamedTuple):
-    """Each of these counts seconds, from a start of its own."""
+    """Each of these counts from a start of its own, and all but the last count seconds."""
 
     elapsed: float
     process_ran: float
     loop_ran: float
     loop_waited: float
+    loop_turns: float
 
 
 # The sets of cores that threads may have from us. The full set counts too, because it would not grow with a cpuset.
@@ -44,14 +47,15 @@ _assigned: list[set[int]] = []
 
 
 def read_usage() -> Usage:
-    ran, waited, *_ = _SCHEDULER_STATISTICS.read_bytes().split()
-    return Usage(time.monotonic(), time.process_time(), int(ran) / 1e9, int(waited) / 1e9)
+    ran, waited, turns = _SCHEDULER_STATISTICS.read_bytes().split()
+    return Usage(time.monotonic(), time.process_time(), int(ran) / 1e9, int(waited) / 1e9, int(turns))
 
 
 def is_calm(before: Usage, after: Usage) -> bool:
     used = Usage(*(end - start for start, end in zip(before, after, strict=True)))
     is_light = LOAD_MIN * used.elapsed < used.process_ran < LOAD_MAX * used.elapsed
-    return is_light and used.loop_waited < WAITING_MAX * used.loop_ran
+    has_short_turns = used.loop_ran < TURN_SECONDS_MAX * used.loop_turns
+    return is_light and has_short_turns and used.loop_waited < WAITING_MAX * used.loop_ran
 
 
 async def assign_cores_while_calm(writer_names: Container[str]) -> None:
@@ -61,7 +65,7 @@ async def assign_cores_while_calm(writer_names: Container[str]) -> None:
         while True:
             release_cores()
             # The server may also be out of descriptors or threads.
-            with contextlib.suppress(OSError, psutil.Error, RuntimeError):
+            with contextlib.suppress(OSError, RuntimeError):
                 after = read_usage()
                 is_calm_now, before = before is not None and is_calm(before, after), after
                 # One calm look is not enough, because it may cover only the start of a burst.
@@ -75,7 +79,7 @@ async def assign_cores_while_calm(writer_names: Container[str]) -> None:
 
 def assign_cores(writer_names: Container[str]) -> None:
     """It leaves alone a thread to which the operator has given cores of its own."""
-    allowed, core = _allowed_cores(), {psutil.Process().cpu_num()}
+    allowed, core = _allowed_cores(), {ctypes.CDLL(None).sched_getcpu()}
     if core < allowed and os.sched_getaffinity(0) == allowed:
         _assigned.extend(cores for cores in (allowed, core, allowed - core) if cores not in _assigned)
         writers = [thread.native_id or 0 for thread in threading.enumerate() if thread.name in writer_names]

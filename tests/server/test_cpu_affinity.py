@@ -49,26 +49,29 @@ def has_one_core(process):
 
 
 @pytest.mark.parametrize(
-    ("process_ran", "loop_ran", "loop_waited", "expected"),
+    ("process_ran", "loop_ran", "loop_waited", "turns", "expected"),
     [
-        pytest.param(0.65, 0.45, 0.02, True, id="one action at a time"),
-        pytest.param(0.01, 0.01, 0.0, False, id="idle"),
-        pytest.param(0.93, 0.7, 0.07, False, id="saturated"),
-        pytest.param(0.27, 0.2, 0.2, False, id="beside a build"),
-        pytest.param(0.5, 0.0, 0.0, False, id="a kernel that counts nothing"),
+        pytest.param(0.65, 0.45, 0.02, 3000, True, id="one action at a time"),
+        pytest.param(0.01, 0.01, 0.0, 100, False, id="idle"),
+        pytest.param(0.93, 0.7, 0.07, 3000, False, id="saturated"),
+        pytest.param(0.7, 0.4, 0.02, 350, False, id="batches of blobs"),
+        pytest.param(0.27, 0.2, 0.2, 1500, False, id="beside a build"),
+        pytest.param(0.5, 0.0, 0.0, 0, False, id="a kernel that counts nothing"),
     ],
 )
-def test_only_a_light_load_on_a_machine_with_room_is_calm(process_ran, loop_ran, loop_waited, expected):
-    before = Usage(1000, 70, 50, 30)
-    after = Usage(1001, 70 + process_ran, 50 + loop_ran, 30 + loop_waited)
+def test_only_a_light_load_on_a_machine_with_room_is_calm(process_ran, loop_ran, loop_waited, turns, expected):
+    before = Usage(1000, 70, 50, 30, 900)
+    after = Usage(1001, 70 + process_ran, 50 + loop_ran, 30 + loop_waited, 900 + turns)
     assert cpu_affinity.is_calm(before, after) is expected
 
 
 @needs_cores
-def test_the_kernel_tells_how_long_the_loop_has_run():
-    earliest = time.thread_time()
+def test_the_kernel_tells_how_long_and_how_often_the_loop_has_run():
+    turns, earliest = cpu_affinity.read_usage().loop_turns, time.thread_time()
     time.sleep(0.001)  # The count is brought up to date when the thread sleeps.
-    assert earliest <= cpu_affinity.read_usage().loop_ran <= time.thread_time()
+    usage = cpu_affinity.read_usage()
+    assert earliest <= usage.loop_ran <= time.thread_time()
+    assert turns < usage.loop_turns < turns + 100
 
 
 @needs_cores
@@ -93,7 +96,7 @@ def test_a_calm_server_gives_its_loop_and_writers_one_core_and_its_transport_the
 @needs_cores
 async def test_cores_are_assigned_from_the_second_calm_look_until_the_first_other(monkeypatch):
     loads, seen, ended = iter([0, 0.5, 0.5, None, 0.5, 0.99, 0.5, 0.5, 0.5, 0]), [], asyncio.Event()
-    usage = Usage(0, 0, 0, 0)
+    usage = Usage(0, 0, 0, 0, 0)
 
     def read_usage():
         nonlocal usage
@@ -103,7 +106,9 @@ async def test_cores_are_assigned_from_the_second_calm_look_until_the_first_othe
         elif load is None:
             raise OSError(errno.EMFILE, "too many open files")
         else:
-            usage = Usage(usage.elapsed + 1, usage.process_ran + load, usage.loop_ran + load, 0)
+            usage = Usage(
+                usage.elapsed + 1, usage.process_ran + load, usage.loop_ran + load, 0, usage.loop_turns + 9999
+            )
         return usage
 
     monkeypatch.setattr(cpu_affinity, "read_usage", read_usage)
