@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -21,6 +22,7 @@ from matchyard.scheduler.autoscaling.commands import Commands
 from tests.cli.rig import Gate, sh, until_printed
 from tests.harness import ROOT, Process, free_port, program, wait_until
 from tests.server.test_recovery import planted
+from tests.storage.wiring import eventually
 
 ALLOWED = os.sched_getaffinity(0) if sys.platform == "linux" else set()
 needs_cores = pytest.mark.skipif(len(ALLOWED) < 2, reason="cores are assigned only on Linux, with two cores or more")
@@ -117,6 +119,32 @@ async def test_cores_are_assigned_from_the_second_calm_look_until_the_first_othe
     async with background(cpu_affinity.assign_cores_while_calm(())), asyncio.timeout(60):
         await ended.wait()
     assert [look for look, is_assigned in enumerate(seen) if is_assigned] == [2, 4, 7, 8]
+
+
+@needs_cores
+async def test_cores_are_released_when_the_looks_end(monkeypatch):
+    monkeypatch.setattr(cpu_affinity, "is_calm", lambda *_: True)
+    async with background(cpu_affinity.assign_cores_while_calm(())):
+        await eventually(lambda: len(os.sched_getaffinity(0)) == 1)
+    assert os.sched_getaffinity(0) == ALLOWED
+
+
+@needs_cores
+def test_the_loop_stays_on_its_core_and_the_witness_is_never_given_cores(monkeypatch):
+    witness, given, give = cpu_affinity._witness().native_id, [], os.sched_setaffinity
+    monkeypatch.setattr(os, "sched_setaffinity", lambda thread, cores: given.append(thread) or give(thread, cores))
+
+    def stays_on(core):
+        give(0, {core})
+        give(0, ALLOWED)  # The kernel may move the loop from here on, so it can take several tries.
+        cpu_affinity.assign_cores(())
+        cores = os.sched_getaffinity(0)
+        cpu_affinity.release_cores()
+        return cores == {core}
+
+    for core in (min(ALLOWED), max(ALLOWED)):
+        wait_until(partial(stays_on, core), f"the loop to stay on core {core}")
+    assert given and witness not in given
 
 
 def test_a_server_logs_no_error_where_the_kernel_tells_no_usage(farm):

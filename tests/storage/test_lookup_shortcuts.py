@@ -125,6 +125,28 @@ async def test_a_lookup_of_known_blobs_keeps_none_of_the_objects_that_it_was_giv
     assert set(map(id, used)).isdisjoint(map(id, asked))
 
 
+async def test_a_blob_that_only_a_query_finds_counts_as_used(embedded):
+    [blob], catalog = await embedded.put_batch(b"1"), embedded.storage._catalog
+    oldest = await catalog.oldest(None)
+    catalog._known.discard(blob)
+    assert await catalog.missing([blob]) == []
+    assert (len(oldest), await catalog.evict(oldest)) == (1, 0)
+
+
+async def test_a_known_blob_is_not_evicted_while_the_others_of_its_lookup_are_queried(embedded, monkeypatch):
+    (known, queried, _), catalog = await embedded.put_batch(b"1", b"2", b"3"), embedded.storage._catalog
+    oldest, find = await catalog.oldest(None), catalog._find
+    catalog._known.discard(queried)
+
+    async def slow_find(some):
+        await catalog.evict(oldest)
+        return await find(some)
+
+    monkeypatch.setattr(catalog, "_find", slow_find)
+    assert await catalog.missing([known, queried]) == []
+    assert {entry.digest for entry in await catalog.oldest(None)} == {known, queried}
+
+
 def test_known_blobs_outlast_one_generation_unless_they_are_discarded(monkeypatch):
     monkeypatch.setattr(known_present, "_GENERATION_MAX", 2)
     known = known_present.KnownPresent()
