@@ -1,6 +1,7 @@
 """Start-up times and memory."""
 
 import asyncio
+import compileall
 import hashlib
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.calls import Calls
-from benchmarks.rows import Bound, interleaved
+from benchmarks.rows import Bound, Ratio, interleaved
 from benchmarks.scheduling import load
 from matchyard.common.limits import GIB, MIB
 from matchyard.common.needs.language import Needs
@@ -25,6 +26,7 @@ from matchyard.scheduler.engine.state.changes import Changes
 from matchyard.scheduler.engine.state.encoding import new_job
 from matchyard.storage.digests import Digest
 from matchyard.storage.server import open_storage
+from tests import released
 from tests.harness import MATCHYARD, wait_until
 
 STORED, STEP = 1_000_000, 5000
@@ -82,9 +84,9 @@ def resident_mb(process):
     return psutil.Process(process.pid).memory_info().rss / MB
 
 
-def empty_start():
+def empty_start(env=None):
     with servers.farm() as farm:
-        farm.start_server(http=True, wait=False, name="unused").kill()
+        farm.start_server(http=True, wait=False, name="unused", env=env).kill()
         server = farm.server
         server.arguments[server.arguments.index("--data-dir") + 1] = str(farm.folder / "empty")
         seconds = start(server)
@@ -145,8 +147,11 @@ def rows(options):
     with servers.farm() as farm:
         uvloop.run(fill(farm.folder / "server"))
         server = farm.start_server(http=True)
+        release = released.unpack(farm.folder / "release")
+        compileall.compile_dir(farm.folder / "release", quiet=1)
         contenders = {
             "empty": empty_start,
+            "the release": lambda: empty_start(release),
             "full": lambda: full_start(server),
             "help": lambda: {"s": seconds_of("--help")},
         }
@@ -154,10 +159,12 @@ def rows(options):
     sizes, (server_mb, bot_mb) = growth(), large_blob()
     return [
         Bound("Start to serving, empty, s", values["empty", "s"], 1),
+        Ratio("The same", values["empty", "s"], "the release", values["the release", "s"], lower_is_better=True),
         Bound("Start after `kill -9` with a million jobs and a million blobs, s", values["full", "s"], 10),
         Bound("`job list` on that store, the slowest of four filters, s", values["full", "list s"]),
         Bound("`matchyard --help`, s", values["help", "s"], 0.2),
         Bound("Idle server, MB", values["empty", "MB"], 100),
+        Ratio("The same", values["empty", "MB"], "the release", values["the release", "MB"], lower_is_better=True),
         Bound("Server after 200,000 actions, MB", sizes[-1:]),
         Bound("The same, over its size after 50,000", [sizes[-1] / sizes[4]], 1.1),
         Bound("Server's peak while a 4 GiB blob goes in and another comes back, MB", [server_mb], 300),
