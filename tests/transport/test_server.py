@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 
 from tests.access.certificates import Authority
 from tests.access.secured import start_tls_server, wait_for_log
+from tests.compatibility.reflection import reflect
 from tests.harness import ROOT, free_port, lacking, program
 
 AUTO = ["--transport", "auto"]
@@ -24,6 +26,20 @@ def authority(tmp_path):
 def test_auto_takes_h2corn_and_the_flag_beats_the_variable(farm):
     assert "over h2corn" in farm.start_server(*AUTO, env={"MATCHYARD_TRANSPORT": "grpcio"}).log
     assert "over grpcio" in farm.start_server(name="other", env={"MATCHYARD_TRANSPORT": "grpcio"}).log
+
+
+def test_a_server_on_h2corn_loads_grpcio_only_for_reflection(farm):
+    def has_grpcio():
+        return any("cygrpc" in mapped.path for mapped in psutil.Process(server.pid).memory_maps())
+
+    if sys.platform != "linux":
+        pytest.skip("psutil lists a process's libraries only on Linux")
+    server = farm.start_server("--transport", "h2corn", http=True)
+    farm.start_bot("bot")
+    farm.cli("execute", "command", "--", "true")
+    assert not has_grpcio()
+    reflect(server.address)
+    assert has_grpcio()
 
 
 def test_auto_takes_h2corn_for_tls_but_not_for_client_certificates(farm, authority):
