@@ -101,10 +101,10 @@ def full_start(server):
     return {"s": seconds, "list s": max(seconds_of("--remote", server.address, "job", "list", *f) for f in filters)}
 
 
-def growth():
+def growth(env=None):
     """Resident memory after each step of a long run."""
     with servers.farm() as farm:
-        server, sizes = farm.start_server(http=True), []
+        server, sizes = farm.start_server(http=True, env=env), []
         for _ in range(ACTIONS // ACTIONS_PER_STEP):
             uvloop.run(load(server.address, actions=ACTIONS_PER_STEP, bots=4, slots=32, clients=256))
             sizes.append(resident_mb(server))
@@ -136,9 +136,9 @@ def peak_mb(process):
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / MB
 
 
-def large_blob():
+def large_blob(env=None):
     with servers.farm() as farm:
-        server, bot = farm.start_server(http=True), farm.start_bot("bot")
+        server, bot = farm.start_server(http=True, env=env), farm.start_bot("bot", env=env)
         uvloop.run(_through_a_bot(server.address))
         return peak_mb(server), peak_mb(bot)
 
@@ -156,17 +156,26 @@ def rows(options):
             "help": lambda: {"s": seconds_of("--help")},
         }
         values = interleaved(options.rounds, contenders)
-    sizes, (server_mb, bot_mb) = growth(), large_blob()
+        server.kill()
+        sizes, old_sizes = growth(), growth(release)
+        (server_mb, bot_mb), (old_server_mb, old_bot_mb) = large_blob(), large_blob(release)
+
+    def beside_release(ours, theirs):
+        return Ratio("The same", ours, "the release", theirs, lower_is_better=True)
+
     return [
         Bound("Start to serving, empty, s", values["empty", "s"], 1),
-        Ratio("The same", values["empty", "s"], "the release", values["the release", "s"], lower_is_better=True),
+        beside_release(values["empty", "s"], values["the release", "s"]),
         Bound("Start after `kill -9` with a million jobs and a million blobs, s", values["full", "s"], 10),
         Bound("`job list` on that store, the slowest of four filters, s", values["full", "list s"]),
         Bound("`matchyard --help`, s", values["help", "s"], 0.2),
         Bound("Idle server, MB", values["empty", "MB"], 100),
-        Ratio("The same", values["empty", "MB"], "the release", values["the release", "MB"], lower_is_better=True),
+        beside_release(values["empty", "MB"], values["the release", "MB"]),
         Bound("Server after 200,000 actions, MB", sizes[-1:]),
+        beside_release(sizes[-1:], old_sizes[-1:]),
         Bound("The same, over its size after 50,000", [sizes[-1] / sizes[4]], 1.1),
         Bound("Server's peak while a 4 GiB blob goes in and another comes back, MB", [server_mb], 300),
+        beside_release([server_mb], [old_server_mb]),
         Bound("Bot's peak meanwhile, MB", [bot_mb], 300),
+        beside_release([bot_mb], [old_bot_mb]),
     ]
