@@ -67,6 +67,7 @@ class H2cornTransport:
             return address
         for listener in listeners:
             _probe_idle_callers(listener)
+            _keep_send_queues_short(listener)
         return address._replace(port=listeners[0].getsockname()[1])
 
     async def start(self, routes: Iterable[Route]) -> None:
@@ -136,3 +137,12 @@ def _probe_idle_callers(listener: socket.socket) -> None:
     for name, value in options.items():
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _keep_send_queues_short(listener: socket.socket) -> None:
+    """A connection's small replies and answers to pings would otherwise wait behind megabytes of a large read.
+
+    This limits only the bytes that are not sent yet, so it does not slow a link with a long round trip.
+    """
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 * KIB)

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import socket
+import sys
 from collections import Counter
 
 import grpc
+import psutil
 import pytest
 
 from matchyard.common.errors import NotFound, SetupError
@@ -258,6 +261,16 @@ async def test_a_caller_that_does_not_read_holds_the_service_back_and_no_other_c
     async with calling(probe.address) as other:
         assert len([reply async for reply in other.read(3, MIB)]) == 3
     assert sum([len(reply.data) async for reply in replies]) == 200 * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the server's socket")
+async def test_h2corn_queues_little_in_the_kernel_ahead_of_a_connections_other_replies():
+    async with serving("h2corn") as probe, calling(probe.address) as caller:
+        await caller.query()
+        open_ones = [each for each in psutil.Process().net_connections() if each.raddr]
+        [served] = [each for each in open_ones if each.laddr.port == probe.address.port]
+        with socket.socket(fileno=os.dup(served.fd)) as connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) == 16 * 1024
 
 
 async def test_a_service_that_does_not_read_holds_the_caller_back_and_no_other_call(probe, caller):
