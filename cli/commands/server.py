@@ -136,6 +136,11 @@ _server_options = combine_options(
     _timeout("--bot-timeout", "30s", "Treat a bot as dead after this much silence."),
     _timeout("--job-retention", "30d", "Forget jobs and builds after this long."),
     click.option("--fsync", is_flag=True, help="Lose nothing even in a power cut, at a cost in speed."),
+    click.option(
+        "--cpu-affinity/--no-cpu-affinity",
+        default=True,
+        help="Keep threads on fixed cores while the load is light, so that calls are quicker.  [default: on]",
+    ),
     click.option("--auth", is_flag=True, help="Require a token, a JWT or a client certificate from every caller."),
     _file("--tls-cert", "Serve TLS, for gRPC and HTTP, with this certificate chain."),
     _file("--tls-key", "The private key of --tls-cert."),

@@ -46,7 +46,7 @@ async def _serve(settings: Settings, companion: Companion | None) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup_handler(hangup.set))
     async with (
         open_server(settings, with_local_bot=companion is not None) as running,
-        background(assign_cores_while_calm(WRITER_THREADS)),
+        background(assign_cores_while_calm(WRITER_THREADS)) if settings.cpu_affinity else contextlib.nullcontext(),
     ):
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -26,6 +26,7 @@ class Settings:
     bot_timeout: float
     job_retention: float
     fsync: bool
+    cpu_affinity: bool
     insecure: bool
     auth: bool
     tls_cert: Path | None

@@ -96,6 +96,14 @@ def test_a_calm_server_gives_its_loop_and_writers_one_core_and_its_transport_the
 
 
 @needs_cores
+def test_a_flag_turns_it_off(farm, calm):
+    calm.touch()
+    without, usual = farm.start_server("--no-cpu-affinity"), farm.start_server(name="usual")
+    wait_until(lambda: has_one_core(usual), "the server that started later to assign its cores")
+    assert all(cores == ALLOWED for cores in cores_by_thread(without).values())
+
+
+@needs_cores
 async def test_cores_are_assigned_from_the_second_calm_look_until_the_first_other(monkeypatch):
     loads, seen, ended = iter([0, 0.5, 0.5, None, 0.5, 0.99, 0.5, 0.5, 0.5, 0]), [], asyncio.Event()
     usage = Usage(0, 0, 0, 0, 0)
