@@ -4,7 +4,7 @@ A serialized message is its fields joined together, so bytes that are already se
 into a message first. These are the measured gains, in CPU time:
 
     A blob of 1 KiB in a BatchReadBlobs reply    0.4 µs, against 3.4 µs with the generated classes
-    A status in a BatchUpdateBlobs reply         2.0 µs, against 3.7 µs
+    A status in a BatchUpdateBlobs reply         0.15 µs, against 0.95 µs
     A ByteStream chunk of 1 MiB                  37 µs, against 143 µs
 """
 

@@ -61,6 +61,18 @@ def _read_frame(size: int) -> tuple[bytes, bytes]:
 
 
 @functools.lru_cache(maxsize=8192)
+def _stored_frame(size: int) -> tuple[bytes, bytes]:
+    """Returns the bytes of a batch update's reply that precede a stored blob's hash, and those that follow it."""
+    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
+    before, after = field_header(1, 66 + len(size_field)) + field_header(1, 64), size_field + encode_field(2, b"")
+    return field_header(1, len(before) + 64 + len(after)) + before, after
+
+
+def _refused(item: _Item, status: bytes) -> bytes:
+    return encode_field(1, encode_field(1, item.digest.SerializeToString()) + encode_field(2, status))
+
+
+@functools.lru_cache(maxsize=8192)
 def _missing_frame(size: int) -> tuple[bytes, bytes]:
     """Returns the bytes of a FindMissingBlobs reply that precede a blob's hash, and those that follow it."""
     size_field = re_pb.Digest(size_bytes=size).SerializeToString()
@@ -170,21 +182,21 @@ class CasService:
             else:
                 outcomes += _verify(some, function)
                 await asyncio.sleep(0)
-        stored = b""
+        no_room = b""
         try:
-            verified = dict(outcome for outcome in outcomes if isinstance(outcome, tuple))
+            verified = dict([outcome for outcome in outcomes if isinstance(outcome, tuple)])
             await self._storage.write_verified(verified, purpose_of(self._writers, call))
         except Exhausted as error:
-            stored = _status(refusal(error, self._writers, call))
-        stored = encode_field(2, stored)
-        return b"".join(
-            encode_field(
-                1,
-                encode_field(1, item.digest.SerializeToString())
-                + (stored if isinstance(outcome, tuple) else encode_field(2, _status(outcome))),
-            )
-            for item, outcome in zip(items, outcomes, strict=True)
-        )
+            no_room = _status(refusal(error, self._writers, call))
+        reply = []
+        for item, outcome in zip(items, outcomes, strict=True):
+            if isinstance(outcome, BadRequest):
+                reply.append(_refused(item, _status(outcome)))
+            elif no_room:
+                reply.append(_refused(item, no_room))
+            else:
+                reply.append(outcome[0].hash.encode().join(_stored_frame(outcome[0].size)))
+        return b"".join(reply)
 
     async def BatchReadBlobs(self, request: re_pb.BatchReadBlobsRequest, call: Call) -> bytes:
         check_instance_name(request.instance_name)
