@@ -113,7 +113,7 @@ class Cas:
         for digest, data in zip(digests, blobs, strict=True):
             request.requests.add(digest=digest.to_proto(), data=data)
         replies = (await self.BatchUpdateBlobs(request)).responses
-        assert [(reply.digest.hash, reply.status.code) for reply in replies] == [(d.hash, 0) for d in digests]
+        assert [(reply.digest, reply.status.code) for reply in replies] == [(d.to_proto(), 0) for d in digests]
         return digests
 
     async def read_batch(self, *digests, **fields):
