@@ -1,6 +1,7 @@
 """Tunes the C library's memory allocator for a process that streams blobs."""
 
 import ctypes
+import os
 import platform
 
 from .limits import MIB
@@ -18,4 +19,5 @@ def keep_freed_buffers() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
         mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
-        mallopt(_M_ARENA_MAX, 2)
+        if "MALLOC_ARENA_MAX" not in os.environ:
+            mallopt(_M_ARENA_MAX, 2)
