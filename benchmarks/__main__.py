@@ -45,7 +45,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"some of {', '.join(SUITES)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
-    cpu = parser.add_argument_group("for the suites cached, execute, runfiles and cpp")
+    cpu = parser.add_argument_group("for the suites cached, stored, execute, runfiles and cpp")
     cpu.add_argument("--brief", action="store_true", help="do about a quarter of the work in each round")
     cpu.add_argument("--servers", nargs="+", choices=contenders.NAMES, default=contenders.NAMES, help="default: all")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.calls import BLOBS_PER_BATCH, Calls, digest_of
-from benchmarks.rows import Ratio, interleaved
+from benchmarks.rows import LEVEL_WITH_RELEASE, Ratio, interleaved
 from matchyard.common.limits import MIB
 from matchyard.protos import bytestream_pb2 as bs_pb
 from matchyard.protos import remote_execution_pb2 as re_pb
@@ -111,5 +111,5 @@ def rows(options):
     return [
         Ratio(work, values["ours", work], other, values[other, work], target)
         for work, must in TARGETS.items()
-        for other, target in (("buildbox-casd", must), ("the release", None))
+        for other, target in (("buildbox-casd", must), ("the release", LEVEL_WITH_RELEASE))
     ]

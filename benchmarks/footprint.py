@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.calls import Calls
-from benchmarks.rows import Bound, Ratio, interleaved
+from benchmarks.rows import LEVEL_WITH_RELEASE, Bound, Ratio, interleaved
 from benchmarks.scheduling import load
 from matchyard.common.limits import GIB, MIB
 from matchyard.common.needs.language import Needs
@@ -161,7 +161,7 @@ def rows(options):
         (server_mb, bot_mb), (old_server_mb, old_bot_mb) = large_blob(), large_blob(release)
 
     def beside_release(ours, theirs):
-        return Ratio("The same", ours, "the release", theirs, lower_is_better=True)
+        return Ratio("The same", ours, "the release", theirs, LEVEL_WITH_RELEASE, lower_is_better=True)
 
     return [
         Bound("Start to serving, empty, s", values["empty", "s"], 1),

@@ -5,6 +5,9 @@ import sys
 from collections import defaultdict
 from typing import NamedTuple
 
+# No row may be worse than in the release by more than noise, which is taken to be a tenth.
+LEVEL_WITH_RELEASE = 0.9
+
 
 def interleaved(rounds, contenders):
     """Calls each contender once a round, starting with a different one each time.

@@ -1,6 +1,7 @@
 """CPU time for an action, when clients make the calls that Bazel makes: one small call after another, and no batches.
 
 - `cached` is a build that hits the cache. Each action is a GetActionResult, and a Read of the output.
+- `stored` is the same, but later uploads have pushed the outputs out of the server's memory.
 - `execute` is a compile with 300 shared headers and a source of its own. Each action misses the cache, asks
   FindMissingBlobs about all of its inputs, makes a Write for each new blob, calls Execute, and reads the output.
 - `runfiles` is a hermetic test. It makes the same calls, with 3,000 shared files at another path in each action.
@@ -52,10 +53,10 @@ def _listing(**kinds):
     return re_pb.Directory(**nodes).SerializeToString()
 
 
-async def cache_hits(calls, number):
+async def cache_hits(calls, number, later_blobs=0):
     """Fills the cache with that many results. Returns a function that makes the calls of the next action."""
     waiting = [(action, os.urandom(OUTPUT_BYTES)) for action in await calls.new_actions(number)]
-    await calls.upload([output for _, output in waiting])
+    await calls.upload([output for _, output in waiting] + [os.urandom(OUTPUT_BYTES) for _ in range(later_blobs)])
 
     async def store(entry):
         action, output = entry
@@ -111,10 +112,12 @@ class Scenario(NamedTuple):
     actions_per_turn: int
     # This many actions are under way at once.
     width: int
+    executes: bool = True
 
 
 SCENARIOS = {
-    "cached": Scenario(cache_hits, 1500, 32),
+    "cached": Scenario(cache_hits, 1500, 32, executes=False),
+    "stored": Scenario(partial(cache_hits, later_blobs=10_000), 1500, 32, executes=False),
     "execute": Scenario(partial(executions, folders=10, file_bytes=2000, place="include"), 160, 32),
     "runfiles": Scenario(partial(executions, folders=100, file_bytes=20_000, place="{number}.runfiles"), 12, 4),
 }
@@ -125,11 +128,11 @@ async def race(scenario, names, turns):
 
     Returns the milliseconds for an action, by server and by the part of it that spent them.
     """
-    prepare, actions, width = scenario
+    prepare, actions, width, executes = scenario
     async with contextlib.AsyncExitStack() as stack:
         running, runs, spent = {}, {}, defaultdict(Counter)
         for name in names:
-            running[name] = server = stack.enter_context(contenders.started(name, prepare is not cache_hits))
+            running[name] = server = stack.enter_context(contenders.started(name, executes))
             connections = [await stack.enter_async_context(Calls(server.address)) for _ in range(CONNECTIONS)]
             act = await prepare(connections[0], width + turns * actions)
             runs[name] = partial(_run, act, connections, width)
@@ -149,6 +152,7 @@ async def _run(act, connections, width, number):
 # Each row has the part whose time counts, the server that it is compared with, the target and the aim.
 ROWS = {
     "cached": [("server", "casd", 1, 1 / 0.7), ("server", "release", None, None)],
+    "stored": [("server", "casd", None, None), ("server", "release", None, None)],
     "execute": [("server", "release", 2, 1 / 0.3), ("bot", "release", None, None), ("all", "casd", None, None)],
     "runfiles": [("server", "release", None, None), ("bot", "release", 5, None), ("bot", "casd", None, 2)],
 }
