@@ -28,6 +28,8 @@ FOLDED_BYTES_PER_STEP = 512 * KIB
 # Waking the writer costs more than the write. So while urgent commits come at least this often, a change that can wait
 # goes with the next of them.
 RIDE_SECONDS = 0.05
+# One action has at most two callers waiting for a commit, its client and its bot. More than that shows a busy server.
+BUSY_WAITERS_MIN = 3
 _UNKNOWN = "; it is not known whether this request took effect"
 
 
@@ -62,8 +64,14 @@ class _Waiters(list["asyncio.Future[None]"]):
 
 
 class Journal:
-    def __init__(self, database: Database, results: CachedResults, take_commit: Callable[[], Commit]) -> None:
-        """`take_commit` gives all that has changed since it was last called."""
+    def __init__(
+        self, database: Database, results: CachedResults, take_commit: Callable[[], Commit], gather_seconds: float
+    ) -> None:
+        """`take_commit` gives all that has changed since it was last called.
+
+        A busy server pauses for `gather_seconds` after a commit, so that more changes share the next.
+        """
+        self._gather_seconds = gather_seconds
         # After this `time.monotonic`, another replica may be scheduling, so even what is stored may be stale.
         self.trusted_until = math.inf
         self._failure: MatchyardError | None = None
@@ -135,10 +143,13 @@ class Journal:
             self._has_work.clear()
             if self._ended_by:
                 raise self._ended_by
+            is_busy = len(self._for_next) >= BUSY_WAITERS_MIN
             if self._has_changes:
                 await self._commit()
             if self._is_fold_due:
                 await self._fold()
+            elif is_busy and self._gather_seconds:
+                await asyncio.sleep(self._gather_seconds)
 
     def end(self, cause: BaseException, refusal: MatchyardError) -> None:
         """Commits nothing more, and gives callers `refusal`. A commit that is under way still gets its answer."""

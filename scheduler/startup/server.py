@@ -46,6 +46,8 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 STOP_GRACE_SECONDS = 1.0
+# On grpcio, fewer and larger commits make a saturated server schedule about 15% faster. On h2corn they cost 10%.
+COMMIT_GATHER_SECONDS = {"grpcio": 0.006, "h2corn": 0.0}
 LOCAL_BOT = Identity("matchyard up", Role.BOT)
 
 
@@ -90,7 +92,7 @@ async def open_server(settings: Settings, *, with_local_bot: bool = False) -> As
 
             authenticator = await stack.enter_async_context(open_authenticator(database, config.trust))
             guard = partial(check_caller, authenticator)
-        resources = await stack.enter_async_context(_open_resources(settings, config, database, web_url))
+        resources = await stack.enter_async_context(_open_resources(settings, config, database, web_url, transport))
         # This runs after scheduling has ended, which has sent its callers away with an error that they retry.
         stack.push_async_callback(server.stop)
         scheduling = await stack.enter_async_context(_open_scheduling(settings, resources, database, address))
@@ -125,7 +127,7 @@ def _web_url(scheme: str, http: Address) -> str:
 
 @asynccontextmanager
 async def _open_resources(
-    settings: Settings, config: Config, database: Database, web_url: str
+    settings: Settings, config: Config, database: Database, web_url: str, transport: str
 ) -> AsyncIterator[Resources]:
     async with open_storage(
         settings.data_dir / "blobs",
@@ -137,6 +139,7 @@ async def _open_resources(
         yield Resources(
             **configured_resources(settings, config),
             retention_seconds=settings.job_retention,
+            commit_gather_seconds=COMMIT_GATHER_SECONDS[transport],
             storage=storage,
             cache=ActionCache(ActionResults(database), storage),
             live_logs=await LiveLogs.open(settings.data_dir / "logs"),

@@ -28,6 +28,7 @@ class Resources:
     retention_seconds: float
     cache_bytes_max: int = SIZE_MAX
     history_bytes_max: int | None = None
+    commit_gather_seconds: float = 0
     storage: Storage
     cache: ActionCache
     live_logs: LiveLogs

@@ -111,7 +111,7 @@ class EngineState:
         self.last_job_id = 0
         self._changes = Changes()
         self._commit = Commit()  # The next one, as far as it is encoded. `_changes` has the rest.
-        self._journal = Journal(database, resources.cache.results, self._take_commit)
+        self._journal = Journal(database, resources.cache.results, self._take_commit, resources.commit_gather_seconds)
         # Jobs whose watchers have not been told yet: those that changed since the last tick, and in the tick before.
         self._untold: dict[int, Job] = {}
         self._untold_earlier: dict[int, Job] = {}
