@@ -46,7 +46,7 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 STOP_GRACE_SECONDS = 1.0
-# On grpcio, fewer and larger commits make a saturated server schedule about 15% faster. On h2corn they cost 10%.
+# On grpcio, fewer and larger commits make a saturated server schedule 10 to 15% faster. On h2corn they cost 10%.
 COMMIT_GATHER_SECONDS = {"grpcio": 0.006, "h2corn": 0.0}
 LOCAL_BOT = Identity("matchyard up", Role.BOT)
 
