@@ -48,14 +48,19 @@ def _status(error: MatchyardError) -> bytes:
     return status_pb2.Status(code=error.code, message=str(error)).SerializeToString()
 
 
+def _digest_frame(number: int, size: int) -> tuple[bytes, bytes]:
+    """Returns the bytes of a field with a Digest that precede its hash of 64 digits, and those that follow it."""
+    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
+    return field_header(number, 66 + len(size_field)) + field_header(1, 64), size_field
+
+
 @functools.lru_cache(maxsize=8192)
 def _read_frame(size: int) -> tuple[bytes, bytes]:
     """Returns the bytes of a batch read's reply that precede a plain blob's hash, and those from there to its data.
 
     With these, a blob of 1 KiB costs 0.4 µs, against 2.3 µs when each of its fields is encoded.
     """
-    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
-    to_hash = field_header(1, 66 + len(size_field)) + field_header(1, 64)
+    to_hash, size_field = _digest_frame(1, size)
     to_data = size_field + _READ_OK + field_header(2, size)
     return field_header(1, len(to_hash) + 64 + len(to_data) + size) + to_hash, to_data
 
@@ -63,8 +68,8 @@ def _read_frame(size: int) -> tuple[bytes, bytes]:
 @functools.lru_cache(maxsize=8192)
 def _stored_frame(size: int) -> tuple[bytes, bytes]:
     """Returns the bytes of a batch update's reply that precede a stored blob's hash, and those that follow it."""
-    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
-    before, after = field_header(1, 66 + len(size_field)) + field_header(1, 64), size_field + encode_field(2, b"")
+    before, size_field = _digest_frame(1, size)
+    after = size_field + encode_field(2, b"")
     return field_header(1, len(before) + 64 + len(after)) + before, after
 
 
@@ -75,8 +80,7 @@ def _refused(item: _Item, status: bytes) -> bytes:
 @functools.lru_cache(maxsize=8192)
 def _missing_frame(size: int) -> tuple[bytes, bytes]:
     """Returns the bytes of a FindMissingBlobs reply that precede a blob's hash, and those that follow it."""
-    size_field = re_pb.Digest(size_bytes=size).SerializeToString()
-    return field_header(2, 66 + len(size_field)) + field_header(1, 64), size_field
+    return _digest_frame(2, size)
 
 
 def _missing_reply(missing: list[Digest]) -> bytes:
