@@ -11,6 +11,7 @@ def make_wait_their_turn(native_ids: Iterable[int]) -> None:
     """These threads will not take a busy core from others when they are woken. Whatever they start inherits that.
 
     h2corn's would otherwise interrupt the event loop for each part of a reply, at 8% more CPU time for a cache hit.
+    grpcio's would do so for each step of a call, which slows scheduling by 5%.
     A database's would do so for each commit, only to find that the loop holds the interpreter lock.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:

@@ -1,8 +1,8 @@
 """Serves gRPC with grpcio, with the options that real clients need."""
 
 import asyncio
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,6 +11,7 @@ import grpc
 from ...common.budget import SMALL_MESSAGE_BYTES_MAX
 from ...common.errors import Code, SetupError
 from ...common.limits import MESSAGE_BYTES_MAX, MIB
+from ...common.thread_policy import make_wait_their_turn, thread_ids
 from .addresses import Address
 from .call import Call, CallerGone
 from .grpcio_reading import ReadTurns, wait_for_room
@@ -52,9 +53,11 @@ class GrpcioTransport:
         self._renewed: list[grpc.ServerCertificateConfiguration] = []
         soft, hard = header_bytes_max, header_bytes_max + 1
         headers = [("grpc.max_metadata_size", soft), ("grpc.absolute_max_metadata_size", hard)]
+        threads_before = thread_ids()
         self._server = grpc.aio.server(
             options=[*_OPTIONS, *headers, ("grpc.http2.lookahead_bytes", tuning.window_bytes)]
         )
+        make_wait_their_turn(thread_ids() - threads_before)
 
     def listen(self, address: Address, tls: Tls | None) -> Address:
         address.check_free()
@@ -78,7 +81,7 @@ class GrpcioTransport:
             method = route.method
             # grpcio reads a single request before the handler runs, unless it takes it for a stream.
             wrap = getattr(grpc, f"stream_{'stream' if method.streams_responses else 'unary'}_rpc_method_handler")
-            handlers.setdefault(method.service, {})[method.name] = wrap(partial(_serve, route, ReadTurns()))
+            handlers.setdefault(method.service, {})[method.name] = wrap(_handler(route))
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in handlers.items()])
         await self._server.start()
 
@@ -97,13 +100,27 @@ def _certificates(tls: Tls) -> grpc.ServerCertificateConfiguration:
     return grpc.ssl_server_certificate_configuration([(tls.key, tls.chain)], tls.client_roots)
 
 
-async def _serve(route: Route, turns: ReadTurns, _: Any, context: Context) -> bytes | None:
-    code, details, reply = await route.serve(_Wire(context, turns))
-    if code is Code.CANCELLED and not details:
-        raise asyncio.CancelledError  # The caller has gone. Trying to send it a status would log an error.
-    if code is not Code.OK and not context.done():
-        await context.abort(_GRPC_CODES[code], details)
-    return reply
+def _handler(route: Route) -> Callable[[Any, Context], Awaitable[bytes | None]]:
+    """grpcio inspects the handler for each call, which takes longer for a `partial` than for a function."""
+    turns = ReadTurns()
+
+    async def serve(_: Any, context: Context) -> bytes | None:
+        code, details, reply = await route.serve(_Wire(context, turns))
+        if code is Code.OK:
+            return reply
+        if code is Code.CANCELLED and not details:
+            raise asyncio.CancelledError  # The caller has gone. Trying to send it a status would log an error.
+        if not context.done():
+            await context.abort(_GRPC_CODES[code], details)
+        return None
+
+    return serve
+
+
+@lru_cache(maxsize=1024)
+def _host_of(peer: str) -> str:
+    kind, _, address = peer.partition(":")
+    return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
 
 
 class _Wire:
@@ -120,8 +137,7 @@ class _Wire:
         return self._headers.get(name)
 
     def host(self) -> str:
-        kind, _, address = self._context.peer().partition(":")
-        return unquote(address.rpartition(":")[0]).strip("[]") if kind.startswith("ip") else "local"
+        return _host_of(self._context.peer())
 
     def connection(self) -> str:
         return self._context.peer()

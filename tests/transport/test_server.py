@@ -100,10 +100,11 @@ def test_a_caller_that_vanishes_is_noticed(transport):
     subprocess.run([*apart, sys.executable, "-m", "tests.transport.vanishing", transport], cwd=ROOT, check=True)
 
 
-def test_only_the_threads_that_serve_the_event_loop_wait_their_turn(farm):
+@pytest.mark.parametrize(("transport", "prefix"), [("h2corn", "tokio"), ("grpcio", "event_engine")])
+def test_only_the_threads_that_serve_the_event_loop_wait_their_turn(farm, transport, prefix):
     if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         pytest.skip("the server changes only Linux's usual scheduling policy")
-    server = farm.start_server("--transport", "h2corn")
+    server = farm.start_server("--transport", transport)
     names = {int(task.name): (task / "comm").read_text() for task in Path(f"/proc/{server.pid}/task").iterdir()}
-    assert {os.sched_getscheduler(thread) for thread in names if names[thread].startswith("tokio")} == {os.SCHED_BATCH}
+    assert {os.sched_getscheduler(thread) for thread in names if names[thread].startswith(prefix)} == {os.SCHED_BATCH}
     assert os.sched_getscheduler(server.pid) == os.SCHED_OTHER
