@@ -53,7 +53,8 @@ class PostgresConnection:
         is_patient: bool = False,
     ) -> None:
         # In the database's own encoding, text would come back as bytes from SQL_ASCII, and not at all from some others.
-        self._options = _DEFAULTS | conninfo_to_dict(url) | {"application_name": name, "client_encoding": "UTF8"}
+        ours = {"application_name": name, "client_encoding": "UTF8", "cursor_factory": psycopg.RawCursor}
+        self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url) | ours
         # Without sequential scans, plans stay on the indexes that the schemas were designed for.
         idle = f"idle_in_transaction_session_timeout = '{idle_seconds}s'"
         self._settings = [idle, "jit = off", "enable_seqscan = off", *settings]
@@ -68,7 +69,7 @@ class PostgresConnection:
         self._watchdog.statement = time.monotonic(), parameters
         try:
             prepare = sql.startswith(self._prepared)
-            cursor = self._db.execute(sql.replace("?", "%s"), parameters or None, prepare=prepare)
+            cursor = self._db.execute(_numbered(sql), parameters or None, prepare=prepare)
         finally:
             self._watchdog.statement = None
         self._may_retry = False
@@ -102,7 +103,7 @@ class PostgresConnection:
                 self.close()
 
     def _connect(self) -> None:
-        self._db = psycopg.connect(autocommit=True, **self._options)  # type: ignore[arg-type]
+        self._db = psycopg.connect(autocommit=True, **self._options)
         self._watchdog = watchdog = Watchdog(self._db, self._options, is_patient=self._is_patient)
         try:
             self.execute("; ".join(f"SET {setting}" for setting in self._settings))
@@ -128,6 +129,11 @@ class PostgresConnection:
         if self._db:
             self._db.close()
             self._db = None
+
+
+def _numbered(sql: str) -> str:
+    """Turns each `?` into `$1`, `$2` and so on. psycopg would do it in Python, at 5% of a busy server's time."""
+    return sql.replace("%", "%%").replace("?", "$%d") % tuple(range(1, sql.count("?") + 1))
 
 
 def summarise(error: psycopg.Error) -> str:

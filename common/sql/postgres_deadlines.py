@@ -26,7 +26,7 @@ LONGER_LIMIT_LASTS_SECONDS = 3600.0
 LOOK_EVERY_SECONDS = 0.5
 
 OWN_BACKEND = "SELECT pid, backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid()"
-OTHER_BACKEND = "FROM pg_stat_activity WHERE pid = %s AND backend_start = %s AND pid != pg_backend_pid()"
+OTHER_BACKEND = "FROM pg_stat_activity WHERE pid = $1 AND backend_start = $2 AND pid != pg_backend_pid()"
 _IS_WORKING = f"SELECT 1 {OTHER_BACKEND} AND state != 'idle' AND wait_event IS DISTINCT FROM 'ClientRead'"
 
 

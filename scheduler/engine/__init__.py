@@ -14,6 +14,7 @@ from .state.counters import Counters
 from .state.live_logs import LiveLogs
 from .state.resources import Resources
 from .state.result_writers import ResultWriters
+from .state.state import random_id
 
 __all__ = [
     "BOTS_PER_ENTRY_MAX",
@@ -30,4 +31,5 @@ __all__ = [
     "ResultWriters",
     "UserLimits",
     "parse_offer",
+    "random_id",
 ]

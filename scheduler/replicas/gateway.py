@@ -2,20 +2,20 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from google.protobuf.descriptor import ServiceDescriptor
 
 from ...common.budget import NoRoom
 from ...common.errors import Unavailable
-from ...protos import dialect, jobs_pb2
+from ...protos import dialect
 from ...protos import remote_execution_pb2 as re_pb
 from ...protos.methods import Method, methods_of
-from ..transport.call import Call, Wire
+from ..engine import random_id
+from ..transport.call import Call
 from .leadership import Leadership
 
 RETRY_SECONDS = 0.1
@@ -43,24 +43,6 @@ class LocalTarget:
     stream = unary
 
 
-class _RepeatableWire:
-    """Wraps an Execute call's `Wire`. It supplies a request id if there is none, so that the call is safe to resend."""
-
-    def __init__(self, wire: Wire) -> None:
-        self._wire, self._headers = wire, dict[str, str]()
-        if not wire.header(dialect.REQUEST_ID_HEADER):
-            self._headers = {dialect.REQUEST_ID_HEADER: uuid.uuid4().hex, dialect.FIRST_TRY_HEADER: "true"}
-
-    def note_tried(self) -> None:
-        self._headers[dialect.FIRST_TRY_HEADER] = ""
-
-    def header(self, name: str) -> Any:
-        return self._headers[name] if name in self._headers else self._wire.header(name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._wire, name)
-
-
 class Gateway:
     """Stands for one service. While `target` raises `Unavailable`, callers are held for up to `patience` seconds."""
 
@@ -74,8 +56,8 @@ class Gateway:
 
     async def _unary(self, method: Method, request: Any, call: Call) -> Any:
         # The other calls are safe to repeat as they are.
-        if isinstance(request, jobs_pb2.SubmitJobsRequest | jobs_pb2.RetryJobsRequest) and not request.request_id:
-            request.request_id = uuid.uuid4().hex
+        if method.name in ("SubmitJobs", "RetryJobs") and not request.request_id:
+            request.request_id = random_id()
         held_since = None
         while True:
             try:
@@ -85,20 +67,23 @@ class Gateway:
                     raise
 
     async def _stream(self, method: Method, request: Any, call: Call) -> AsyncGenerator[Any]:
-        if repeatable := _RepeatableWire(call.wire) if call.wire and method.name == "Execute" else None:
-            call.wire = cast(Wire, repeatable)
-        held_since, can_resume = None, True
+        if method.name == "Execute" and not call.header(dialect.REQUEST_ID_HEADER):
+            # With an id, the call is safe to resend.
+            call.added_headers = {dialect.REQUEST_ID_HEADER: random_id(), dialect.FIRST_TRY_HEADER: "true"}
+        held_since, can_resume, operation_name = None, True, ""
         while True:
+            if operation_name:
+                method, request = _WAIT_EXECUTION, re_pb.WaitExecutionRequest(name=operation_name)
             try:
                 async with aclosing(self._target().stream(method, request, call)) as replies:
                     async for reply in replies:
                         held_since = None
                         if method.name == "ReadLog" and reply.data:
                             can_resume = False  # A log's reader knows best how far it has got.
-                        if method.name == "Execute":
-                            method, request = _WAIT_EXECUTION, re_pb.WaitExecutionRequest(name=reply.name)
-                        if method.name == "WaitExecution":
-                            call.charge(reply.ByteSize())
+                        if method.name in ("Execute", "WaitExecution"):
+                            operation_name = reply.name
+                            if reply.done:
+                                call.charge(reply.ByteSize())
                         yield reply
                 return
             except NoRoom as error:
@@ -107,10 +92,9 @@ class Gateway:
             except Unavailable:
                 if not (can_resume and await self._hold(held_since := held_since or time.monotonic(), call)):
                     raise
-                continue
-            finally:
-                if repeatable:
-                    repeatable.note_tried()
+                reply, size = None, 0
+            if method.name == "Execute":
+                call.added_headers = (call.added_headers or {}) | {dialect.FIRST_TRY_HEADER: ""}
             await call.reserve(size)
 
     async def _hold(self, since: float, call: Call) -> bool:

@@ -48,7 +48,17 @@ class Wire(Protocol):
 class Call(Requester):
     """Who is calling and how. Without a wire, it is a call from within this process."""
 
-    __slots__ = ("_holder", "_origin", "_reply_room", "_request_room", "_user", "before_reply", "budget", "wire")
+    __slots__ = (
+        "_holder",
+        "_origin",
+        "_reply_room",
+        "_request_room",
+        "_user",
+        "added_headers",
+        "before_reply",
+        "budget",
+        "wire",
+    )
 
     def __init__(
         self,
@@ -65,10 +75,13 @@ class Call(Requester):
         self._reply_room: Room | None = None
         self.identity = identity
         self.before_reply: Callable[[], None] | None = None  # Raises if the caller has lost its access meanwhile.
+        self.added_headers: dict[str, str] | None = None  # These replace the caller's own.
         self._user = user
 
     def header(self, name: str) -> Any:
         """The value of one metadata key (bytes if it ends in `-bin`), or None."""
+        if self.added_headers and name in self.added_headers:
+            return self.added_headers[name]
         return self.wire.header(name) if self.wire else None
 
     @property

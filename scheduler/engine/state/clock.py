@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import NamedTuple
 
 # Unlike `time.monotonic`, this counts while a laptop sleeps. On macOS, CLOCK_MONOTONIC does.
-_STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+_steady = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 DRIFT_SECONDS_MAX = 5.0  # A larger difference from the system's clock is a jump.
 SLOWED_SECONDS_PER_LOOK = 0.01
@@ -69,10 +70,6 @@ class Clock:
         self._latest = self._set_at = _steady() + self._offset
         self._jumped_at, self._doubted_until, self._moves_since = None, 0.0, 0.0
         self._trims_from = _steady() + min(max(jump.seconds, 0), DAY_SECONDS)
-
-
-def _steady() -> float:
-    return time.clock_gettime(_STEADY)
 
 
 def _system_offset() -> float:
