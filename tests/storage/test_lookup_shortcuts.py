@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from matchyard.common.errors import BadRequest
+from matchyard.protos.unparsed_pb2 import UnparsedFindMissingBlobsRequest
 from matchyard.scheduler.services.reapi import asked_digests
 from matchyard.storage.digests import BLAKE3, EMPTY, SHA256, Digest
 from matchyard.storage.server.catalog import known_absent, known_present, unrecorded_uses
@@ -51,6 +52,10 @@ async def test_a_blob_that_is_added_while_a_new_filter_is_filled_is_not_hidden(m
     assert [absent.covers([digest]) for digest in (*table, late, evicted, never)] == [False, False, True, True]
 
 
+def request(messages):
+    return UnparsedFindMissingBlobsRequest(blob_digests=messages)
+
+
 def serialized(asked):
     return [digest.to_proto().SerializeToString() for digest in asked]
 
@@ -62,12 +67,16 @@ async def test_found_digests_keep_their_function_and_their_checks(cas, monkeypat
     sent = serialized(asked)
     padded = [each + b"\x7a\x40" + bytes(64) for each in serialized(digests(1, 5))]
     for _ in range(3):
-        assert await found.missing(sent[:2], SHA256) == []
-        assert await found.missing([*padded, *sent, b"", *serialized([EMPTY[SHA256]])], SHA256) == digests(5, 3)
-        assert await found.missing(sent[:2], BLAKE3) == [digest._replace(function=BLAKE3) for digest in asked[:2]]
+        assert await found.missing(request(sent[:2]), SHA256) == []
+        assert await found.missing(request([*padded, *sent, b"", *serialized([EMPTY[SHA256]])]), SHA256) == digests(
+            5, 3
+        )
+        assert await found.missing(request(sent[:2]), BLAKE3) == [
+            digest._replace(function=BLAKE3) for digest in asked[:2]
+        ]
         for wrong in (Digest("xyz", 1).to_proto().SerializeToString(), b"\xff"):
             with pytest.raises(BadRequest):
-                await found.missing([*sent, wrong], SHA256)
+                await found.missing(request([*sent, wrong]), SHA256)
 
 
 @pytest.mark.parametrize(("number", "looked_up_again"), [(30, []), (640, [620])])
@@ -82,6 +91,16 @@ async def test_a_large_request_is_remembered_whole_only_once_it_is_repeated(
     monkeypatch.setattr(asked_digests, "REMEMBERED_MAX", number - 1)
     assert await embedded.missing(*asked) == []
     assert sizes == [number, *looked_up_again, number]
+
+
+async def test_a_large_request_whose_sample_keeps_moving_is_answered_rightly_and_soon_remembered(embedded, monkeypatch):
+    shared = await embedded.put_batch(*(b"shared %d" % each for each in range(640)))
+    sizes, missing = [], embedded.storage.missing
+    monkeypatch.setattr(embedded.storage, "missing", lambda some: sizes.append(len(some)) or missing(some))
+    for count in range(1, 35):
+        own = digests(*range(count))
+        assert await embedded.missing(*own, *shared) == own
+    assert sizes[-1] == len(own)
 
 
 async def test_each_repeated_lookup_counts_as_a_use_and_an_evicted_blob_is_missing_again(start, where):
@@ -99,21 +118,21 @@ async def test_a_blob_that_goes_during_a_lookup_is_not_remembered(embedded, monk
     [blob], storage = await embedded.put_batch(b"1"), embedded.storage
     found, missing = asked_digests.FoundDigests(storage), storage.missing
     if was_found_before:
-        assert await found.missing(serialized([blob]), SHA256) == []
+        assert await found.missing(request(serialized([blob])), SHA256) == []
 
     async def slow_lookup(some):
         answer = await missing(some)
         monkeypatch.undo()
         [page] = [page async for page in storage.blobs_by_use()]
         assert await storage._catalog.evict(page) == 1
-        assert await found.missing(serialized(digests(2)), SHA256) == digests(2)
+        assert await found.missing(request(serialized(digests(2))), SHA256) == digests(2)
         return answer
 
     monkeypatch.setattr(storage, "missing", slow_lookup)
     # The real lookup holds a blob that it is asked about, so that one can go only after the answer.
     asked = serialized([blob, EMPTY[SHA256]])  # The empty one is never remembered, so there is a lookup.
-    assert await found.missing(asked, SHA256) == ([blob] if was_found_before else [])
-    assert await found.missing(serialized([blob]), SHA256) == [blob]
+    assert await found.missing(request(asked), SHA256) == ([blob] if was_found_before else [])
+    assert await found.missing(request(serialized([blob])), SHA256) == [blob]
 
 
 async def test_a_lookup_of_known_blobs_keeps_none_of_the_objects_that_it_was_given(embedded):

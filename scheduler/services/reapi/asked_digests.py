@@ -32,8 +32,8 @@ def asked_digests(messages: list[re_pb.Digest], function: Function) -> list[Dige
 class FoundDigests:
     """Maps serialized Digest messages to blobs that were found, which spares parsing and looking up each again.
 
-    A large request whose digests are all new is most likely an upload that will not be repeated, so only a sample of
-    it is kept. That is enough to notice a repeat.
+    A large request with no known digest in its sample is most likely an upload that will not be repeated, so only that
+    sample is kept. That is enough to notice a repeat.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -45,24 +45,36 @@ class FoundDigests:
         self._found: defaultdict[Function, dict[bytes, Digest]] = defaultdict(dict)
         self._removals = self._storage.removals
 
-    async def missing(self, serialized: list[bytes], function: Function) -> list[Digest]:
+    async def missing(self, request: UnparsedFindMissingBlobsRequest, function: Function) -> list[Digest]:
         storage = self._storage
         if self._removals != storage.removals or len(self._found[function]) > REMEMBERED_MAX:
             self._forget_all()
         found, removals = self._found[function], self._removals
-        remembered = list(map(found.get, serialized))
+        asked = request.blob_digests
+        if len(asked) >= _SAMPLED_DIGESTS_MIN and found.keys().isdisjoint(sample := asked[::_SAMPLE_STEP]):
+            missing = await storage.missing(digests := _parse_digests(request, function))
+            _remember(found, sample, digests[::_SAMPLE_STEP], missing)
+            return missing
+        remembered = list(map(found.get, serialized := asked[:]))
         old, new = list(filter(None, remembered)), list(compress(serialized, map(not_, remembered)))
         is_noted = storage.use_found(old)
         if is_noted and not new:
             return []
-        raw = UnparsedFindMissingBlobsRequest(blob_digests=new).SerializeToString()
-        digests = asked_digests(parse(re_pb.FindMissingBlobsRequest, raw).blob_digests[:], function)
+        digests = _parse_digests(UnparsedFindMissingBlobsRequest(blob_digests=new), function)
         missing = await storage.missing(digests if is_noted else old + digests)
         if old and removals != storage.removals:  # Nothing has kept the old ones from going meanwhile.
             return await storage.missing(old + digests)
         if missing != digests:
-            step, absent = _SAMPLE_STEP if not old and len(new) >= _SAMPLED_DIGESTS_MIN else 1, set(missing)
-            for message, digest in zip(new[::step], digests[::step], strict=True):
-                if digest.size and len(message) <= _MESSAGE_BYTES_MAX and digest not in absent:
-                    found[message] = digest
+            _remember(found, new, digests, missing)
         return missing
+
+
+def _parse_digests(request: UnparsedFindMissingBlobsRequest, function: Function) -> list[Digest]:
+    return asked_digests(parse(re_pb.FindMissingBlobsRequest, request.SerializeToString()).blob_digests[:], function)
+
+
+def _remember(found: dict[bytes, Digest], messages: list[bytes], digests: list[Digest], missing: list[Digest]) -> None:
+    absent = set(missing)
+    for message, digest in zip(messages, digests, strict=True):
+        if digest.size and len(message) <= _MESSAGE_BYTES_MAX and digest not in absent:
+            found[message] = digest

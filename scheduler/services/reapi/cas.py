@@ -152,7 +152,7 @@ class CasService:
             unparsed = parse(UnparsedFindMissingBlobsRequest, raw, kind)
             function = _checked_function(unparsed, call)
             await call.reserve(len(raw))
-            return _missing_reply(await self._found.missing(unparsed.blob_digests[:], function))
+            return _missing_reply(await self._found.missing(unparsed, function))
         # The other fields may come after the digests.
         request, parts = kind(), []
         async for part in slices(kind, raw):
