@@ -11,7 +11,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from ...common.budget import NoRoom
 from ...common.errors import Unavailable
-from ...protos import dialect
+from ...protos import dialect, jobs_pb2
 from ...protos import remote_execution_pb2 as re_pb
 from ...protos.methods import Method, methods_of
 from ..engine import random_id
@@ -19,6 +19,7 @@ from ..transport.call import Call
 from .leadership import Leadership
 
 RETRY_SECONDS = 0.1
+_WITH_REQUEST_ID = (jobs_pb2.SubmitJobsRequest, jobs_pb2.RetryJobsRequest)
 _WAIT_EXECUTION = next(
     method for method in methods_of(re_pb.DESCRIPTOR.services_by_name["Execution"]) if method.name == "WaitExecution"
 )
@@ -56,7 +57,7 @@ class Gateway:
 
     async def _unary(self, method: Method, request: Any, call: Call) -> Any:
         # The other calls are safe to repeat as they are.
-        if method.name in ("SubmitJobs", "RetryJobs") and not request.request_id:
+        if isinstance(request, _WITH_REQUEST_ID) and not request.request_id:
             request.request_id = random_id()
         held_since = None
         while True:

@@ -13,7 +13,7 @@ import pytest
 
 from matchyard.common.errors import Unavailable
 from matchyard.common.sql import postgres_deadlines
-from matchyard.protos import jobs_pb2
+from matchyard.protos import dialect, jobs_pb2
 from matchyard.scheduler.database.postgres import Postgres
 from tests.cutting_proxy import CuttingProxy
 from tests.harness import wait_until
@@ -302,7 +302,8 @@ def test_a_file_that_is_copied_over_the_database_is_noticed_but_a_checkpoint_is_
 
 
 @pytest.mark.slow
-def test_a_forwarded_action_runs_once_although_it_is_sent_again_after_a_takeover(farm, postgres, s3):
+@pytest.mark.parametrize("sent", ["Execute", "Execute with an id", "SubmitJobs"])
+def test_a_forwarded_action_runs_once_although_it_is_sent_again_after_a_takeover(farm, postgres, s3, sent):
     store, blobs = postgres.new_database(), s3.new_bucket()
     proxy, proxied = behind_proxy(postgres, store)
     with proxy:
@@ -311,8 +312,13 @@ def test_a_forwarded_action_runs_once_although_it_is_sent_again_after_a_takeover
         with Wire(other.address) as wire:
             action = wire.action({"kind": "a marked need"}, do_not_cache=True)
             proxy.swallow_replies_after = b"a marked need"
-            starting = wire.pool.submit(wire.start, action)
+            if sent == "SubmitJobs":
+                sending = wire.pool.submit(wire.SubmitJobs, jobs=[{"action_digest": action}])
+            else:
+                headers = [(dialect.REQUEST_ID_HEADER, "its own"), (dialect.FIRST_TRY_HEADER, "true")]
+                sending = wire.pool.submit(wire.start, action, metadata=[] if sent == "Execute" else headers)
             wait_until(lambda: postgres.execute(store, "SELECT 1 FROM journal"), "the commit")
             leader.kill()
-            _stream, name = starting.result(60)
-            assert "/1-" in name and LEADS in other.log and len(wire.ListJobs().jobs) == 1
+            reply = sending.result(60)
+            assert reply.ids == [1] if sent == "SubmitJobs" else "/1-" in reply[1]
+            assert LEADS in other.log and len(wire.ListJobs().jobs) == 1

@@ -108,3 +108,20 @@ def test_only_the_threads_that_serve_the_event_loop_wait_their_turn(farm, transp
     names = {int(task.name): (task / "comm").read_text() for task in Path(f"/proc/{server.pid}/task").iterdir()}
     assert {os.sched_getscheduler(thread) for thread in names if names[thread].startswith(prefix)} == {os.SCHED_BATCH}
     assert os.sched_getscheduler(server.pid) == os.SCHED_OTHER
+
+
+def test_grpcios_poller_waits_its_turn_although_python_has_started_it():
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("the server changes only Linux's usual scheduling policy")
+    script = """
+import asyncio, os, threading
+from matchyard.scheduler.transport.grpcio_server import GrpcioTransport, Tuning
+
+async def main():
+    transport = GrpcioTransport(Tuning())
+    print([os.sched_getscheduler(thread.native_id) for thread in threading.enumerate()])
+
+asyncio.run(main())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == str([os.SCHED_OTHER, os.SCHED_BATCH])
