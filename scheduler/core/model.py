@@ -368,6 +368,7 @@ class Lease:
     omitted: bool = False  # The bot's last update left it out.
     holdup: str = ""  # What it waits for, if anything.
     resends: int = 0  # How often the bot was asked to upload its outputs again.
+    message: bytes = b""  # As it was sent, if the bot needs it again in each reply. The core does not read this.
 
 
 @dataclass(slots=True, eq=False)

@@ -124,11 +124,12 @@ def _host_of(peer: str) -> str:
 
 
 class _Wire:
-    __slots__ = ("_context", "_headers", "_last_size", "_turns")
+    __slots__ = ("_context", "_headers", "_last_size", "_peer", "_turns")
 
     def __init__(self, context: Context, turns: ReadTurns) -> None:
         self._context, self._turns = context, turns
         self._last_size: int | None = None
+        self._peer = ""
         self._headers: dict[str, Any] | None = None
 
     def header(self, name: str) -> Any:
@@ -137,10 +138,11 @@ class _Wire:
         return self._headers.get(name)
 
     def host(self) -> str:
-        return _host_of(self._context.peer())
+        return _host_of(self.connection())
 
     def connection(self) -> str:
-        return self._context.peer()
+        self._peer = self._peer or self._context.peer()
+        return self._peer
 
     def certificate_name(self) -> str:
         properties = self._context.auth_context()

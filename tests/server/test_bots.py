@@ -70,6 +70,18 @@ def test_each_reply_is_the_whole_state_of_a_bot_that_is_not_ours(wire):
     assert (bot.session.worker, action_of(bot.session.leases[0])) == (bot.worker, action)
 
 
+def test_a_lease_is_repeated_to_such_a_bot_as_it_was_first_sent_but_for_its_state(wire):
+    _stream, name = wire.start()
+    bot = wire.bot()
+    [lease] = bot.session.leases
+    lease.state = bots_pb2.ACTIVE
+    assert lease.payload.value and bot.update([active(lease)]) == [lease]
+    wire.CancelOperation(name=name)
+    told = bot.update([active(lease)])
+    lease.state = bots_pb2.CANCELLED
+    assert told == [lease]
+
+
 def test_our_bots_are_told_nothing_twice(wire):
     _stream = wire.start()
     bot = wire.bot(configs={"hold-while-busy": "true"})

@@ -41,6 +41,10 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
     # Our bots keep what they were told. Others, such as buildbox-worker, take each reply as their whole state.
     if lease.state != LeaseState.PENDING and lease.bot.offer.holds_while_busy:
         return 0
+    if lease.state != LeaseState.PENDING and lease.message:
+        message.MergeFromString(lease.message)
+        message.state = lease.state  # type: ignore[assignment]
+        return 0
     job = lease.job
     origin = origin_of(job)
     is_new = lease.state == LeaseState.PENDING
@@ -59,6 +63,8 @@ def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls)
     if not is_new:
         return 0
     if not lease.bot.offer.carries_blobs:
+        if not lease.bot.offer.holds_while_busy and job.request.action.size <= REPEATED_ACTION_BYTES_MAX:
+            lease.message = message.SerializeToString()
         return job.request.action.size
     action = re_pb.Action.FromString(origin.action)
     wanted = [
