@@ -9,7 +9,7 @@ import math
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ BUSY_BACKOFF_SECONDS_MAX = 0.5  # The server waits only a few seconds past a cut
 FULL_BOT_DELAY_SECONDS = 0.1
 # After it has stopped its work, a leaving bot tries for this long to tell the server.
 FAREWELL_SECONDS = 2.0
+FAREWELL_REPEATED_AFTER_SECONDS = 0.1
 # One call is awaited. The others have been overtaken, and end when the server or the connection does.
 _CALLS_MAX = 4
 _SESSION_UNKNOWN = (Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.DATA_LOSS)
@@ -67,6 +68,7 @@ class Session:
         self._idle_since: float | None = None
         self._idle_exit_at = math.inf
         self._backoff = 0.0
+        self._overtaken: list[Future[Any]] = []
 
     def wake(self, *_: object) -> None:
         self._wakeup.set()
@@ -176,12 +178,17 @@ class Session:
                 if self._leases.is_other_server:
                     # If the call stayed open, it could later overwrite what the next update says.
                     call.cancel()
+                else:
+                    self._overtaken = [*self._open_calls(), call]
                 return None
             reply: bots_pb2.BotSession = call.result()
         if self._backoff and self._name:
             log.info("the server is back")
         self._backoff = 0.0
         return reply
+
+    def _open_calls(self) -> list[Future[Any]]:
+        return [call for call in self._overtaken if not call.done()]
 
     def _register(self) -> None:
         settings, worker, told = self._settings, self._description.worker, self._status()
@@ -210,7 +217,7 @@ class Session:
         if worker is not self._told_worker:
             # If the reply is lost, we cannot know which description the server has.
             self._told_worker = None
-        sent_at = time.monotonic()
+        sent_at, is_last_word = time.monotonic(), not self._open_calls()
         # The next update may overtake this one only if this one has no news.
         try:
             reply = self._call("UpdateBotSession", request, lambda: not has_news and self._has_news())
@@ -221,7 +228,11 @@ class Session:
             return
         self._told_worker, self._told_status = worker, session.status
         has_new_work = self._take(reply, session)
-        if len(self._held) >= self._settings.slots and (has_news or has_new_work):
+        if session.status == bots_pb2.BOT_TERMINATING and not (self._held or is_last_word):
+            # The overtaken update may reach the server after this one, and say that the bot is well.
+            self._told_status = bots_pb2.BOT_STATUS_UNSPECIFIED
+            self._wait(lambda: not self._open_calls(), FAREWELL_REPEATED_AFTER_SECONDS)
+        elif len(self._held) >= self._settings.slots and (has_news or has_new_work):
             self._wait(self._has_news, min(FULL_BOT_DELAY_SECONDS, self._period))
         elif not (has_news or has_new_work):
             self._wait(self._has_news, sent_at + self._period - time.monotonic())
