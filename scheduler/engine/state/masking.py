@@ -8,12 +8,10 @@ _MASK_BYTES = MASK.encode()
 
 def mask(platform: re_pb.Platform) -> bool:
     """Changes `platform` in place, and returns whether it had anything to hide."""
-    has_hidden = False
     for need in platform.properties:
         if is_sensitive(need.name):
             need.value = masked(need.name, need.value)
-            has_hidden |= need.value == MASK
-    return has_hidden
+    return is_masked(platform)
 
 
 def is_masked(platform: re_pb.Platform) -> bool:
