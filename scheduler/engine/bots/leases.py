@@ -38,16 +38,16 @@ def _common_configs(instance: str, function: str, is_submitted: bool, store_byte
 def add_lease(session: bots_pb2.BotSession, lease: Lease, storage: StorageCalls) -> int:
     """Returns about how many bytes that took, for a new lease."""
     message = session.leases.add(id=lease.id, state=lease.state)
+    is_new = lease.state == LeaseState.PENDING
     # Our bots keep what they were told. Others, such as buildbox-worker, take each reply as their whole state.
-    if lease.state != LeaseState.PENDING and lease.bot.offer.holds_while_busy:
+    if not is_new and lease.bot.offer.holds_while_busy:
         return 0
-    if lease.state != LeaseState.PENDING and lease.message:
+    if not is_new and lease.message:
         message.MergeFromString(lease.message)
         message.state = lease.state  # type: ignore[assignment]
         return 0
     job = lease.job
     origin = origin_of(job)
-    is_new = lease.state == LeaseState.PENDING
     if is_new or job.request.action.size <= REPEATED_ACTION_BYTES_MAX:
         set_payload(message, origin)
     else:
