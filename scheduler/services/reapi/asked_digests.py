@@ -53,7 +53,8 @@ class FoundDigests:
         asked = request.blob_digests
         if len(asked) >= _SAMPLED_DIGESTS_MIN and found.keys().isdisjoint(sample := asked[::_SAMPLE_STEP]):
             missing = await storage.missing(digests := _parse_digests(request, function))
-            _remember(found, sample, digests[::_SAMPLE_STEP], missing)
+            if missing != digests:
+                _remember(found, sample, digests[::_SAMPLE_STEP], missing)
             return missing
         remembered = list(map(found.get, serialized := asked[:]))
         old, new = list(filter(None, remembered)), list(compress(serialized, map(not_, remembered)))
